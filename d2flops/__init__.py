@@ -1,0 +1,54 @@
+"""What a detection model costs, and which of its parameters never train."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `d2flops --help` does not wait for torch.
+_HOMES = {
+    "errors": "Error",
+    "results.summary": "Summary",
+    "results.report": "Report DatasetReport",
+    "results.diagnosis": "ParameterDiagnosis Reason",
+    "runtime.call": "Call",
+    "runtime.rules": "register_rule",
+    "tracing.flatten": "flatten_to_tuple register_type",
+    "tracing.adapter": "TracingAdapter",
+    "tracing.counters": "FlopCountAnalysis ActivationCountAnalysis flop_count_operators "
+    "activation_count_operators",
+    "tracing.parameters": "parameter_count parameter_count_table",
+    "analysis.cost": "analyze analyze_dataset",
+    "analysis.unused.diagnose": "diagnose_parameters find_unused_parameters",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+__all__ = sorted(_HOME_OF)  # noqa: PLE0605
+
+if TYPE_CHECKING:
+    from d2flops.analysis.cost import analyze, analyze_dataset
+    from d2flops.analysis.unused.diagnose import diagnose_parameters, find_unused_parameters
+    from d2flops.errors import Error
+    from d2flops.results.diagnosis import ParameterDiagnosis, Reason
+    from d2flops.results.report import DatasetReport, Report
+    from d2flops.results.summary import Summary
+    from d2flops.runtime.call import Call
+    from d2flops.runtime.rules import register_rule
+    from d2flops.tracing.adapter import TracingAdapter
+    from d2flops.tracing.counters import (
+        ActivationCountAnalysis,
+        FlopCountAnalysis,
+        activation_count_operators,
+        flop_count_operators,
+    )
+    from d2flops.tracing.flatten import flatten_to_tuple, register_type
+    from d2flops.tracing.parameters import parameter_count, parameter_count_table
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'd2flops' has no attribute {name!r}")
+    return getattr(import_module(f"d2flops.{_HOME_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

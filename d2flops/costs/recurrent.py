@@ -1,0 +1,83 @@
+"""Recurrent layers: the gate and projection products, for the time steps that really run."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+from d2flops.costs.record import Cost, Record, Shape, contraction, needs_grad
+from d2flops.costs.table import Formula, formula, register
+
+
+def _layers(operator: str, gates: int) -> Formula:
+    def price(call: Record) -> Iterator[Cost]:
+        x, *rest = call.inputs
+        if not isinstance(rest[2], bool):  # a packed sequence: its batch sizes come second
+            rest = rest[1:]
+        states = rest[0] if isinstance(rest[0], list) else [rest[0]]
+        # state: (layers * directions, batch, width); a projecting LSTM's cell is wider
+        (cells, batch, width), hidden = states[0], states[-1][-1]
+        directions = call.outputs[0][-1] // width
+        per_cell = len(rest[1]) // cells if isinstance(rest[1], list) else 0
+        rows, features, input_grad = prod(x[:-1]), x[-1], needs_grad(x)
+        for layer in range(cells // directions):
+            output_grad = False
+            for cell in range(layer * directions, (layer + 1) * directions):
+                weights = rest[1][cell * per_cell : (cell + 1) * per_cell] if per_cell else [None]
+                state_grad = input_grad or needs_grad(*weights, *states)
+                # The first step passes no gradient back unless the initial state wants one.
+                state_rows = rows if needs_grad(states[0]) else (rows - batch) * state_grad
+                matrices = [
+                    (gates * hidden, features, weights[0], rows * input_grad),
+                    (gates * hidden, width, weights[min(1, len(weights) - 1)], state_rows),
+                ]
+                if width != hidden:
+                    matrices.append((width, hidden, weights[-1], rows * state_grad))
+                for outputs, inputs, weight, grad_rows in matrices:
+                    backward = outputs * inputs * (grad_rows + rows * needs_grad(weight))
+                    yield Cost(operator, rows * outputs * inputs, rows * outputs, backward=backward)
+                output_grad |= state_grad
+            features, input_grad = directions * width, output_grad
+
+    return price
+
+
+def _cell(operator: str, gates: int) -> Formula:
+    def price(call: Record) -> Iterator[Cost]:
+        x, state, input_weight, state_weight = call.inputs[:4]
+        state = state[0] if isinstance(state, list) else state  # (batch, hidden)
+        outputs = gates * state.numel
+        yield contraction(operator, outputs * x[-1], outputs, x, input_weight)
+        yield contraction(operator, outputs * state[-1], outputs, state, state_weight)
+
+    return price
+
+
+for _kind, _operator, _gates in [
+    ("lstm", "lstm", 4),
+    ("gru", "gru", 3),
+    ("rnn_tanh", "rnn", 1),
+    ("rnn_relu", "rnn", 1),
+]:
+    register(f"{_kind} quantized_{_kind}", _layers(_operator, _gates))
+    register(
+        f"{_kind}_cell quantized_{_kind}_cell quantized::quantized_{_kind}_cell_dynamic",
+        _cell(_operator, _gates),
+    )
+register("_lstm_mps", _layers("lstm", 4))
+
+
+def _matrices(operator: str, x: Shape, weights: list[Any]) -> Iterator[Cost]:
+    rows = prod(x[:-1])  # each matrix meets each step of each sequence once
+    for weight in weights:
+        if len(weight) == 2:
+            yield contraction(operator, rows * weight.numel, rows * weight[0], weight, weight)
+
+
+@formula("mkldnn_rnn_layer")
+def onednn_layer(call: Record) -> Iterator[Cost]:
+    yield from _matrices("lstm", call.inputs[0], list(call.inputs[1:3]))
+
+
+@formula("_cudnn_rnn miopen_rnn")
+def gpu_layers(call: Record) -> Iterator[Cost]:
+    yield from _matrices("rnn", call.inputs[0], call.inputs[1])

@@ -1,0 +1,1 @@
+"""What an analysis returns, and its JSON. No torch here."""

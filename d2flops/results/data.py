@@ -1,0 +1,79 @@
+"""The plain data behind a report. Renderers and the JSON format read this."""
+
+from dataclasses import dataclass, field
+
+from d2flops.results.summary import Summary, doubled
+
+#: The metrics that are kept. "flops" is derived from "macs".
+STORED_METRICS = (
+    "macs",
+    "fvcore",
+    "activations",
+    "value_dependent_macs",
+    "forward_macs",
+    "backward_macs",
+)
+METRICS = (*STORED_METRICS, "flops")
+
+_ZERO = Summary.constant(0)
+
+
+@dataclass
+class Row:
+    """The figures of one module, part or operator. A metric that is absent is zero."""
+
+    figures: dict[str, Summary] = field(default_factory=dict)
+    parameters: int = 0
+    trainable_parameters: int = 0
+
+    def __getitem__(self, metric: str) -> Summary:
+        if metric == "flops":
+            return doubled(self["macs"])
+        return self.figures.get(metric, _ZERO)
+
+
+@dataclass
+class Estimate:
+    """Mean MACs over a whole dataset, of which only some images were run."""
+
+    num_images: int
+    mean: float
+    fixed_mean: float
+    #: The 95% interval. One sample gives none.
+    low: float | None
+    high: float | None
+
+
+@dataclass
+class ReportData:
+    mode: str
+    training: bool
+    num_samples: int
+    #: In `named_modules` order. A row includes its descendants, and "" is the whole model.
+    modules: dict[str, Row]
+    operators: dict[str, Row] = field(default_factory=dict)
+    #: Backbone, neck and head, where the model's family is known.
+    parts: dict[str, Row] = field(default_factory=dict)
+    #: Other names of a module: second parents, and the name without wrappers.
+    aliases: dict[str, str] = field(default_factory=dict)
+    uncounted: dict[str, int] = field(default_factory=dict)
+    uncounted_modules: dict[str, list[str]] = field(default_factory=dict)
+    #: Source lines where capacity mode made up a value ahead of counted work.
+    unknown_branches: list[str] = field(default_factory=list)
+    #: "HxW" at the first layer -> samples.
+    input_sizes: dict[str, int] = field(default_factory=dict)
+    #: ROI head -> boxes that reached it.
+    boxes: dict[str, Summary] = field(default_factory=dict)
+    #: MACs of a sample -> samples.
+    distribution: dict[int, int] = field(default_factory=dict)
+    estimate: Estimate | None = None
+    #: How the figures were obtained: model, weights, data, device and so on.
+    method: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    partial: bool = False
+    skipped_images: int = 0
+
+    @property
+    def total(self) -> Row:
+        return self.modules[""]

@@ -1,0 +1,128 @@
+"""A report as JSON and back. Released formats stay readable: see docs/json.md."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from d2flops.errors import InputError
+from d2flops.results.data import METRICS, STORED_METRICS, Estimate, ReportData, Row
+from d2flops.results.summary import Summary
+
+SCHEMA = 1
+
+
+def _row_to_dict(row: Row, with_parameters: bool = True) -> dict[str, Any]:
+    entry: dict[str, Any] = {metric: row[metric].mean for metric in STORED_METRICS}
+    if with_parameters:
+        entry.update(parameters=row.parameters, trainable_parameters=row.trainable_parameters)
+    spread = {
+        metric: {"std": figure.std, "min": figure.min, "max": figure.max}
+        for metric, figure in row.figures.items()
+        if figure.min != figure.max
+    }
+    return {**entry, "spread": spread} if spread else entry
+
+
+def to_dict(data: ReportData) -> dict[str, Any]:
+    total = data.total
+    return {
+        "schema": SCHEMA,
+        "mode": data.mode,
+        "training": data.training,
+        "num_samples": data.num_samples,
+        "partial": data.partial,
+        "skipped_images": data.skipped_images,
+        **{metric: asdict(total[metric]) for metric in METRICS},
+        "parameters": {"total": total.parameters, "trainable": total.trainable_parameters},
+        "estimate": asdict(data.estimate) if data.estimate else None,
+        "uncounted": dict(data.uncounted),
+        "uncounted_modules": {name: list(at) for name, at in data.uncounted_modules.items()},
+        "unknown_branches": list(data.unknown_branches),
+        "notes": list(data.notes),
+        "method": dict(data.method),
+        "versions": dict(data.versions),
+        "input_sizes": dict(data.input_sizes),
+        "boxes": {head: asdict(boxes) for head, boxes in data.boxes.items()},
+        "distribution": [{"macs": macs, "samples": n} for macs, n in data.distribution.items()],
+        "parts": {name: _row_to_dict(row) for name, row in data.parts.items()},
+        "operators": {name: _row_to_dict(row, False) for name, row in data.operators.items()},
+        "modules": {name: _row_to_dict(row) for name, row in data.modules.items()},
+        "aliases": dict(data.aliases),
+    }
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise ValueError(f"{value!r:.40} is not a number")
+    return value
+
+
+def _summary(entry: dict[str, Any]) -> Summary:
+    return Summary(*(_number(entry[key]) for key in ("mean", "std", "min", "max")))
+
+
+def _row(entry: dict[str, Any]) -> Row:
+    figures = {}
+    for metric in STORED_METRICS:
+        if mean := _number(entry.get(metric, 0)):
+            spread = entry.get("spread", {}).get(metric, {"std": 0.0, "min": mean, "max": mean})
+            figures[metric] = _summary({"mean": mean, **spread})
+    counts = (_number(entry.get(key, 0)) for key in ("parameters", "trainable_parameters"))
+    return Row(figures, *counts)
+
+
+def _estimate(entry: dict[str, Any]) -> Estimate:
+    return Estimate(
+        *(_number(entry[key]) for key in ("num_images", "mean", "fixed_mean")),
+        *(None if entry[key] is None else _number(entry[key]) for key in ("low", "high")),
+    )
+
+
+def _read(saved: dict[str, Any]) -> ReportData:
+    def table(key: str, convert: Any) -> dict[str, Any]:
+        return {name: convert(value) for name, value in saved.get(key, {}).items()}
+
+    total = Row(
+        {m: _summary(saved[m]) for m in STORED_METRICS if m == "macs" or saved.get(m)},
+        _number(saved["parameters"]["total"]),
+        _number(saved["parameters"]["trainable"]),
+    )
+    return ReportData(
+        mode=str(saved["mode"]),
+        training=bool(saved.get("training")),
+        num_samples=_number(saved["num_samples"]),
+        modules={"": total} | table("modules", _row) | {"": total},
+        operators=table("operators", _row),
+        parts=table("parts", _row),
+        aliases=table("aliases", str),
+        uncounted=table("uncounted", _number),
+        uncounted_modules=table("uncounted_modules", lambda names: list(map(str, names))),
+        unknown_branches=list(map(str, saved.get("unknown_branches", []))),
+        input_sizes=table("input_sizes", _number),
+        boxes=table("boxes", _summary),
+        distribution={
+            _number(point["macs"]): _number(point["samples"])
+            for point in saved.get("distribution", [])
+        },
+        estimate=_estimate(saved["estimate"]) if saved.get("estimate") else None,
+        method=table("method", str),
+        versions=table("versions", str),
+        notes=list(map(str, saved.get("notes", []))),
+        partial=bool(saved.get("partial")),
+        skipped_images=_number(saved.get("skipped_images", 0)),
+    )
+
+
+def from_dict(saved: Any, name: str = "This") -> ReportData:
+    schema = saved.get("schema") if isinstance(saved, dict) else None
+    if not isinstance(schema, int) or "macs" not in saved:
+        raise InputError(
+            f"{name} is not a d2flops cost report. Write one with `d2flops analyze --format json`."
+        )
+    if schema > SCHEMA:
+        raise InputError(f"{name} has schema {schema}, from a later d2flops. Upgrade to read it.")
+    try:
+        return _read(saved)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{name} is a damaged report: {cause}. Count the model again.") from error
