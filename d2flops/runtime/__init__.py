@@ -1,0 +1,1 @@
+"""Running someone else's model without harming it. Both recorders stand on this."""

@@ -1,0 +1,34 @@
+"""How a sample becomes a model's arguments."""
+
+from typing import Any
+
+from torch import nn
+
+from d2flops.errors import InputError
+
+
+class Call:
+    """Arguments with keywords: `Call(image, mask=mask)` runs `model(image, mask=mask)`."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args = args
+        self.kwargs = kwargs
+
+    def __repr__(self) -> str:
+        parts = [*map(repr, self.args), *(f"{key}={value!r}" for key, value in self.kwargs.items())]
+        return f"Call({', '.join(parts)})"
+
+
+def as_call(inputs: Any) -> Call:
+    """A plain tuple is the argument list; anything else, a named tuple too, is one argument."""
+    if isinstance(inputs, Call):
+        return inputs
+    return Call(*inputs) if type(inputs) is tuple else Call(inputs)
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"The model must be a torch.nn.Module, not {type(model).__name__}. "
+            "Pass an instance, or wrap a function in one."
+        )

@@ -1,0 +1,171 @@
+"""Every private torch API that d2flops needs, each behind one small function."""
+
+import types
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+#: The types of `torch.ops.aten.mm` and of `torch.ops.aten.mm.default`.
+OperatorPacket = torch._ops.OpOverloadPacket
+OperatorOverload = torch._ops.OpOverload
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every operator that reaches the dispatcher."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # compilation is off while we run, and the wrapper is slow
+
+
+def schema(overload: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(overload, "_schema", None)
+
+
+def packet_name(packet: Any) -> str:
+    return str(packet._qualified_op_name)
+
+
+def overload_name(node: Any) -> str:
+    """Which overload a node of a traced graph calls."""
+    text = node.schema()
+    return "" if text.startswith("(") else torch._C.parse_schema(text).overload_name
+
+
+def trace_graph(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
+    return torch.jit._get_trace_graph(module, inputs)[0]
+
+
+@contextmanager
+def trace_scope(name: str) -> Iterator[None]:
+    """Label the nodes that the tracer records meanwhile."""
+    state = torch._C._get_tracing_state()
+    if state:
+        state.push_scope(name)
+    try:
+        yield
+    finally:
+        if state:
+            state.pop_scope()
+
+
+def is_composite(overload: Any) -> bool:
+    """Whether the operator is written in terms of others."""
+    name = overload.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, _COMPOSITE
+    )
+
+
+def decompose(overload: Any, args: Any, kwargs: Any) -> Any:
+    """Run a composite operator's C++ body, as eager mode would."""
+    return overload._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def unlowered() -> AbstractContextManager[Any]:
+    """Skip autograd, which is where composite operators are lowered, so a mode sees them whole."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def no_dispatch() -> AbstractContextManager[Any]:
+    return torch._C._DisableTorchDispatch()  # type: ignore[return-value]
+
+
+def no_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+@cache
+def transparent(function: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that runs its body under a function mode.
+
+    The original hands itself to the mode, which then sees nothing of the calls inside it.
+    """
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = {**function.__globals__, **dict.fromkeys(checks, lambda *_: False)}
+    copy = types.FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def native_function(name: str) -> Any:
+    """The C function that Python code reaches for `aten::name`, if there is one."""
+    for owner in (torch._C._nn, torch._C._VariableFunctions, torch._C._linalg):  # type: ignore
+        if hasattr(owner, name):
+            return getattr(owner, name)
+    return None
+
+
+def next_node_number() -> int:
+    """The number that autograd will give its next node."""
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node: Any = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def run_backward(outputs: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
+    """`torch.autograd.backward`, with function modes left on for what is recomputed."""
+    with torch.autograd.set_multithreading_enabled(False):
+        torch.autograd.graph._engine_run_backward(
+            tuple(outputs),
+            tuple(gradients),
+            False,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+
+
+def stored_elements(sparse: torch.Tensor) -> int:
+    values = sparse._values() if sparse.layout is torch.sparse_coo else sparse.values()
+    return values.numel()
+
+
+def packed_weight(packed: Any) -> torch.Tensor | None:
+    """The weight inside a quantized layer's packed parameters."""
+    try:
+        return packed.unpack()[0]
+    except (AttributeError, RuntimeError, NotImplementedError):
+        return None
+
+
+def script_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """The state that a scripted module keeps in C++, outside its `__dict__`."""
+    concrete = getattr(module, "_concrete_type", None)
+    names = ["training", *(concrete.get_attributes() if concrete else ())]
+    return {name: getattr(module, name) for name in names if hasattr(module, name)}
+
+
+def parameter_slots(module: torch.nn.Module) -> Any:
+    """The mapping that holds a module's own parameters."""
+    return module._parameters
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    everywhere = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+    )
+
+
+def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))

@@ -1,0 +1,43 @@
+"""Which line of the model's own code is running."""
+
+import contextlib
+import linecache
+import os
+import sys
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+_NOT_THE_MODEL = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    contextlib.__file__,
+)
+
+
+class SourceLine(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        code = linecache.getline(self.file, self.number).strip()
+        # An installed package is named from its own root.
+        place = f"{self.file.rpartition('-packages' + os.sep)[2]}:{self.number}"
+        return f"{place} (`{code}`)" if code else place
+
+
+_NOWHERE = SourceLine("<unknown>", 0)
+
+
+def running_line() -> SourceLine:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
+        frame = frame.f_back
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno) if frame else _NOWHERE
+
+
+def failing_line(error: BaseException) -> SourceLine:
+    lines = [SourceLine(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
+    return next((at for at in reversed(lines) if not at.file.startswith(_NOT_THE_MODEL)), _NOWHERE)
