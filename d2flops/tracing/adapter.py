@@ -1,0 +1,121 @@
+"""A model with structured inputs and outputs, as a module that `torch.jit.trace` accepts."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from d2flops.errors import InputError
+from d2flops.runtime.call import as_call, require_module
+from d2flops.runtime.guard import PARALLEL_WRAPPERS
+from d2flops.runtime.objects import map_tensors, tensors_in
+from d2flops.tracing.flatten import Schema, flatten_at
+
+
+@dataclass(frozen=True)
+class _WithConstants:
+    """A schema that takes only the tensors, and fills in the other leaves as they were."""
+
+    schema: Schema
+    positions: tuple[int, ...]
+    constants: tuple[Any, ...] = field(compare=False)
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        leaves = list(values)
+        for position, constant in zip(self.positions, self.constants, strict=True):
+            leaves.insert(position, map_tensors(constant, lambda tensor, _: tensor))
+        return self.schema(leaves)
+
+
+class TracingAdapter(nn.Module):
+    """`model`, from a flat tuple of tensors to a flat tuple of tensors.
+
+    ::
+
+        adapter = TracingAdapter(model, inputs)
+        traced = torch.jit.trace(adapter, adapter.flattened_inputs)
+        outputs = adapter.outputs_schema(traced(*adapter.flattened_inputs))
+
+    `inference_func(model, *inputs)` replaces the call of the model. A leaf that is not a tensor
+    raises ValueError, unless `allow_non_tensor` makes it a constant of the trace.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        inference_func: Callable[..., Any] | None = None,
+        allow_non_tensor: bool = False,
+    ) -> None:
+        super().__init__()
+        require_module(model)
+        while isinstance(model, PARALLEL_WRAPPERS):
+            model = model.module
+        call = as_call(inputs)
+        self.model = model
+        self.training = getattr(model, "training", False)
+        self.inputs = call if call.kwargs else call.args
+        self.inference_func = inference_func
+        self.allow_non_tensor = allow_non_tensor
+        self.flattened_inputs, self.inputs_schema = self._flatten(self.inputs, "inputs")
+        #: Set by the first call.
+        self.outputs_schema: Schema | _WithConstants | None = None
+
+    def _flatten(self, value: Any, root: str) -> tuple[tuple[Any, ...], Schema | _WithConstants]:
+        leaves, schema = flatten_at(value, root)
+        others = {at: leaf for at, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
+        if not others:
+            return leaves, schema
+        if not self.allow_non_tensor:
+            at, leaf = next(iter(others.items()))
+            raise InputError(
+                f"{list(schema.paths(root))[at]} is a {type(leaf).__name__}, and a trace carries "
+                "only tensors. Remove it, pass allow_non_tensor=True, or register a container "
+                "type with d2flops.register_type."
+            )
+        tensors = tuple(leaf for at, leaf in enumerate(leaves) if at not in others)
+        return tensors, _WithConstants(schema, tuple(others), tuple(others.values()))
+
+    def forward(self, *flattened: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        call = as_call(self.inputs_schema(flattened))
+        with torch.no_grad(), _traceable_len():
+            if self.inference_func is None:
+                outputs = self.model(*call.args, **call.kwargs)
+            else:
+                outputs = self.inference_func(self.model, *call.args, **call.kwargs)
+            tensors, schema = self._flatten(outputs, "outputs")
+        if hidden := tensors_in(getattr(schema, "constants", ())):
+            # No schema can rebuild them, but the trace would drop the work that made them.
+            self.outputs_schema = None
+            return (*tensors, *hidden)
+        if self.outputs_schema not in (None, schema) and not self.allow_non_tensor:
+            raise InputError(
+                "The model's outputs changed structure between calls, which a trace cannot "
+                "follow. To count such a model, use d2flops.analyze."
+            )
+        self.outputs_schema = schema
+        return tensors
+
+
+@contextmanager
+def _traceable_len() -> Iterator[None]:
+    """Keep the number of boxes in detectron2's heads out of the trace's constants.
+
+    The built-in `len` turns a traced size into an int; `__len__` itself does not.
+    """
+    names = (
+        f"detectron2.modeling.roi_heads.{n}" for n in ("fast_rcnn", "mask_head", "keypoint_head")
+    )
+    scopes = [vars(sys.modules[name]) for name in names if name in sys.modules]
+    scopes = [scope for scope in scopes if torch.jit.is_tracing() and "len" not in scope]
+    for scope in scopes:
+        scope["len"] = lambda sized: sized.__len__()
+    try:
+        yield
+    finally:
+        for scope in scopes:
+            del scope["len"]

@@ -1,0 +1,159 @@
+"""fvcore's analyses, for models with structured inputs and with d2flops' formulas."""
+
+import copy
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import fvcore.nn
+import torch
+from fvcore.nn.jit_analysis import JitModelAnalysis, Statistics
+from torch import nn
+
+from d2flops.costs import Cost
+from d2flops.runtime.guard import borrowed
+from d2flops.tracing.adapter import TracingAdapter
+from d2flops.tracing.graph import RULED_SCOPE, Trace, cannot_trace, node_kind, price_node, trace
+
+Analysis = TypeVar("Analysis", bound="_OverAdapter")
+
+
+class _OverAdapter(JitModelAnalysis):
+    _stats: Statistics | None
+
+    def __init__(self, model: nn.Module, inputs: Any) -> None:
+        self._attach(model, inputs)
+        self._uses_formulas = True
+
+    def _attach(self, model: nn.Module, inputs: Any) -> None:
+        adapter = TracingAdapter(model, inputs, allow_non_tensor=True)
+        JitModelAnalysis.__init__(self, adapter, adapter.flattened_inputs)
+
+    def _measure(self, cost: Cost) -> int:
+        raise NotImplementedError
+
+    def set_op_handle(self: Analysis, *args: Any, **kwargs: Any) -> Analysis:
+        """As in fvcore. A handle of None leaves the operator out, even if it has a formula."""
+        super().set_op_handle(*args, **kwargs)
+        for name, handle in [*kwargs.items(), *zip(args[::2], args[1::2], strict=True)]:
+            if handle is None:
+                self._op_handles.pop(name, None)
+        return self
+
+    def clear_op_handles(self: Analysis) -> Analysis:
+        self._uses_formulas = False
+        return super().clear_op_handles()
+
+    def copy(
+        self: Analysis, new_model: nn.Module | None = None, new_inputs: Any = None
+    ) -> Analysis:
+        """The same class and settings, on another model or other inputs."""
+        twin = copy.copy(self)
+        twin._attach(
+            self._model.model if new_model is None else new_model,
+            self._model.inputs if new_inputs is None else new_inputs,
+        )
+        twin._op_handles, twin._ignored_ops = dict(self._op_handles), set(self._ignored_ops)
+        twin.unsupported_ops_warnings(self._enable_warn_unsupported_ops)
+        twin.uncalled_modules_warnings(self._enable_warn_uncalled_mods)
+        return twin.tracer_warnings(self._warn_trace).ancestor_mode(self._ancestor_mode)
+
+    def unsupported_ops(self, module_name: str = "") -> Counter[str]:
+        self._analyze()
+        return super().unsupported_ops(module_name)
+
+    def _analyze(self) -> Statistics:
+        if self._stats is None:
+            with warnings.catch_warnings():
+                if self._warn_trace == "none":
+                    warnings.simplefilter("ignore")
+                elif self._warn_trace == "no_tracer_warning":
+                    warnings.simplefilter("ignore", torch.jit.TracerWarning)
+                traced = trace(self._model, self._inputs)
+            if not list(traced.graph.outputs()):
+                raise cannot_trace("it returns no tensor")
+            self._stats = self._statistics(traced)
+            self._warn_unsupported_ops(self._stats.unsupported_ops[""])
+            self._warn_uncalled_mods(self._stats.uncalled_mods)
+        return self._stats
+
+    def _statistics(self, traced: Trace) -> Statistics:
+        names = dict.fromkeys(self._aliases.values())
+        counts: dict[str, Counter[str]] = {name: Counter() for name in names}
+        unsupported: dict[str, Counter[str]] = {name: Counter() for name in names}
+        seen = set()
+        for scopes, costs in traced.ruled_calls:
+            seen |= self._charged(scopes)
+            for name in self._charged(scopes):
+                counts[name] += self._tally(costs)
+        for node in traced.graph.nodes():
+            scopes = node.scopeName().split("/")
+            seen.update(scopes)
+            count = Counter() if RULED_SCOPE in scopes else self._count(node)
+            if count is None:
+                for name in self._charged(scopes):
+                    unsupported[name][node_kind(node)] += 1
+            elif count:
+                for name in self._charged(scopes):
+                    counts[name] += count
+        called = {above for name in seen & names.keys() for above in self._get_all_ancestors(name)}
+        return Statistics(counts, unsupported, set(names) - called)
+
+    def _charged(self, scopes: list[str]) -> set[str]:
+        if self._ancestor_mode == "caller":
+            return {"", *scopes}
+        return self._get_all_ancestors(scopes[-1])
+
+    def _count(self, node: Any) -> Counter[str] | None:
+        kind = node_kind(node)
+        if kind in self._op_handles:
+            count = self._op_handles[kind](list(node.inputs()), list(node.outputs()))
+            return Counter(
+                count if isinstance(count, Mapping) else {self._simplify_op_name(kind): count}
+            )
+        if kind in self._ignored_ops:
+            return Counter()
+        costs = price_node(node)
+        return None if costs is None or (costs and not self._uses_formulas) else self._tally(costs)
+
+    def _tally(self, costs: Iterable[Cost]) -> Counter[str]:
+        tally: Counter[str] = Counter()
+        for cost in costs:
+            tally[cost.operator] += self._measure(cost)
+        return +tally
+
+
+class FlopCountAnalysis(_OverAdapter, fvcore.nn.FlopCountAnalysis):
+    """fvcore's FLOP count, one per multiply-add, for any inputs that `TracingAdapter` takes.
+
+    Module names start with `model.`. It runs in the model's current train or eval mode.
+    """
+
+    def _measure(self, cost: Cost) -> int:
+        return cost.macs + cost.other
+
+
+class ActivationCountAnalysis(_OverAdapter, fvcore.nn.ActivationCountAnalysis):
+    """fvcore's activation count, for any inputs that `TracingAdapter` takes."""
+
+    def _measure(self, cost: Cost) -> int:
+        return cost.activations
+
+
+def _in_eval_mode(analysis: _OverAdapter, model: nn.Module, unit: float) -> defaultdict[str, float]:
+    with borrowed(model, training=False):
+        return defaultdict(float, {op: n / unit for op, n in analysis.by_operator().items()})
+
+
+def flop_count_operators(model: nn.Module, inputs: Any) -> defaultdict[str, float]:
+    """Billions of fvcore FLOPs by operator, in eval mode."""
+    return _in_eval_mode(FlopCountAnalysis(model, inputs), model, 1e9)
+
+
+def activation_count_operators(
+    model: nn.Module, inputs: Any, *, supported_ops: Mapping[str, Any] | None = None
+) -> defaultdict[str, float]:
+    """Millions of activations by operator, in eval mode. `supported_ops` holds fvcore handles."""
+    analysis = ActivationCountAnalysis(model, inputs).set_op_handle(**(supported_ops or {}))
+    return _in_eval_mode(analysis, model, 1e6)

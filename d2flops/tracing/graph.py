@@ -1,0 +1,147 @@
+"""Tracing a model, and pricing the nodes of its graph with the shared formulas."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from d2flops.costs import FORMULAS, Cost, Record, Shape, Unpriceable
+from d2flops.costs.free import is_free, is_free_composite
+from d2flops.errors import Error, TraceError, first_line
+from d2flops.runtime import private, rules
+from d2flops.runtime.guard import borrowed, isolated
+from d2flops.runtime.interception import intercept_modules
+from d2flops.runtime.objects import private_copy
+from d2flops.runtime.operators import operator_named, price
+
+
+class Trace(NamedTuple):
+    graph: Any
+    #: The calls of modules that have a rule: the modules then running, outermost first.
+    ruled_calls: list[tuple[list[str], tuple[Cost, ...]]]
+
+
+RULED_SCOPE = "<ruled>"
+
+
+def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Trace:
+    running: list[str] = []
+    ruled_calls: list[tuple[list[str], tuple[Cost, ...]]] = []
+
+    def around(name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        formula = None if RULED_SCOPE in running else rules.rule_for_class(type(module))
+        scopes = [name, RULED_SCOPE] if formula else [name]
+        running.extend(scopes)
+        try:
+            with private.trace_scope("/".join(scopes)), _outside_inference_mode():
+                result = forward(*args, **kwargs)
+        finally:
+            del running[-len(scopes) :]
+        if formula:
+            given = rules.in_signature_order(forward, args, kwargs)
+            ruled_calls.append(([*running, name], price(formula, given, result, module) or ()))
+        return result
+
+    with borrowed(model, training=None) as snapshot, isolated():
+        snapshot.copy_everything()  # a mode that watched for writes would blind the tracer
+        intercept_modules(model, around)
+        copies = tuple(map(private_copy, inputs))
+        try:
+            graph = private.trace_graph(model, copies)
+        except Error:
+            raise
+        except Exception as error:
+            failure = error
+        else:
+            return Trace(graph, ruled_calls)
+        model(*map(private_copy, inputs))  # the model's own exception passes as it is
+    raise cannot_trace(first_line(failure)) from failure
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """In inference mode the tracer misses convolutions."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def cannot_trace(cause: str) -> TraceError:
+    return TraceError(
+        f"torch.jit cannot trace this model ({cause}). "
+        "d2flops.analyze(model, inputs) counts it without tracing."
+    )
+
+
+def node_kind(node: Any) -> str:
+    """As fvcore names it."""
+    kind = node.kind()
+    return f"{kind}.{node.pyname()}" if kind == "prim::PythonOp" else kind
+
+
+def _argument(value: Any) -> Any:
+    if value.isCompleteTensor():
+        return Shape(value.type().sizes())
+    if value.node().kind() == "prim::ListConstruct":
+        return [_argument(item) for item in value.node().inputs()]
+    if value.type().kind() == "TensorType":
+        raise Unpriceable  # inside a scripted function, where the trace has no shapes
+    return value.toIValue()
+
+
+def _record(node: Any) -> Record:
+    inputs = [_argument(value) for value in node.inputs()]
+    if node.kind() == "prim::PythonOp":
+        tensors, scalars = iter(inputs), iter(node.scalar_args())
+        inputs = [next(tensors if way == "d" else scalars) for way in node.cconv()]
+        inputs += [None] * 8  # optional arguments that were left out
+    outputs = [Shape(value.type().sizes()) for value in node.outputs() if value.isCompleteTensor()]
+    if not outputs:
+        raise Unpriceable
+    return Record(tuple(inputs), tuple(outputs))
+
+
+def _is_free(node: Any) -> bool:
+    kind = node.kind()
+    if kind.startswith("prim::"):
+        return kind not in ("prim::CallFunction", "prim::CallMethod")
+    if is_free(kind):
+        return True
+    operator = operator_named(kind, private.overload_name(node))
+    if operator is None:
+        return is_free_composite(kind)  # it exists only in TorchScript
+    return operator.is_free or (operator.is_composite and is_free_composite(kind))
+
+
+def _inner_nodes(node: Any) -> Iterator[Any]:
+    for block in node.blocks():
+        for inner in block.nodes():
+            yield inner
+            yield from _inner_nodes(inner)
+
+
+def price_node(node: Any) -> list[Cost] | None:
+    """None if the node may be costly and cannot be priced."""
+    try:
+        if node.kind() == "prim::PythonOp":
+            return _price_function(node)
+        if (formula := FORMULAS.get(node.kind())) is not None:
+            return list(formula(_record(node)))
+    except Unpriceable:
+        return None
+    # How often a scripted loop or branch ran is not in the graph.
+    hides_work = any(inner.kind() in FORMULAS for inner in _inner_nodes(node))
+    return [] if _is_free(node) and not hides_work else None
+
+
+def _price_function(node: Any) -> list[Cost] | None:
+    """An autograd function: by its rule, or else by what its `forward` was seen to do."""
+    cls = node.pyobj().__self__
+    if (formula := rules.function_formula(cls)) is not None:
+        return list(formula(_record(node)))
+    body = node.g("Subgraph") if node.hasAttribute("Subgraph") else None
+    if body is None or not any(value.uses() for value in body.inputs()):
+        return [] if cls.__module__.startswith("torch.") else None
+    priced = [price_node(inner) for inner in body.nodes()]
+    return None if None in priced else [cost for costs in priced for cost in costs or ()]
