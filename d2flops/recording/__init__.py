@@ -1,0 +1,1 @@
+"""The dispatch recorder: runs a model once and lists what it did."""

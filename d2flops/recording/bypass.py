@@ -1,0 +1,77 @@
+"""Noticing work done behind the dispatcher's back: an operand that no visible operator read."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from d2flops.runtime.objects import memory_of, tensors_in
+from d2flops.runtime.operators import Operator, flat_tensors
+
+
+def is_matrix(tensor: torch.Tensor) -> bool:
+    return nn.parameter.is_lazy(tensor) or sum(size > 1 for size in tensor.shape) >= 2
+
+
+def own_matrices(module: nn.Module) -> list[torch.Tensor]:
+    """The weight matrices that a module's own code is expected to use."""
+    weights = list(module.parameters(recurse=False))
+    for child in module.children():
+        if isinstance(child, nn.ParameterList | nn.ParameterDict):
+            weights += child.parameters()
+    return list(filter(is_matrix, weights))
+
+
+class Watch:
+    """A tensor and its copies, and whether anything has computed with them."""
+
+    def __init__(self) -> None:
+        self.read = False
+        self.memories: dict[int, Any] = {}
+
+    def explains(self, result: Any) -> bool:
+        """Whether it was read in plain sight, or is simply handed back."""
+        return self.read or any(id(memory_of(t)) in self.memories for t in tensors_in(result))
+
+
+class Watches:
+    def __init__(self) -> None:
+        self.by_key: dict[int, list[Watch]] = {}
+
+    def start(self, tensor: torch.Tensor) -> Watch:
+        watch = Watch()
+        self._extend(watch, tensor)
+        return watch
+
+    def _extend(self, watch: Watch, tensor: torch.Tensor) -> None:
+        memory = memory_of(tensor)
+        if id(memory) not in watch.memories:
+            watch.memories[id(memory)] = memory
+            self.by_key.setdefault(id(memory), []).append(watch)
+
+    def stop(self, watches: Iterable[Watch]) -> None:
+        for watch in watches:
+            for key in watch.memories:
+                self.by_key[key].remove(watch)
+                if not self.by_key[key]:
+                    del self.by_key[key]
+
+    def note(
+        self, operator: Operator, tensors: list[torch.Tensor], keys: list[int], result: Any
+    ) -> None:
+        if operator.allocates:
+            return
+        # A product that outgrows both operands is the first half of a matmul written by hand.
+        if operator.name == "aten::mul" and result.numel() > max(t.numel() for t in tensors):
+            return
+        for watch in [watch for key in keys for watch in self.by_key.get(key, ())]:
+            if operator.copies:
+                self._extend(watch, flat_tensors([result])[0])
+            else:
+                watch.read = True
+
+    def note_priced(self, inputs: Any) -> None:
+        for tensor in tensors_in(inputs) if self.by_key else ():
+            for watch in self.by_key.get(id(memory_of(tensor)), ()):
+                watch.read = True

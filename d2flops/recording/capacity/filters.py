@@ -1,0 +1,140 @@
+"""Operators whose output depends on values. On unknown ones, a filter keeps everything."""
+
+from collections.abc import Callable
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from d2flops.recording.capacity.shapes import map_arguments
+from d2flops.recording.marks import Mark
+from d2flops.recording.measured import MASK_TYPES
+from d2flops.runtime.operators import Operator, flat_tensors
+
+if TYPE_CHECKING:
+    from d2flops.recording.capacity.execution import Capacity
+
+#: Each returns the operator's result, or NotImplemented to have it treated as any other.
+Filter = Callable[["Capacity", Operator, Any, Any], Any]
+FILTERS: dict[str, Filter] = {}
+
+
+def _handles(names: str) -> Callable[[Filter], Filter]:
+    def register(function: Filter) -> Filter:
+        FILTERS.update({n if n == "nms" else f"aten::{n}": function for n in names.split()})
+        return function
+
+    return register
+
+
+def _most_kept(run: "Capacity", mask: Tensor) -> int:
+    mark = run.marks.of(mask)
+    run.decided |= mark is not None
+    return int(mask.count_nonzero()) if mark in (None, Mark.LIMITED) else mask.numel()
+
+
+@_handles("nms")
+def _nms(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    run.decided = True
+    return run.dense_unknown([len(args[0])], args[0], torch.int64)
+
+
+@_handles("nonzero")
+def _nonzero(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    return run.dense_unknown([_most_kept(run, args[0]), args[0].ndim], args[0], torch.int64)
+
+
+@_handles("masked_select")
+def _masked_select(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    source, mask = torch.broadcast_tensors(*args[:2])
+    return run.dense_unknown([_most_kept(run, mask)], source)
+
+
+@_handles("index")
+def _index(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    source, indices = args[0], []
+    for index in args[1]:
+        if index is not None and index.dtype in MASK_TYPES:
+            indices += [
+                run.dense_unknown([_most_kept(run, index)], index, torch.int64)
+            ] * index.ndim
+        else:
+            indices.append(index)
+    return run.by_shape(operator, (source, indices), kwargs, flat_tensors((source, indices)))
+
+
+@_handles("_unique _unique2 unique_consecutive unique_dim unique_dim_consecutive")
+def _unique(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    run.decided = True
+    source, names = args[0], [argument.name for argument in operator.arguments]
+    dim = dict(zip(names, operator.bind(args, kwargs), strict=True)).get("dim")
+    size = source.numel() if dim is None else source.shape[dim]
+    values = run.dense_unknown([size] if dim is None else source.shape, source, mark=Mark.DISTINCT)
+    inverse = run.dense_unknown(source.shape if dim is None else [size], source, torch.int64)
+    counts = run.dense_unknown([size], source, torch.int64)
+    return (values, inverse, counts)[: operator.returned_count]
+
+
+@_handles("_pack_padded_sequence")
+def _pack(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    if run.marks.of(args[1]):  # unknown lengths: every sequence is as long as it can be
+        run.decided = True
+        args = (args[0], torch.full_like(args[1], args[0].shape[int(args[2])]), *args[2:])
+    data, batch_sizes = operator.overload(*map_arguments(args, run.stand_in), **kwargs)
+    run.marks.set(data)
+    return data, batch_sizes
+
+
+@_handles("sum count_nonzero")
+def _count(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    """`mask.sum()` agrees with `x[mask]`."""
+    mask, mark = args[0], run.marks.of(args[0])
+    is_mask = run.is_mask(mask) or operator.name == "aten::count_nonzero"
+    if not is_mask or operator.mutates or mark in (None, Mark.COUNT):
+        return NotImplemented
+    if mark is Mark.LIMITED:
+        counts = operator.overload(*args, **kwargs)
+    else:
+        counts = run.by_shape(operator, args, kwargs, [mask])
+        counts = torch.full_like(counts, mask.numel() // max(prod(counts.shape), 1))
+    run.marks.set(counts, Mark.COUNT)
+    return counts
+
+
+@_handles("bitwise_and logical_and")
+def _both(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    """A known mask, such as padding, still limits what an unknown one can keep."""
+    if operator.mutates or not all(isinstance(x, Tensor) and x.dtype is torch.bool for x in args):
+        return NotImplemented
+    limits = [mask for mask in args if run.marks.of(mask) in (None, Mark.LIMITED)]
+    if not limits:
+        return NotImplemented
+    shape = torch.broadcast_shapes(args[0].shape, args[1].shape)
+    result = limits[0].expand(shape).contiguous() & limits[-1]
+    run.marks.set(result, Mark.LIMITED)
+    return result
+
+
+@_handles("isnan isinf")
+def _finite(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    return torch.zeros(args[0].shape, dtype=torch.bool, device=args[0].device)
+
+
+@_handles("equal allclose")
+def _compare(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    run.decided = True
+    return args[0].shape == args[1].shape and run.guesses.condition()
+
+
+@_handles("_local_scalar_dense")
+def _read(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    value = run.stand_in(args[0]).item()
+    if run.reads_an_index():
+        return type(value)(0)
+    run.decided = True
+    if isinstance(value, bool):
+        return run.guesses.condition(value)
+    if run.marks.of(args[0]) is Mark.COUNT:
+        return run.guesses.count(value)
+    return run.guesses.number(value)

@@ -1,0 +1,61 @@
+"""The values that Python gets when it reads an unknown tensor, and where it read them."""
+
+from collections import Counter
+
+from d2flops.errors import CapacityError
+from d2flops.recording.entries import Entry, Guess, GuessKind, is_work
+from d2flops.runtime.source_lines import SourceLine, running_line
+
+# A loop over a detector's boxes reads one line thousands of times; an endless one does not stop.
+_MOST_READS = 100_000
+_MOST_READS_AROUND_WORK = 2_500
+
+
+def cannot_go_on(line: SourceLine, reason: str) -> CapacityError:
+    return CapacityError(
+        f"Capacity mode cannot go on at {line}: {reason}. "
+        'Use measured mode (mode="measured", or --mode measured).'
+    )
+
+
+class Guesses:
+    def __init__(self) -> None:
+        #: Lines whose condition reads as false, because true leads to an exception.
+        self.negated: set[SourceLine] = set()
+        #: Lines that get another value in this run, to see whether the count depends on it.
+        self.varied: dict[SourceLine, int] = {}
+        self.begin([])
+
+    def begin(self, entries: list[Entry]) -> None:
+        self._entries = entries
+        self._reads: Counter[SourceLine] = Counter()
+        self._reads_around_work: Counter[SourceLine] = Counter()
+        self._last_read: dict[SourceLine, int] = {}
+
+    def note(self, kind: GuessKind) -> SourceLine:
+        line = running_line()
+        worked = any(map(is_work, self._entries[self._last_read.get(line, 0) :]))
+        if worked or line not in self._last_read:
+            self._entries.append(Guess(line, kind))
+        self._last_read[line] = len(self._entries)
+        self._reads[line] += 1
+        self._reads_around_work[line] += worked
+        most = _MOST_READS // 50 if "(`while " in str(line) else _MOST_READS
+        if self._reads[line] > most or self._reads_around_work[line] > _MOST_READS_AROUND_WORK:
+            raise cannot_go_on(line, "this loop ends on a value computed from the pixels")
+        return line
+
+    def condition(self, value: bool = True) -> bool:
+        line = self.note("condition")
+        return value ^ (line in self.negated) ^ (line in self.varied)
+
+    def count(self, value: float) -> float:
+        """How many elements passed a filter. The other extreme is none."""
+        return type(value)(0) if self.note("count") in self.varied else value
+
+    def groups(self) -> int:
+        """How many distinct values a loop sees. In one group, a mask for it keeps everything."""
+        return 2 if self.note("groups") in self.varied else 1
+
+    def number(self, value: float) -> float:
+        return type(value)(self.varied.get(self.note("number"), value))

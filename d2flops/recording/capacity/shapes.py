@@ -1,0 +1,65 @@
+"""An operator's output shapes, from torch's meta device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from d2flops.recording.capacity.placeholders import Spec, spec_of
+from d2flops.runtime.operators import Operator
+
+_MOST_REMEMBERED = 50_000
+_NUMBERS = (int, float, bool)
+
+
+def map_arguments(value: Any, convert: Callable[[Any], Any], kind: type = Tensor) -> Any:
+    """Convert each `kind` among an operator's arguments or results."""
+    if isinstance(value, kind):
+        return convert(value)
+    if isinstance(value, list | tuple):
+        converted = [map_arguments(item, convert, kind) for item in value]
+        return converted if isinstance(value, list) else tuple(converted)
+    if isinstance(value, dict):
+        return {key: map_arguments(item, convert, kind) for key, item in value.items()}
+    return value
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _key(values: Any, pointwise: bool) -> tuple[Any, ...]:
+    key: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in _NUMBERS:
+            # The value of an element-wise operator's scalar cannot change the output's shape.
+            key.append(kind if pointwise else (kind, value))
+        elif isinstance(value, Tensor):
+            key.append((value.shape, value.stride(), value.dtype))
+        else:
+            key.append(_key(value, pointwise) if kind is list or kind is tuple else value)
+    return tuple(key)
+
+
+class ShapeInference:
+    def __init__(self) -> None:
+        self._known: dict[Any, Any] = {}
+
+    def outputs(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """The result with a `Spec` for each tensor. NotImplementedError if meta cannot tell."""
+        key = operator, _key(args, operator.is_pointwise), _key(kwargs.items(), False)
+        known = self._known.get(key)
+        if known is None:
+            if len(self._known) >= _MOST_REMEMBERED:
+                self._known.clear()
+            known = self._known[key] = self._infer(operator, args, kwargs)
+        return known
+
+    def _infer(self, operator: Operator, args: Any, kwargs: Any) -> Spec | Any:
+        args, kwargs = map_arguments((args, kwargs), _on_meta)
+        if any(argument.name == "device" for argument in operator.arguments[len(args) :]):
+            kwargs["device"] = torch.device("meta")
+            kwargs.pop("pin_memory", None)
+        return map_arguments(operator.overload(*args, **kwargs), spec_of)

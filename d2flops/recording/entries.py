@@ -1,0 +1,57 @@
+"""What a run leaves behind, in the order that it happened."""
+
+from typing import Literal, NamedTuple
+
+from d2flops.costs import Cost
+from d2flops.runtime.source_lines import SourceLine
+
+
+class Charge(NamedTuple):
+    """Priced work, with the innermost module that did it."""
+
+    module: str
+    cost: Cost
+    backward: bool
+    value_dependent: bool
+
+
+class Gap(NamedTuple):
+    """Work that may be costly and has no price."""
+
+    module: str
+    operator: str
+
+
+class InputSize(NamedTuple):
+    """The height and width that reached the first layer."""
+
+    height: int
+    width: int
+
+
+class BoxCount(NamedTuple):
+    """How many boxes reached an ROI head."""
+
+    module: str
+    boxes: int
+
+
+GuessKind = Literal["condition", "count", "groups", "number"]
+
+
+class Guess(NamedTuple):
+    """Capacity mode handed Python a value that it had made up."""
+
+    line: SourceLine
+    kind: GuessKind
+
+
+Entry = Charge | Gap | InputSize | BoxCount | Guess
+
+
+def is_work(entry: Entry) -> bool:
+    return type(entry) is Gap or (type(entry) is Charge and entry.cost.macs > 0)
+
+
+def total_macs(entries: list[Entry]) -> int:
+    return sum(entry.cost.macs for entry in entries if type(entry) is Charge)

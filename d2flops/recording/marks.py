@@ -1,0 +1,67 @@
+"""Which memory derives from the pixels. A mark sits on the storage, so views share it."""
+
+import enum
+import re
+import weakref
+from typing import Any
+
+import torch
+
+from d2flops.runtime.objects import Path, memory_of
+
+
+class Mark(enum.IntEnum):
+    #: Derived from the pixels. In capacity mode its memory means nothing.
+    UNKNOWN = 1
+    # The others are for capacity mode.
+    #: An unknown condition, cast to numbers.
+    MASK = 2
+    #: What `unique` returned.
+    DISTINCT = 3
+    #: A few stand-in values, kept consistent by real arithmetic.
+    ASSUMED = 4
+    #: How many elements pass a filter that keeps them all, or a value that follows from that.
+    COUNT = 5
+    #: An unknown condition and a known one. The memory holds the known one.
+    LIMITED = 6
+
+
+HOLDS_VALUES = (Mark.ASSUMED, Mark.COUNT, Mark.LIMITED)
+
+
+class Marks:
+    def __init__(self) -> None:
+        #: By the id of a storage, for as long as it lives.
+        self.by_key: dict[int, Mark] = {}
+        self._watchers: dict[int, Any] = {}
+
+    def of(self, tensor: torch.Tensor) -> Mark | None:
+        return self.by_key.get(id(memory_of(tensor)))
+
+    def set(self, tensor: torch.Tensor, mark: Mark = Mark.UNKNOWN) -> None:
+        memory = memory_of(tensor)
+        key = id(memory)
+        if key not in self.by_key:
+            self._watchers[key] = weakref.ref(memory, lambda _: self.forget(key))
+        self.by_key[key] = mark
+
+    def forget(self, key: int) -> None:
+        self.by_key.pop(key, None)
+        self._watchers.pop(key, None)
+
+
+_DESCRIBES_THE_INPUT = re.compile(
+    r"(.*_)?(sizes?|shapes?|scales?|factors?|info|len(gth)?s?|masks?|height|width|hw|wh)"
+)
+_GROUND_TRUTH = re.compile(r"targets?|(.*_)?labels?|instances|gt_.*|annotations|sem_seg")
+
+
+def holds_pixels(tensor: torch.Tensor, path: Path) -> bool:
+    """Whether an input is image content, as opposed to a size, a padding mask or a target."""
+    names = [part.lower() for part in path if isinstance(part, str)]
+    if names and _DESCRIBES_THE_INPUT.fullmatch(names[-1]):
+        return False
+    if any(map(_GROUND_TRUTH.fullmatch, names)) or tensor.dtype is torch.bool:
+        return False
+    least_dimensions = 2 if tensor.dtype is torch.uint8 else 3
+    return tensor.is_floating_point() or tensor.is_complex() or tensor.ndim >= least_dimensions
