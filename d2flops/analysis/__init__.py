@@ -1,0 +1,1 @@
+"""The analyses: cost of one input or of a dataset, and unused parameters."""

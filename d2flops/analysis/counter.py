@@ -1,0 +1,85 @@
+"""Counting many samples on one borrowed model."""
+
+import sys
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+import d2flops
+from d2flops.analysis.structure import Structure
+from d2flops.analysis.totals import Totals
+from d2flops.errors import InputError
+from d2flops.recording.capacity.recorder import CapacityRecorder
+from d2flops.recording.entries import Entry
+from d2flops.recording.recorder import Recorder
+from d2flops.results.data import ReportData
+from d2flops.runtime.call import Call
+from d2flops.runtime.guard import borrowed, uninterrupted
+
+_RECORDERS = {"measured": Recorder, "capacity": CapacityRecorder}
+_MOST_REMEMBERED_RUNS = 256
+
+
+class SampleCounter:
+    def __init__(self, model: nn.Module, mode: str, training: bool) -> None:
+        self._mode, self._training = mode, training
+        self._structure = Structure(model)
+        self._recorder = _RECORDERS[mode](model, training)
+        self._totals = Totals()
+        # At capacity many samples give the same run, which is added up once, at the end.
+        self._runs: dict[tuple[Entry, ...], int] = {}
+        self._run_of: dict[Hashable, int] = {}
+        self._times: Counter[int] = Counter()
+
+    def add(self, call: Call, times: int = 1) -> None:
+        """Count a sample, or `times` samples like it."""
+        recorder = self._recorder
+        if not isinstance(recorder, CapacityRecorder):
+            entries = recorder.record(call, self._structure.count_parameters)
+            with uninterrupted():
+                self._totals.add(entries, self._structure, times)
+            return
+        signature = recorder.signature(call)
+        number = self._run_of.get(signature)
+        if number is None:
+            run = tuple(recorder.record(call, self._structure.count_parameters))
+            if len(self._runs) >= _MOST_REMEMBERED_RUNS:
+                self._add_up_runs()
+            number = self._runs.setdefault(run, len(self._runs))
+            if signature is not None:
+                self._run_of[signature] = number
+        self._times[number] += times
+
+    def _add_up_runs(self) -> None:
+        with uninterrupted():
+            for run, number in self._runs.items():
+                if self._times[number]:
+                    self._totals.add(run, self._structure, self._times[number])
+            for memory in (self._runs, self._run_of, self._times):
+                memory.clear()
+
+    def totals(self) -> Totals:
+        """The samples finished so far."""
+        self._add_up_runs()
+        return self._totals
+
+    def report(self, totals: Totals | None = None) -> ReportData:
+        data = (totals or self.totals()).to_data(self._structure, self._mode, self._training)
+        data.unknown_branches = list(self._recorder.unknown_branches)
+        data.notes = self._recorder.finish()
+        data.versions = {"d2flops": d2flops.__version__} | {
+            name: str(getattr(sys.modules[name], "__version__", "unknown"))
+            for name in ("torch", "torchvision", "detectron2", "timm", "transformers")
+            if name in sys.modules
+        }
+        return data
+
+
+@contextmanager
+def counting(model: nn.Module, mode: str, training: bool) -> Iterator[SampleCounter]:
+    if mode not in _RECORDERS:
+        raise InputError(f"Unknown mode {mode!r}. Use 'measured' or 'capacity'.")
+    with borrowed(model, training):
+        yield SampleCounter(model, mode, training)

@@ -1,0 +1,51 @@
+"""What a report says, apart from the format that it is said in."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+class Cell(NamedTuple):
+    text: str
+    #: What it sorts by, if it is a number.
+    value: float | None = None
+    indent: int = 0
+
+
+@dataclass
+class Table:
+    title: str
+    #: The first column holds names, and the others numbers.
+    columns: list[str]
+    rows: list[list[Cell]]
+
+
+@dataclass
+class Document:
+    title: str
+    subtitle: str
+    tables: list[Table]
+    #: What qualifies the numbers. No format leaves these out.
+    warnings: list[str] = field(default_factory=list)
+    facts: list[tuple[str, str]] = field(default_factory=list)
+    #: The same figures unrounded, one flat row each, for CSV.
+    records: list[dict[str, Any]] = field(default_factory=list)
+
+
+def one_line(text: str) -> str:
+    """Users' text must not end a row or a comment, nor steer a terminal."""
+    return _CONTROL.sub(" ", text)
+
+
+def abbreviated(value: float, scale: float | None = None) -> str:
+    """`179.63 G`, in the unit that suits `scale`. Past 1,000 G it stays in G, as papers do."""
+    for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(value if scale is None else scale) >= size:
+            return f"{value / size:,.2f} {unit}"
+    return f"{value:,.0f}" if value == int(value) else f"{value:,.1f}"
+
+
+def number(value: float, prefix: str = "", scale: float | None = None) -> Cell:
+    return Cell(prefix + abbreviated(value, scale), value)
