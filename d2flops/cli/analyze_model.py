@@ -1,0 +1,145 @@
+"""detectron2's `tools/analyze_model.py`: its flags and result lines, over our counter."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TextIO
+
+from d2flops.cli import arguments as flags
+from d2flops.cli.commands import INTERRUPTED, Result
+from d2flops.cli.main import execute
+from d2flops.cli.team import Team
+from d2flops.render import report
+from d2flops.results.data import ReportData
+
+TASKS = ("flop", "activation", "parameter", "structure")
+_TABLE_DEPTH = 3
+_EXAMPLES = """\
+examples:
+  %(prog)s --config-file configs/mask_rcnn_small.yaml --tasks flop parameter -n 10
+  %(prog)s --config-file config.yaml --tasks flop -n 100 MODEL.WEIGHTS model_final.pth
+  %(prog)s --config-file config.py --tasks flop -n 100 train.init_checkpoint=model_final.pth
+"""
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = flags.Parser(
+        description="Count a detectron2 model over its config's test dataset.",
+        usage="%(prog)s --config-file FILE --tasks TASK [TASK ...] [options] [overrides]",
+        epilog=_EXAMPLES,
+    )
+    parser.add_argument("--config-file", required=True, metavar="FILE", help="yacs or LazyConfig")
+    parser.add_argument("--tasks", required=True, nargs="+", metavar="TASK", help=", ".join(TASKS))
+    parser.add_argument("opts", nargs="*", metavar="overrides", help="KEY VALUE, or key=value")
+    for ignored in ("--resume", "--eval-only"):
+        parser.add_argument(ignored, action="store_true", help="accepted, and has no effect")
+    flags.add_model_flags(parser)
+    flags.add_data_flags(parser, 100)
+    flags.add_counting_flags(parser, "measured")
+    parser.set_defaults(mode="measured", output=None, format="text")
+    arguments = parser.parse_intermixed_args(argv)
+    # Overrides that directly follow the tasks have been read as more tasks.
+    words = arguments.tasks
+    end = next((at for at, word in enumerate(words) if word not in TASKS), len(words))
+    arguments.tasks, rest = list(dict.fromkeys(words[:end])), words[end:]
+    if rest and (not end or not (rest[0].isupper() or "=" in rest[0] or "." in rest[0])):
+        parser.error(f"{rest[0]!r} is not a task. Choose from: {', '.join(TASKS)}")
+    overrides = iter(rest + arguments.opts)
+    for word in overrides:
+        key, equals, value = word.partition("=")
+        given = value if equals else next(overrides, None)
+        if given is None:
+            parser.error(f"the override {key} has no value. Write KEY VALUE, or key=value")
+        arguments.set.append((key, given))
+    return arguments
+
+
+def _per_operator(data: ReportData, metric: str, unit: float) -> str:
+    return str(
+        [(name, row[metric].mean / unit) for name, row in data.operators.items() if row[metric].max]
+    )
+
+
+def _gflops(data: ReportData) -> str:
+    total = data.total["fvcore"]
+    return f"{total.mean / 1e9:.1f}±{total.std / 1e9:.1f}" + " (lower bound)" * bool(data.uncounted)
+
+
+def _flop_lines(data: ReportData, at_capacity: ReportData | None, columns: int | None) -> list[str]:
+    from d2flops.render.text import draw, rich_table
+
+    table = report.module_table(data, _TABLE_DEPTH)
+    lines = [
+        f"Flops table, as a mean over {data.num_samples} samples (Flops are the fvcore column):",
+        draw([rich_table(table)] if table else [], columns),
+        "Average GFlops for each type of operators:",
+        _per_operator(data, "fvcore", 1e9),
+        f"Total GFlops: {_gflops(data)}",
+    ]
+    if at_capacity is not None:
+        lines.append(
+            f"GFlops at capacity, with every filter open and any weights: {_gflops(at_capacity)}"
+        )
+    return lines
+
+
+def _activation_lines(data: ReportData) -> list[str]:
+    total = data.total["activations"]
+    return [
+        "(Million) Activations for Each Type of Operators:",
+        _per_operator(data, "activations", 1e6),
+        f"Total (Million) Activations: {total.mean / 1e6}±{total.std / 1e6}",
+    ]
+
+
+def _run_tasks(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
+    from d2flops.cli.counting import RANDOM_HEADS, Count, count_subject
+    from d2flops.cli.plan import load_models, make_plan
+    from d2flops.render.text import draw, fact_grid
+    from d2flops.tracing.parameters import parameter_count_table
+
+    names, data, at_capacity = [arguments.config_file], None, None
+    if {"flop", "activation"}.isdisjoint(arguments.tasks):
+        (subject,), _ = load_models(arguments, names, structure_only=True)
+    else:
+        plan = make_plan(arguments, names, team.local_rank, insist_on_own_data=True)
+        (subject,) = plan.subjects
+        plan = replace(plan, reason="by default" if plan.mode == "measured" else plan.reason)
+        data = count_subject(subject, plan, arguments, team, messages)
+        if plan.mode == "measured" and not subject.weights.trained and not data.partial:
+            if RANDOM_HEADS not in data.notes:
+                data.notes.append(
+                    "The heads have random weights; this model's MACs do not depend on them."
+                )
+            count = Count(
+                subject, plan.dataset, "capacity", arguments.num_inputs, arguments, team, messages
+            )
+            at_capacity = count.run(may_fail=True) if "flop" in arguments.tasks else None
+            if at_capacity is not None and at_capacity.partial:
+                at_capacity = None
+    lines = []
+    for task in arguments.tasks:
+        if task == "parameter":
+            lines += ["Parameter Count:", parameter_count_table(subject.model, max_depth=5)]
+        elif task == "structure":
+            lines += ["Model Structure:", str(subject.model)]
+        elif data is not None:
+            flop = task == "flop"
+            lines += (
+                _flop_lines(data, at_capacity, arguments.columns)
+                if flop
+                else _activation_lines(data)
+            )
+        lines.append("")
+    if data is None:
+        return Result("\n".join(lines), [])
+    lines.append(draw([fact_grid(report.facts(data))], arguments.columns))
+    warnings = report.warnings(data)
+    if at_capacity is not None and at_capacity.unknown_branches:
+        warnings += report.warnings(replace(at_capacity, uncounted={}, skipped_images=0, notes=[]))
+    lines += [f"! {warning}" for warning in warnings]
+    return Result("\n".join(lines).rstrip() + "\n", warnings, INTERRUPTED * data.partial)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return execute(_run_tasks, _parse(argv))

@@ -1,0 +1,92 @@
+"""What each command does. Each returns its result, and leaves the printing to `main`."""
+
+import argparse
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from d2flops.cli.arguments import output_format
+from d2flops.cli.team import Team
+from d2flops.errors import InputError
+from d2flops.files import read_json
+from d2flops.render import as_json, comparison, render_comparison, render_report, report
+from d2flops.results import serialization
+from d2flops.results.data import ReportData
+from d2flops.results.diagnosis import ParameterDiagnosis
+
+INTERRUPTED = 130
+
+
+class Result(NamedTuple):
+    text: str
+    warnings: list[str]
+    status: int = 0
+
+
+def _is_saved_report(name: str) -> bool:
+    return name.lower().endswith(".json")
+
+
+def _saved_reports(name: str) -> list[ReportData]:
+    saved = read_json(Path(name).expanduser())
+    several = saved.get("reports") if isinstance(saved, dict) else None
+    reports = [
+        serialization.from_dict(one, name)
+        for one in (several if isinstance(several, list) and several else [saved])
+    ]
+    for data in reports:
+        data.method.setdefault("model", name)
+    return reports
+
+
+def _reports(arguments: argparse.Namespace, team: Team, messages: TextIO) -> list[ReportData]:
+    """One for each MODEL, read or counted. After Ctrl-C, those so far."""
+    saved = {name: _saved_reports(name) for name in arguments.models if _is_saved_report(name)}
+    names = [name for name in arguments.models if name not in saved]
+    if not names:
+        return [data for name in arguments.models for data in saved[name]]
+    from d2flops.cli.counting import count_subject
+    from d2flops.cli.plan import make_plan
+
+    plan = make_plan(arguments, names, team.local_rank)
+    subjects, reports = iter(plan.subjects), []
+    for name in arguments.models:
+        reports += saved.get(name) or [
+            count_subject(next(subjects), plan, arguments, team, messages)
+        ]
+        if name not in saved and reports[-1].partial:
+            arguments.interrupted = True
+            break
+    return reports
+
+
+def cost(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
+    """`analyze` and `compare`."""
+    if (
+        arguments.command == "compare"
+        and len(arguments.models) < 2
+        and not _is_saved_report(arguments.models[0])
+    ):
+        raise InputError("compare needs two or more models or reports. For one, use analyze.")
+    arguments.interrupted = False
+    reports = _reports(arguments, team, messages)
+    status, format = INTERRUPTED * arguments.interrupted, output_format(arguments)
+    if team.rank:
+        return Result("", [], status)
+    if len(reports) == 1:
+        text = render_report(reports[0], format, getattr(arguments, "depth", 1), arguments.columns)
+        return Result(text, report.warnings(reports[0]), status)
+    return Result(
+        render_comparison(reports, format, arguments.columns), comparison.warnings(reports), status
+    )
+
+
+def unused(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
+    from d2flops.cli.unused import diagnose_model
+    from d2flops.render.diagnosis import diagnosis_text
+
+    data = diagnose_model(arguments, messages)
+    if output_format(arguments) == "json":
+        text = as_json(ParameterDiagnosis(data).to_dict())
+    else:
+        text = diagnosis_text(data, arguments.columns)
+    return Result(text, [], int(bool(data.breaks_ddp)))

@@ -1,0 +1,99 @@
+"""The entry point: parse, run quietly, print, and choose the exit status."""
+
+import argparse
+import gc
+import os
+import shutil
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NoReturn, TextIO
+
+from d2flops.cli import commands
+from d2flops.cli.arguments import build_parser, output_format
+from d2flops.cli.console import quiet
+from d2flops.cli.failures import explain
+from d2flops.cli.team import Team, TeamError, launch
+from d2flops.errors import Error
+from d2flops.files import check_writable, write_atomically
+from d2flops.render.document import one_line
+
+BAD_INPUT = 2
+
+Command = Callable[[argparse.Namespace, Team, TextIO], commands.Result]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    return execute(commands.unused if arguments.command == "unused" else commands.cost, arguments)
+
+
+def execute(command: Command, arguments: argparse.Namespace) -> int:
+    try:
+        if arguments.output is not None:
+            output_format(arguments)
+            check_writable(arguments.output)
+        return launch(partial(_in_one_process, command), arguments)
+    except Error as error:
+        return _fail(error, arguments)
+
+
+def _in_one_process(
+    command: Command, arguments: argparse.Namespace, join: Callable[[], Team]
+) -> int:
+    # Asked now, since stdout is about to be redirected.
+    on_screen = sys.stdout.isatty() and arguments.output is None
+    arguments.columns = shutil.get_terminal_size().columns if on_screen else None
+    team = Team()
+    try:
+        with quiet(arguments.verbose) as messages:
+            team = join()
+            try:
+                result = command(arguments, team, messages)
+                team.gather(None)
+            except TeamError:
+                raise
+            except (Exception, KeyboardInterrupt) as error:
+                team.report_failure(explain(error))
+                raise
+        if team.rank == 0:
+            _deliver(result, arguments)
+        return result.status
+    except KeyboardInterrupt:
+        print("d2flops: interrupted before there was anything to report.", file=sys.stderr)
+        return commands.INTERRUPTED
+    except Exception as error:
+        return _fail(error, arguments)
+
+
+def _deliver(result: commands.Result, arguments: argparse.Namespace) -> None:
+    if arguments.output is not None:
+        write_atomically(arguments.output, result.text)
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        try:
+            print(result.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader has left
+    # A text report on the screen already shows them.
+    if arguments.columns is None or output_format(arguments) != "text":
+        for warning in result.warnings:
+            print(f"d2flops: warning: {one_line(warning)}", file=sys.stderr)
+
+
+def _fail(error: Exception, arguments: argparse.Namespace) -> int:
+    if arguments.verbose:
+        traceback.print_exception(error)
+    print(f"d2flops: error: {one_line(explain(error))}", file=sys.stderr)
+    return BAD_INPUT
+
+
+def run(program: Callable[[], int] = main) -> NoReturn:
+    """Run as a whole process."""
+    # Importing torch makes a million lasting objects. Sweeping them while they are made, and again
+    # at exit, would take a third of a short run.
+    gc.set_threshold(100_000, 50, 100)
+    status = program()
+    gc.freeze()
+    sys.exit(status)

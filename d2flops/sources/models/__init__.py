@@ -1,0 +1,1 @@
+"""Models by name, each with its own way of preparing an image."""
