@@ -1,0 +1,1 @@
+"""Drop-in replacements for other counters, over the same recorder and formulas."""

@@ -1,0 +1,122 @@
+"""ptflops' `pytorch` backend: contractions with bias, plus its prices for other layers."""
+
+import dis
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from d2flops.compat._layers import Layer, walk
+from d2flops.runtime.call import Call
+from d2flops.runtime.objects import tensors_in
+
+_POOL_NAMES = [
+    f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for n in "123"
+]
+_POOLS = tuple(getattr(nn, name.title().replace("_", "").replace("D", "d")) for name in _POOL_NAMES)
+_ACTIVATIONS = (nn.ReLU, nn.PReLU, nn.ELU, nn.LeakyReLU, nn.ReLU6, nn.GELU)
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+_RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+_CONTRACTIONS = (nn.modules.conv._ConvNd, nn.Linear, nn.MultiheadAttention, *_RECURRENT)
+_PRICED = (*_POOLS, *_ACTIVATIONS, *_NORMS, *_CONTRACTIONS, nn.Upsample)
+
+# A layer that calls one of these pays twice, as in ptflops' published numbers.
+_ONE_PER_INPUT = {
+    getattr(functional, name)
+    for name in (*_POOL_NAMES, "relu", "prelu", "elu", "relu6", "gelu", "silu", "softmax")
+}
+_ONE_PER_OUTPUT = {functional.interpolate, functional.upsample, torch.add, torch.mul}
+_OPERATOR_METHODS = {Tensor.add, Tensor.mul}
+
+
+def _is_deformable(module: nn.Module) -> bool:
+    return any(cls.__name__ == "DeformConv2d" for cls in type(module).__mro__)
+
+
+def is_priced(module: nn.Module) -> bool:
+    return isinstance(module, _PRICED) or _is_deformable(module)
+
+
+def _recurrent_extras(layer: Layer) -> int:
+    module, steps = layer.module, layer.input.numel() // layer.input.shape[-1]
+    gates = next(module.parameters()).shape[0] // module.hidden_size
+    per_unit = {1: 1, 3: 7, 4: 10}[gates] + 2 * gates * bool(module.bias)
+    cells = getattr(module, "num_layers", 1) * (1 + getattr(module, "bidirectional", False))
+    return steps * cells * per_unit * module.hidden_size
+
+
+def _attention_extras(layer: Layer) -> int:
+    """Scaling the queries, and the softmax."""
+    query, key = layer.args[:2]
+    keys = key.shape[1 if layer.module.batch_first and key.ndim == 3 else 0]
+    return query.numel() + query.numel() // query.shape[-1] * keys * layer.module.num_heads
+
+
+def _extras(layer: Layer) -> int:
+    module = layer.module
+    if isinstance(module, (*_ACTIVATIONS, nn.Upsample)):
+        return layer.output.numel()
+    if isinstance(module, (*_POOLS, *_NORMS)):
+        return layer.input.numel() * (2 if getattr(module, "affine", False) else 1)
+    if isinstance(module, _RECURRENT):
+        return _recurrent_extras(layer)
+    if isinstance(module, nn.MultiheadAttention):
+        return _attention_extras(layer)
+    if _is_deformable(module):  # interpolating each tap, and modulating it
+        taps = layer.output[:, 0].numel() * module.weight[0, 0].numel()
+        return taps * (24 + (len(tensors_in(layer.args)) > 2))
+    return 0
+
+
+class _Functionals(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _ONE_PER_INPUT:
+            self.total += (args[0] if args else kwargs["input"]).numel()
+        elif func in _ONE_PER_OUTPUT or (func in _OPERATOR_METHODS and _is_call(sys._getframe(1))):
+            self.total += result.numel()
+        return result
+
+
+def _is_call(frame: FrameType) -> bool:
+    """ptflops counts `a.add(b)` and not `a + b`, which reach a mode as the same function."""
+    return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def count(
+    model: nn.Module,
+    call: Call,
+    ignored: Collection[type],
+    hooks: Mapping[type, Callable[..., Any]],
+    count_functional: bool,
+) -> tuple[Counter[str], int]:
+    """Each module's own count, and that of the element-wise functions."""
+    by_module: Counter[str] = Counter()
+    functionals = _Functionals()
+
+    def hook_for(module: nn.Module) -> Any:
+        return next((hooks[cls] for cls in type(module).__mro__ if cls in hooks), None)
+
+    def visit(layer: Layer) -> None:
+        module = layer.module
+        if isinstance(module, tuple(ignored)):
+            return
+        if (hook := hook_for(module)) is not None:
+            vars(module)["__flops__"] = 0  # where ptflops' hooks add their count
+            hook(module, layer.args, layer.output)
+            by_module[layer.name] += int(vars(module)["__flops__"])
+        elif count_functional or is_priced(module):
+            by_module[layer.name] += layer.macs_with_bias + _extras(layer)
+
+    walk(model, call, visit, lambda module: hook_for(module) is not None, functionals)
+    return by_module, functionals.total * count_functional

@@ -1,0 +1,1 @@
+"""Counting from inside a trainer, without changing its run."""

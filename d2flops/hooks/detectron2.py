@@ -1,0 +1,77 @@
+"""A hook for detectron2's trainers."""
+
+import logging
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from d2flops.analysis.cost import analyze_dataset
+from d2flops.analysis.unused.diagnose import diagnose_parameters
+from d2flops.runtime.guard import same_randomness_after
+from d2flops.sources.models.detectron2_models import INSTALL
+from d2flops.sources.models.subject import require
+
+require("detectron2", "d2flops.hooks.detectron2", INSTALL)
+
+from detectron2.engine import HookBase  # noqa: E402
+from detectron2.utils import comm  # noqa: E402
+
+__all__ = ["CostHook"]
+
+# Under detectron2's name, so that it reaches the training log.
+_logger = logging.getLogger("detectron2.d2flops")
+
+
+class CostHook(HookBase):
+    """Before training, writes the model's mean cost over `samples` to the `EventStorage`.
+
+    `samples` is a test loader, or any of the model's inputs. The default mode is capacity, as
+    the heads are not trained yet. With `diagnose`, some training batches, it also logs the
+    parameters that would not train. Do not take those from the trainer's own iterator, which
+    would then skip them. At most `num_inputs` of each are read. A failure is logged, and
+    training goes on.
+    """
+
+    def __init__(
+        self,
+        samples: Iterable[Any],
+        *,
+        num_inputs: int | None = 100,
+        mode: str = "capacity",
+        diagnose: Iterable[Any] | None = None,
+    ) -> None:
+        self._samples, self._num_inputs, self._mode = samples, num_inputs, mode
+        self._batches = diagnose
+
+    def before_train(self) -> None:
+        if not comm.is_main_process():
+            return
+        for step in (self._count, self._diagnose):
+            try:
+                scalars = step()
+            except Exception:
+                _logger.warning(
+                    "d2flops could not analyze the model; training goes on.", exc_info=True
+                )
+            else:
+                self.trainer.storage.put_scalars(smoothing_hint=False, **scalars)
+
+    def _count(self) -> dict[str, float]:
+        model = self.trainer.model
+        report = analyze_dataset(model, self._samples, num_inputs=self._num_inputs, mode=self._mode)
+        _logger.info("Model cost:\n%s", report)
+        return {
+            "cost/gmacs": report.macs.mean / 1e9,
+            "cost/fvcore_gflops": report.total("fvcore").mean / 1e9,
+            "cost/million_activations": report.activations.mean / 1e6,
+            "cost/million_parameters": report.parameters / 1e6,
+        }
+
+    def _diagnose(self) -> dict[str, float]:
+        if self._batches is None:
+            return {}
+        with same_randomness_after():  # a loader draws a seed when it starts
+            batches = islice(self._batches, self._num_inputs)
+            diagnosis = diagnose_parameters(self.trainer.model, batches)
+        _logger.log(logging.WARNING if diagnosis.breaks_ddp else logging.INFO, "%s", diagnosis)
+        return {"cost/parameters_breaking_ddp": len(diagnosis.breaks_ddp)}

@@ -1,0 +1,166 @@
+"""The `FlopCount` callback for Lightning, and the two profilers behind it."""
+
+import copy
+import importlib
+import importlib.util
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from d2flops.analysis.cost import analyze
+from d2flops.compat._layers import blank_input
+from d2flops.errors import Error, MissingDependencyError
+from d2flops.render.report import warnings
+from d2flops.results import serialization
+from d2flops.runtime.call import Call, as_call
+from d2flops.runtime.guard import borrowed, isolated
+from d2flops.runtime.objects import map_tensors, private_copy
+from d2flops.tracing.counters import ActivationCountAnalysis, FlopCountAnalysis
+
+__all__ = ["FlopCount", "profile_deepspeed", "profile_fvcore"]
+
+_logger = logging.getLogger(__name__)
+
+_DEFAULT_SIZE = (3, 224, 224)
+
+
+def _callback_classes() -> list[Any]:
+    """Lightning ships under two names, and each trainer accepts only its own `Callback`."""
+    names = [
+        n
+        for n in ("lightning.pytorch", "pytorch_lightning")
+        if importlib.util.find_spec(n.split(".")[0])
+    ]
+    if not names:
+        raise MissingDependencyError(
+            "d2flops.hooks.lightning needs Lightning. Run `pip install lightning`."
+        )
+    return [importlib.import_module(name).Callback for name in names]
+
+
+class UnknownProfilerError(Error, NotImplementedError):
+    pass
+
+
+def _require_deepspeed() -> None:
+    if importlib.util.find_spec("deepspeed") is None:
+        raise MissingDependencyError(
+            "The deepspeed profiler needs DeepSpeed. Run `pip install deepspeed`."
+        )
+
+
+def profile_fvcore(
+    model: nn.Module,
+    input_size: Sequence[int] = _DEFAULT_SIZE,
+    input_dtype: torch.dtype = torch.float32,
+    max_depth: int = 4,
+    batch_size: int = 1,
+    detailed: bool = False,
+) -> tuple[FlopCountAnalysis, int, ActivationCountAnalysis, int]:
+    """The FLOP analysis and its total, then the same for activations. In eval mode."""
+    example = blank_input(model, input_size, batch_size, input_dtype)
+    flops, activations = FlopCountAnalysis(model, example), ActivationCountAnalysis(model, example)
+    with borrowed(model, training=False):
+        totals = flops.total(), activations.total()
+    if detailed:
+        from fvcore.nn import flop_count_table
+
+        print(flop_count_table(flops, max_depth, activations))
+    return flops, totals[0], activations, totals[1]
+
+
+def profile_deepspeed(
+    model: nn.Module,
+    input_size: Sequence[int] = _DEFAULT_SIZE,
+    input_dtype: torch.dtype = torch.float32,
+    batch_size: int = 1,
+    detailed: bool = False,
+) -> tuple[int, int]:
+    """`(macs, 0)`, from DeepSpeed's own profiler, which counts no activations."""
+    example = blank_input(model, input_size, batch_size, input_dtype)
+    return _deepspeed_macs(model, Call(example), detailed), 0
+
+
+def _deepspeed_macs(model: nn.Module, call: Call, detailed: bool = False) -> int:
+    _require_deepspeed()
+    with borrowed(model, training=False) as snapshot:
+        from deepspeed.profiling.flops_profiler import FlopsProfiler
+
+        snapshot.copy_everything()
+        call, profiler = map_tensors(call, private_copy), FlopsProfiler(model)
+        profiler.start_profile()
+        try:
+            with isolated(), torch.no_grad():
+                model(*call.args, **call.kwargs)
+            if detailed:
+                profiler.print_model_profile(detailed=True)
+            return int(profiler.get_total_macs())
+        finally:
+            profiler.end_profile()  # it patches torch until then
+
+
+class FlopCount(*_callback_classes()):  # type: ignore[misc]
+    """Logs the hyperparameters `GMACs` (the fvcore metric) and `MActs` when fitting starts.
+
+    The model is counted on `inputs` if given, which is what `d2flops.analyze` takes. Otherwise
+    it gets zeros of `input_size`, or, if that is left at its default, the module's
+    `example_input_array` where it has one. A failure is logged, and training goes on.
+    """
+
+    def __init__(
+        self,
+        profilers: str | Sequence[str] = ("fvcore",),
+        input_size: Sequence[int] | None = _DEFAULT_SIZE,
+        input_dtype: torch.dtype = torch.float32,
+        device: str | torch.device | None = None,
+        *,
+        inputs: Any = None,
+    ) -> None:
+        self.profilers = (profilers,) if isinstance(profilers, str) else tuple(profilers)
+        for profiler in self.profilers:
+            if profiler not in ("fvcore", "deepspeed"):
+                raise UnknownProfilerError(
+                    f"Unknown profiler {profiler!r}. Use 'fvcore' or 'deepspeed'."
+                )
+        if "deepspeed" in self.profilers:
+            _require_deepspeed()
+        self.input_size, self.input_dtype, self.device = input_size, input_dtype, device
+        self.inputs = inputs
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.is_global_zero:
+            return
+        try:
+            figures = self._count(pl_module)
+        except Exception:
+            _logger.warning("FlopCount could not count the model; training goes on.", exc_info=True)
+            return
+        _logger.info("Model cost: %s", figures)
+        for logger in trainer.loggers:
+            logger.log_hyperparams(dict(figures))
+
+    def _call(self, module: Any) -> Call:
+        if self.inputs is not None:
+            return as_call(self.inputs)
+        example = module.example_input_array
+        if example is not None and (self.input_size is None or self.input_size is _DEFAULT_SIZE):
+            return Call(**example) if isinstance(example, dict) else as_call(example)
+        return Call(blank_input(module, self.input_size or _DEFAULT_SIZE, dtype=self.input_dtype))
+
+    def _count(self, module: Any) -> dict[str, float]:
+        if self.device is not None and torch.empty(0, device=self.device).device != module.device:
+            # A copy moves, so that the optimizer's parameters stay where they are.
+            module = copy.deepcopy(module).to(self.device)
+        call = map_tensors(self._call(module), lambda tensor, _: tensor.to(module.device))
+        figures = {}
+        if "deepspeed" in self.profilers:
+            figures["GMACs"] = _deepspeed_macs(module, call) / 1e9
+        if "fvcore" in self.profilers:
+            report = analyze(module, call)
+            for warning in warnings(serialization.from_dict(report.to_dict())):
+                _logger.warning("%s", warning)
+            figures.update(GMACs=report.total("fvcore") / 1e9, MActs=report.activations / 1e6)
+        return figures
