@@ -1,12 +1,15 @@
 """Counting one model over the planned data: sharded, interruptible, with unreadable images."""
 
 import argparse
+import gc
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import NamedTuple, TextIO
+
+import torch
 
 from d2flops.analysis.counter import counting
 from d2flops.analysis.estimate import estimate_mean
@@ -46,6 +49,19 @@ def loader_samples(dataset: Dataset, subject: Subject, limit: int | None) -> Ite
     assert dataset.loader is not None
     seed_everything(subject.seed)
     return (Call(batch) for batch in islice(dataset.loader, limit))
+
+
+@contextmanager
+def _at_capacity(subject: Subject) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the little arithmetic that is left would only keep others spinning
+    gc.freeze()  # or each collection would walk all of torch
+    try:
+        with subject.at_capacity():
+            yield
+    finally:
+        gc.unfreeze()
+        torch.set_num_threads(threads)
 
 
 @dataclass
@@ -96,7 +112,7 @@ class Count:
 
     def run(self, may_fail: bool = False) -> ReportData | None:
         """Every process gets the merged report. With `may_fail`, a failure gives None."""
-        at_capacity = self.subject.at_capacity() if self.mode == "capacity" else nullcontext()
+        at_capacity = _at_capacity(self.subject) if self.mode == "capacity" else nullcontext()
         with (
             at_capacity,
             counting(self.subject.model, self.mode, self.arguments.training) as counter,

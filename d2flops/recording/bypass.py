@@ -37,6 +37,7 @@ class Watch:
 
 class Watches:
     def __init__(self) -> None:
+        #: Those that are not yet read, by the id of each memory that they follow.
         self.by_key: dict[int, list[Watch]] = {}
 
     def start(self, tensor: torch.Tensor) -> Watch:
@@ -52,10 +53,14 @@ class Watches:
 
     def stop(self, watches: Iterable[Watch]) -> None:
         for watch in watches:
-            for key in watch.memories:
-                self.by_key[key].remove(watch)
+            for key in watch.memories.keys() & self.by_key.keys():
+                self.by_key[key] = [other for other in self.by_key[key] if other is not watch]
                 if not self.by_key[key]:
                     del self.by_key[key]
+
+    def _was_read(self, watch: Watch) -> None:
+        watch.read = True
+        self.stop([watch])
 
     def note(
         self, operator: Operator, tensors: list[torch.Tensor], keys: list[int], result: Any
@@ -69,9 +74,9 @@ class Watches:
             if operator.copies:
                 self._extend(watch, flat_tensors([result])[0])
             else:
-                watch.read = True
+                self._was_read(watch)
 
     def note_priced(self, inputs: Any) -> None:
         for tensor in tensors_in(inputs) if self.by_key else ():
             for watch in self.by_key.get(id(memory_of(tensor)), ()):
-                watch.read = True
+                self._was_read(watch)

@@ -28,8 +28,7 @@ class Measured:
         self.decided = False
         #: The pixels are, or have been, out of torch's sight. Any contraction may hold them.
         self.lost = False
-        #: The torch function that is running, with its arguments.
-        self.running: tuple[Any, Any] | None = None
+        self._running: tuple[Any, Any] | None = None
         self._argument_names = _positional_names(model)
         #: Torch functions that reach values in ways that the dispatcher does not show.
         self.handlers: dict[Any, Handler] = {
@@ -37,6 +36,9 @@ class Measured:
             **dict.fromkeys((torch.tensor, torch.as_tensor, Tensor.new_tensor), self._gather),
             **dict.fromkeys((torch.isnan, Tensor.isnan, torch.isinf, Tensor.isinf), self._health),
             **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._health),
+            **dict.fromkeys(
+                (Tensor.__getitem__, Tensor.__setitem__, functional.one_hot), self.call
+            ),
         }
 
     def begin(self, call: Call) -> Call:
@@ -92,19 +94,25 @@ class Measured:
             return any(map(self.marks.of, masks))
         return operator.name != "aten::_local_scalar_dense" or not self.reads_an_index()
 
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Run a function inside which torch may read a value just to use it as an index."""
+        self._running = function, args
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._running = None
+
     def reads_an_index(self) -> bool:
         """Whether torch is reading a value only to pick an element or to check its range."""
-        if self.running is None:
+        if self._running is None:
             return False
-        function, args = self.running
+        function, args = self._running
         if function is functional.one_hot:
             return len(args) < 2 or args[1] != -1
-        if function in (Tensor.__getitem__, Tensor.__setitem__):
-            parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-            bounds = [(p.start, p.stop, p.step) for p in parts if isinstance(p, slice)]
-            flags = [p for p in parts if isinstance(p, Tensor) and p.dtype in MASK_TYPES]
-            return not flat_tensors(bounds) and not flags
-        return False
+        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+        bounds = [(p.start, p.stop, p.step) for p in parts if isinstance(p, slice)]
+        flags = [p for p in parts if isinstance(p, Tensor) and p.dtype in MASK_TYPES]
+        return not flat_tensors(bounds) and not flags
 
     def run_foreign(self, name: str, run: Callable[[], Any], inputs: Any, context: Any) -> Any:
         """Carry out an autograd function or an extension's operator, which may hide its work."""

@@ -76,16 +76,12 @@ class FunctionMode(TorchFunctionMode):
             self._handlers.update(dict.fromkeys(_LOOKED_INTO, self._look_into))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = (
-            self._registered if isinstance(func, _OPERATOR_TYPES) else self._handlers.get(func)
-        )
-        if handler is not None:
-            return handler(func, args, kwargs or {})
-        self._execution.running = func, args
-        try:
-            return func(*args, **kwargs) if kwargs else func(*args)
-        finally:
-            self._execution.running = None
+        handler = self._handlers.get(func)
+        if handler is None:
+            if not isinstance(func, _OPERATOR_TYPES):
+                return func(*args, **kwargs) if kwargs else func(*args)
+            handler = self._registered
+        return handler(func, args, kwargs or {})
 
     def _look_into(self, function: Any, args: Any, kwargs: Any) -> Any:
         with self:

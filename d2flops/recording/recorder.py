@@ -43,7 +43,7 @@ class Recorder:
         self.unknown_branches: list[str] = []
         self.operators_run = 0
         self._thread: int | None = None
-        self._watches = Watches()
+        self.watches = Watches()
         self._matrices = cache(own_matrices)
         self._roi_heads = {name for name, _ in model.named_modules() if _ROI_HEAD.fullmatch(name)}
         self._weight_owners = {
@@ -53,9 +53,14 @@ class Recorder:
         }
         if training:
             substitute_parameters(model)
-        intercept_modules(model, self._module)
+        self.intercept()
         self.snapshot = Snapshot(model)
-        self._modes = FunctionMode(self, self.whole_calls), OperatorMode(self)
+
+    def intercept(self) -> None:
+        intercept_modules(self.model, self._module)
+
+    def is_recording(self) -> bool:
+        return self._thread == threading.get_ident()
 
     def record(self, call: Call, after_forward: Callable[[], None] | None = None) -> list[Entry]:
         """One run. The model is then as before, so that no sample affects another."""
@@ -75,7 +80,7 @@ class Recorder:
         self.ledger = Ledger(self.execution, self.training)
         self._thread = threading.get_ident()
         with intercept_functions(self._function, self._function_backward):
-            with self._modes[0], self._modes[1]:
+            with FunctionMode(self, self.whole_calls), OperatorMode(self):
                 output = self.model(*call.args, **call.kwargs)
                 if self.training:
                     self._backward(output)
@@ -104,8 +109,8 @@ class Recorder:
         tensors = flat_tensors((*args, *kwargs.values()) if kwargs else args)
         keys = [id(memory_of(tensor)) for tensor in tensors]
         result = self.execution.run(operator, args, kwargs, tensors, keys)
-        if not self._watches.by_key.keys().isdisjoint(keys):
-            self._watches.note(operator, tensors, keys, result)
+        if not self.watches.by_key.keys().isdisjoint(keys):
+            self.watches.note(operator, tensors, keys, result)
         if self.ledger.in_backward:
             self.ledger.settle_running_node()
         if operator.formula is not None or not operator.is_free:
@@ -170,17 +175,17 @@ class Recorder:
         if formula is not None:
             is_function = name.startswith("autograd::")
             result = self.ledger.as_one_call(formula, inputs, run, has_node=is_function)
-            self._watches.note_priced(inputs)
+            self.watches.note_priced(inputs)
             self.execution.inherit(result, inputs)
             return result
         operands = [t for t in flat_tensors(inputs) if t.is_floating_point() and t.numel() > 1]
         if not operands:
             return run()
-        watch, start = self._watches.start(max(operands, key=torch.numel)), len(self.ledger.entries)
+        watch, start = self.watches.start(max(operands, key=torch.numel)), len(self.ledger.entries)
         try:
             result = run()
         finally:
-            self._watches.stop([watch])
+            self.watches.stop([watch])
         if not watch.explains(result) and not any(map(is_work, self.ledger.entries[start:])):
             self.ledger.report_gap(name.removeprefix("autograd::"))
             self.execution.inherit(result, inputs)
@@ -193,7 +198,7 @@ class Recorder:
     # ---- modules
 
     def _module(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if self._thread != threading.get_ident():
+        if not self.is_recording():
             if self._thread is not None and self._matrices(module):  # modes are per thread
                 self.ledger.entries.append(Gap(name, type(module).__name__))
             return forward(*args, **kwargs)
@@ -216,11 +221,11 @@ class Recorder:
             with private.unlowered():  # function modes do not see into a script
                 return forward(*args, **kwargs)
         entries, start = self.ledger.entries, len(self.ledger.entries)
-        watches = [self._watches.start(weight) for weight in self._matrices(module)]
+        watches = [self.watches.start(weight) for weight in self._matrices(module)]
         try:
             result = forward(*args, **kwargs)
         finally:
-            self._watches.stop(watches)
+            self.watches.stop(watches)
         if self.ledger.scopes[-1].exported_weight:
             own = (e for e in entries[start:] if type(e) is Gap or _is_charge_of(e, name))
             bypassed = not any(map(is_work, own))

@@ -1,6 +1,7 @@
 """Stepping in around the `forward` of modules and of autograd functions."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,12 +16,12 @@ AroundModule = Callable[[str, nn.Module, Callable[..., Any], Any, Any], Any]
 AroundFunction = Callable[[type, Callable[..., Any], Any], Any]
 
 
-class _Forward:
+class _Method:
     __slots__ = ("__wrapped__", "_around", "_module", "_name")
 
-    def __init__(self, name: str, module: nn.Module, around: AroundModule) -> None:
+    def __init__(self, name: str, module: nn.Module, method: Any, around: AroundModule) -> None:
         self._name, self._module, self._around = name, module, around
-        self.__wrapped__ = module.forward
+        self.__wrapped__ = method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._name, self._module, self.__wrapped__, args, kwargs)
@@ -36,7 +37,33 @@ def intercept_modules(model: nn.Module, around: AroundModule) -> None:
     """
     for name, module in model.named_modules():
         if hasattr(module, "forward"):
-            vars(module)["forward"] = _Forward(name, module, around)
+            vars(module)["forward"] = _Method(name, module, module.forward, around)
+
+
+def intercept_methods(model: nn.Module, around: AroundModule) -> None:
+    """The same for the other methods that a model's own classes give its composite modules."""
+    for name, module in model.named_modules():
+        if next(module.children(), None) is not None and not isinstance(
+            module, torch.jit.ScriptModule
+        ):
+            for method in _own_methods(type(module)) - vars(module).keys():
+                bound = getattr(module, method)
+                vars(module)[method] = _Method(f"{name}.{method}()", module, bound, around)
+
+
+@functools.cache
+def _own_methods(cls: type) -> frozenset[str]:
+    """Those written beside its `forward`, which leaves out a library's base classes."""
+    home = getattr(getattr(cls, "forward", None), "__module__", "torch.")
+    bases = [
+        base for base in cls.__mro__ if base.__module__ == home and not home.startswith("torch.")
+    ]
+    names = {name for base in bases for name in vars(base) if not hasattr(nn.Module, name)}
+    return frozenset(
+        n
+        for n in names
+        if inspect.isfunction(inspect.getattr_static(cls, n)) and not n.startswith("__")
+    )
 
 
 def _subclasses(cls: Any) -> Iterator[type]:

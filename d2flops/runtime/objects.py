@@ -56,7 +56,7 @@ def tensors_in(value: Any, kinds: Any = torch.Tensor) -> list[Any]:
     return found
 
 
-def map_tensors(value: Any, convert: Callable[[torch.Tensor, Path], Any], path: Path = ()) -> Any:
+def map_tensors(value: Any, convert: Callable[[torch.Tensor, Path], Any]) -> Any:
     """A copy of `value` with each tensor converted. Nothing that holds data stays shared."""
     copies: dict[int, Any] = {}
 
@@ -89,7 +89,10 @@ def map_tensors(value: Any, convert: Callable[[torch.Tensor, Path], Any], path: 
                 object.__setattr__(twin, name, visit(part, (*path, name)))
         return twin
 
-    return visit(value, path)
+    try:
+        return visit(value, ())
+    finally:
+        copies.clear()  # the two closures form a cycle, which would keep the tensors alive
 
 
 def private_copy(tensor: torch.Tensor, _path: Path = ()) -> torch.Tensor:

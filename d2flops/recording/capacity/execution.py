@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from d2flops.recording.capacity.filters import FILTERS
 from d2flops.recording.capacity.guesses import Guesses, cannot_go_on
-from d2flops.recording.capacity.placeholders import Placeholders, Spec, lazy_zeros, spec_of
+from d2flops.recording.capacity.placeholders import Placeholders, Spec, dense_spec, lazy_zeros
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
 from d2flops.recording.capacity.stubs import OUTPUT_SHAPES
 from d2flops.recording.marks import HOLDS_VALUES, Mark
@@ -24,7 +24,7 @@ from d2flops.runtime.source_lines import running_line
 # corners and then its width gets numbers that agree.
 _FEW = 16
 # A known tensor of more elements, such as a dense attention mask, is not worth its memory.
-_TOO_MANY = 1 << 27
+LARGEST_KNOWN = 1 << 27
 _LAZY_BYTES = 1 << 18
 _ZEROS = {f"aten::{name}" for name in ("zeros", "zeros_like", "new_zeros")}
 
@@ -62,8 +62,7 @@ class Capacity(Measured):
         self, shape: Sequence[int], like: Tensor, dtype: Any = None, mark: Mark = Mark.UNKNOWN
     ) -> Tensor:
         with private.no_dispatch():
-            layout = torch.empty(tuple(shape), dtype=dtype or like.dtype, device="meta")
-            return self.unknown(spec_of(layout), like.device, mark)
+            return self.unknown(dense_spec(shape, dtype or like.dtype), like.device, mark)
 
     def _own_pixels(self, tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
@@ -89,7 +88,7 @@ class Capacity(Measured):
         if operator.allocates:
             return self._allocate(operator, args, kwargs, tensors)
         if not self._touches_pixels(operator, keys):
-            if not any(tensor.numel() > _TOO_MANY for tensor in tensors):
+            if not any(tensor.numel() > LARGEST_KNOWN for tensor in tensors):
                 return operator.overload(*args, **kwargs)
         special = FILTERS.get("nms" if operator.is_nms else operator.name)
         if special is not None:

@@ -1,7 +1,9 @@
 """Tensors with a shape and no memory of their own."""
 
+import math
 import mmap
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +25,15 @@ def spec_of(tensor: Tensor) -> Spec:
     shape, stride, numel = tuple(tensor.shape), tensor.stride(), tensor.numel()
     span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
     return Spec(shape, stride, tensor.dtype, numel, span * tensor.element_size() if numel else 0)
+
+
+def dense_spec(shape: Sequence[int], dtype: torch.dtype) -> Spec:
+    stride, step = [], 1
+    for size in reversed(shape):
+        stride.append(step)
+        step *= max(size, 1)
+    numel = math.prod(shape)
+    return Spec(tuple(shape), tuple(reversed(stride)), dtype, numel, numel * dtype.itemsize)
 
 
 def _zero_pages(nbytes: int, device: torch.device) -> torch.UntypedStorage:

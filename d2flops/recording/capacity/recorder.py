@@ -12,9 +12,11 @@ from d2flops.recording.capacity.execution import Capacity
 from d2flops.recording.capacity.guesses import cannot_go_on
 from d2flops.recording.capacity.leftovers import SharedCaches
 from d2flops.recording.capacity.replay import Replay
+from d2flops.recording.capacity.shortcuts import Shortcuts
 from d2flops.recording.entries import Entry, Guess, is_work, total_macs
 from d2flops.recording.recorder import Recorder
 from d2flops.runtime.call import Call
+from d2flops.runtime.interception import intercept_methods
 from d2flops.runtime.objects import Indescribable, Path, describe, map_tensors
 from d2flops.runtime.source_lines import SourceLine, failing_line
 
@@ -30,6 +32,8 @@ class CapacityRecorder(Recorder):
     def __init__(self, model: nn.Module, training: bool) -> None:
         super().__init__(model, training)
         self._replay = Replay(self)
+        if not training:  # they bypass autograd
+            self.execution.handlers.update(Shortcuts(self).handlers)
         self._caches = SharedCaches(model)
         self._examined: set[SourceLine] = set()
 
@@ -50,9 +54,23 @@ class CapacityRecorder(Recorder):
 
     def run_module(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         run = partial(super().run_module, name, module, forward, args, kwargs)
-        if not name or self.training or self.execution.guesses.varied:
+        return self._reusing(name, module, (args, kwargs), run) if name else run()
+
+    def intercept(self) -> None:
+        super().intercept()
+        intercept_methods(self.model, self._method)
+
+    def _method(self, name: str, module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
+        run = partial(method, *args, **kwargs)
+        if not self.is_recording() or not self.ledger.scopes:
             return run()
-        return self._replay.call(name, module, (args, kwargs), run)
+        # Its own work is charged to its caller.
+        return self._reusing(name + self.ledger.scopes[-1].name, module, (args, kwargs), run)
+
+    def _reusing(self, name: str, module: nn.Module, inputs: Any, run: Callable[[], Any]) -> Any:
+        if self.training or self.execution.guesses.varied:
+            return run()
+        return self._replay.call(name, module, inputs, run)
 
     def record(self, call: Call, after_forward: Callable[[], None] | None = None) -> list[Entry]:
         try:

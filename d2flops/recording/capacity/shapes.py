@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from d2flops.recording.capacity.placeholders import Spec, spec_of
-from d2flops.runtime.operators import Operator
+from d2flops.recording.capacity.placeholders import Spec, dense_spec, spec_of
+from d2flops.runtime.operators import Operator, flat_tensors
 
-_MOST_REMEMBERED = 50_000
+MOST_REMEMBERED = 50_000
 _NUMBERS = (int, float, bool)
 
 
@@ -43,19 +44,51 @@ def _key(values: Any, pointwise: bool) -> tuple[Any, ...]:
     return tuple(key)
 
 
+def _is_row_major(tensor: Tensor) -> bool:
+    steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return steps == sorted(steps, reverse=True)
+
+
 class ShapeInference:
     def __init__(self) -> None:
         self._known: dict[Any, Any] = {}
+        self._patterns: dict[Any, Any] = {}
 
     def outputs(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         """The result with a `Spec` for each tensor. NotImplementedError if meta cannot tell."""
         key = operator, _key(args, operator.is_pointwise), _key(kwargs.items(), False)
         known = self._known.get(key)
         if known is None:
-            if len(self._known) >= _MOST_REMEMBERED:
+            if len(self._known) >= MOST_REMEMBERED:
                 self._known.clear()
-            known = self._known[key] = self._infer(operator, args, kwargs)
+            known = self._by_pattern(operator, args, kwargs) or self._infer(operator, args, kwargs)
+            self._known[key] = known
         return known
+
+    def _by_pattern(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """Meta kernels in Python are slow, and these need asking only once for all sizes."""
+        is_norm = operator.name == "aten::native_batch_norm"
+        if not (is_norm or operator.is_pointwise) or operator.mutates:
+            return None
+        tensors = flat_tensors((*args, *kwargs.values()))
+        if not tensors or not all(map(_is_row_major, tensors)):
+            return None
+        shape = args[0].shape if is_norm else np.broadcast_shapes(*(t.shape for t in tensors))
+        types = map_arguments(
+            (args, kwargs), lambda tensor: (tensor.dtype, tensor.ndim > 0 or None)
+        )
+        key = (
+            operator,
+            _key(types[0], True),
+            _key(types[1].items(), False),
+            is_norm and (shape[1], args[5]),
+        )
+        if key not in self._patterns:
+            self._patterns[key] = self._infer(operator, args, kwargs)
+        pattern = self._patterns[key]
+        if is_norm:
+            return dense_spec(shape, pattern[0].dtype), *pattern[1:]
+        return dense_spec(shape, pattern.dtype) if type(pattern) is Spec else None
 
     def _infer(self, operator: Operator, args: Any, kwargs: Any) -> Spec | Any:
         args, kwargs = map_arguments((args, kwargs), _on_meta)

@@ -50,12 +50,11 @@ class WithPreset(Subject):
     def __init__(self, model: nn.Module, preset: Any) -> None:
         super().__init__(model)
         self._preset = preset
-        self._input_size = cache(
-            lambda size: preset(torch.empty(3, *size, device="meta")).shape[1:]
-        )
+        self._input_size = cache(lambda size: preset(Image.new("RGB", size[::-1])).shape[1:])
 
     def input_size(self, original: Size) -> Size:
-        height, width = self._input_size(original)
+        crops = hasattr(self._preset, "crop_size")  # and then every image ends up one size
+        height, width = self._input_size((256, 256) if crops else original)
         return height, width
 
     def prepare(self, image: Image.Image) -> torch.Tensor:

@@ -5,7 +5,8 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -37,13 +38,28 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
+@contextmanager
+def _optional_opencv() -> Iterator[None]:
+    """PointRend imports OpenCV, which only its colour augmentation for training uses."""
+    importlib.import_module("detectron2.data")  # first, as it looks for the real one
+    missing = importlib.util.find_spec("cv2") is None
+    if missing:
+        sys.modules["cv2"] = ModuleType("cv2")
+    try:
+        yield
+    finally:
+        if missing:
+            del sys.modules["cv2"]
+
+
 def _import(place: str) -> ModuleType:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     if place.endswith(".py"):
         return _import_file(Path(place).expanduser())
     try:
-        return importlib.import_module(place)
+        with _optional_opencv() if place.startswith("detectron2.projects") else nullcontext():
+            return importlib.import_module(place)
     except ModuleNotFoundError as error:
         raise InputError(
             f"Cannot import {place}: there is no module {error.name}. "

@@ -1,0 +1,101 @@
+"""Whole processes: `d2flops analyze` at capacity, against detectron2's method.
+
+    python benchmarks/speed.py instances_val2017.json
+
+Only the file's image sizes are used. detectron2's method is fvcore tracing each image. It is timed
+on a few noise images at the first sizes and scaled, since 5,000 would take hours. Its weights are
+random, so its ROI heads get next to no boxes, and it decodes no files: both flatter it.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+MODELS = [
+    "COCO-Detection/faster_rcnn_R_50_FPN_1x",
+    "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x",
+]
+TRACED_IMAGES = 8
+REPEATS = 3
+
+
+def trace_with_fvcore(name: str, annotations: str) -> None:
+    """The other method's process. Prints the seconds that it spent on images."""
+    import fvcore.nn
+    import torch
+
+    from d2flops import TracingAdapter
+    from d2flops.sources.data.resolve import load_dataset
+    from d2flops.sources.models.resolve import load_subject
+    from d2flops.sources.models.subject import ModelOptions
+
+    subject = load_subject(name, ModelOptions())
+    pictures = load_dataset(annotations).pictures[:TRACED_IMAGES]
+    start = time.perf_counter()
+    for picture in pictures:
+        image = torch.randint(256, (3, *subject.input_size(picture.size())), dtype=torch.uint8)
+        call = subject.call(image, picture.size(), None)
+        adapter = TracingAdapter(subject.model.eval(), call.args, allow_non_tensor=True)
+        fvcore.nn.FlopCountAnalysis(adapter, adapter.flattened_inputs).total()
+    print(time.perf_counter() - start)
+
+
+def timed(*command: str) -> tuple[float, str]:
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, *command], check=True, capture_output=True, text=True)
+    return time.perf_counter() - start, done.stdout
+
+
+def d2flops_seconds(name: str, annotations: Path, count: str) -> float:
+    command = (
+        "-m",
+        "d2flops",
+        "analyze",
+        name,
+        f"--data={annotations}",
+        "--mode=capacity",
+        "-n",
+        count,
+    )
+    return statistics.median(timed(*command)[0] for _ in range(REPEATS))
+
+
+def main(annotations: Path, folder: Path) -> None:
+    images = json.loads(annotations.read_text())["images"]
+    sizes = [{"height": i["height"], "width": i["width"], "id": i["id"]} for i in images]
+    once, tenfold = folder / "once.json", folder / "tenfold.json"
+    once.write_text(json.dumps({"images": sizes}))
+    tenfold.write_text(json.dumps({"images": [s | {"id": n} for n, s in enumerate(sizes * 10)]}))
+    print("| model | images | detectron2's method (scaled) | d2flops | ratio |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    for name in MODELS:
+        whole, printed = timed(__file__, str(once), "--trace", name)
+        on_images = float(printed.split()[-1])
+        for count in (min(100, len(sizes)), len(sizes)):
+            theirs = whole - on_images + on_images / TRACED_IMAGES * count
+            ours = d2flops_seconds(name, once, str(count))
+            print(
+                f"| {name} | {count:,} | {theirs:,.0f} s | {ours:.1f} s | {theirs / ours:,.0f}× |",
+                flush=True,
+            )
+        longer = d2flops_seconds(name, tenfold, "all")
+        print(
+            f"| {name} | {10 * len(sizes):,} | | {longer:.1f} s | {longer / ours:.2f}× the row above |"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("annotations", type=Path, help="a COCO JSON")
+    parser.add_argument("--trace", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.trace:
+        trace_with_fvcore(arguments.trace, str(arguments.annotations))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(arguments.annotations, Path(scratch))
