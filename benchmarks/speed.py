@@ -84,9 +84,7 @@ def main(annotations: Path, folder: Path) -> None:
                 flush=True,
             )
         longer = d2flops_seconds(name, tenfold, "all")
-        print(
-            f"| {name} | {10 * len(sizes):,} | | {longer:.1f} s | {longer / ours:.2f}× the row above |"
-        )
+        print(f"| {name} | {10 * len(sizes):,} | | {longer:.1f} s | {longer / ours:.2f}× as long |")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ _FAMILIES = {
         slice masked_(fill|scale|select) embedding.* nonzero.* unique.* sort topk kthvalue
         searchsorted bucketize isin bincount hist.*""",
     "arithmetic": r"""
+        add sub mul div remainder relu where isinf isnan bitwise_.*
         abs add_relu copysign floor_divide gcd lcm heaviside rsub xlogy eq ne [gl][et]
         i?([lr]shift|and|or|xor) (c|g|leaky_r|pr|rr)?elu(_kernel|_with_noise.*)? glu.* mish
         hard(shrink|sigmoid|swish|tanh) log_sigmoid soft(plus|shrink) threshold special_.*
@@ -32,7 +33,8 @@ _FAMILIES = {
         thnn_fused_(gru|lstm)_cell transform_bias_rescale_qkv""",
     "reduction": r"""
         .*softmax(_backward_data)? .*cum(sum|prod|max|min).* aminmax (nan)?median mode dist trace
-        renorm native_norm segment_reduce allclose equal hash_tensor weight_norm_interface""",
+        renorm native_norm norm (nan)?(sum|mean) prod (std|var)(_mean)? a?(min|max) arg(min|max) all any
+        count_nonzero logsumexp linalg_vector_norm segment_reduce allclose equal hash_tensor weight_norm_interface""",
     "layers": r"""
         .*pool\dd.* upsample_.* .*(batch|layer|group|rms)_norm.* grid_sampler_.*
         cudnn_grid_sampler .*_loss(2d)? binary_cross_entropy.*""",
@@ -48,7 +50,7 @@ _ATEN = "|".join(" ".join(_FAMILIES.values()).split())
 _FREE = re.compile(
     rf"""aten::_*({_ATEN})(_forward|_backward(_impl)?)?_*
     | (prim|profiler|_?c10d\w*|streams|image)::.*
-    | quantized::(add.*|mul.*|cat.*|\w*norm.*|embedding.*|\w*(pre|un)pack.*|make_.*|max_pool.*
+    | quantized::(add.*|mul.*|cat.*|\w*norm.*|embedding.*|\w*(pre|un)pack(_\w+)?|make_.*|max_pool.*
         |\w?elu|clamp|dropout|hardswish|leaky_relu|prelu|relu6|sigmoid|softmax|threshold)
     | \w+::_?((batched_)?nms(_rotated)?|box_iou_rotated|(ps_)?roi_(align|pool)\w*)
     | autograd::_?(ROIAlign(Rotated)?|RoI(Align(Rotated)?|Pool)Function|(Soft)?NMSop)
@@ -60,8 +62,8 @@ _FREE = re.compile(
 # families above.
 _COSTLY_COMPOSITE = re.compile(
     r"(?!.*(norm|diagonal|cross|shift|freq|_indices|upsample))"
-    r".*(mm$|mm_|matmul|linear|conv\d|convolution|attention|rnn|lstm|gru|linalg|fft|stft|matrix_"
-    r"|inverse|det$|svd|qr$|lu_|solve|cholesky|::cov$|corrcoef|pdist|ormqr|orgqr)"
+    r".*(mm$|mm_|matmul|linear|conv\d|conv_|convolution|attention|rnn|lstm|gru|linalg|fft|stft|matrix_"
+    r"|einsum|dot$|inner|addr|mv$|cdist|inverse|det$|svd|qr$|lu_|solve|cholesky|::cov$|corrcoef|pdist|ormqr|orgqr)"
 )
 
 

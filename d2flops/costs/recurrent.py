@@ -41,13 +41,14 @@ def _layers(operator: str, gates: int) -> Formula:
     return price
 
 
-def _cell(operator: str, gates: int) -> Formula:
+def _cell(gates: int) -> Formula:
+    # Named as a trace sees it, which is as two linear layers.
     def price(call: Record) -> Iterator[Cost]:
         x, state, input_weight, state_weight = call.inputs[:4]
         state = state[0] if isinstance(state, list) else state  # (batch, hidden)
         outputs = gates * state.numel
-        yield contraction(operator, outputs * x[-1], outputs, x, input_weight)
-        yield contraction(operator, outputs * state[-1], outputs, state, state_weight)
+        yield contraction("linear", outputs * x[-1], outputs, x, input_weight)
+        yield contraction("linear", outputs * state[-1], outputs, state, state_weight)
 
     return price
 
@@ -61,7 +62,7 @@ for _kind, _operator, _gates in [
     register(f"{_kind} quantized_{_kind}", _layers(_operator, _gates))
     register(
         f"{_kind}_cell quantized_{_kind}_cell quantized::quantized_{_kind}_cell_dynamic",
-        _cell(_operator, _gates),
+        _cell(_gates),
     )
 register("_lstm_mps", _layers("lstm", 4))
 

@@ -48,17 +48,17 @@ class OperatorMode(private.DispatchMode):
         super().__init__()
         self._recorder = recorder
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator, kwargs = operator_of(func), kwargs or {}
+    def dispatch(self, overload: Any, args: Any, kwargs: Any) -> Any:
+        operator = operator_of(overload)
         if operator.is_composite:  # autograd is off, or it would have been lowered already
 
             def lower() -> Any:
                 with self:
-                    return private.decompose(func, args, kwargs)
+                    return private.decompose(overload, args, kwargs)
 
             return self._recorder.whole_operator(operator, args, kwargs, lower)
         if operator.is_view and not operator.mutates:
-            return func(*args, **kwargs)
+            return overload(*args, **kwargs)
         return self._recorder.operator(operator, args, kwargs)
 
 

@@ -15,11 +15,15 @@ from d2flops.runtime.objects import SCALARS, tensors_in
 _FREE_TAGS = {
     getattr(torch.Tag, tag, None) for tag in ("pointwise", "reduction", "inplace_view", "view_copy")
 }
-# They use a tensor argument for its shape or dtype alone.
 _ALLOCATION = re.compile(r"aten::(new_\w+|\w+_like|empty\w*|zeros|_new_zeros_with\w+)")
 _ALIAS = re.compile(r"aten::(_unsafe_view|unsafe_split\w*|sym_\w+|is_\w+)|(prim|profiler)::\w+")
 _COPY = re.compile(r"aten::(clone|_to_copy|copy_|lift_fresh_copy)")
 _NMS = re.compile(r"\w+::(batched_)?nms(_rotated)?|autograd::NMSop")
+
+
+def allocates(name: str) -> bool:
+    """Whether the operator makes a tensor, and uses no argument for more than its shape."""
+    return _ALLOCATION.fullmatch(name) is not None
 
 
 def is_nms(name: str) -> bool:
@@ -44,7 +48,7 @@ class Operator:
             or _ALIAS.fullmatch(self.name)
         )
         self.is_pointwise = torch.Tag.pointwise in tags
-        self.allocates = bool(_ALLOCATION.fullmatch(self.name))
+        self.allocates = allocates(self.name)
         self.copies = bool(_COPY.fullmatch(self.name))
         self.is_nms = is_nms(self.name)
         #: The values of its inputs decide a shape, or come back as a Python value.
@@ -65,7 +69,7 @@ class Operator:
         self._statistics = [
             position
             for position, argument in enumerate(self.arguments)
-            if argument.name in ("running_mean", "running_var")
+            if argument.name in ("running_mean", "running_var") and "backward" not in self.name
         ]
         self.may_write = self.mutates or bool(self._statistics)
 
@@ -96,7 +100,7 @@ class Operator:
         if self._statistics:
             bound = self.bind(args, kwargs)
             after = self._statistics[-1] + 1
-            if bound[after : after + 1] != [False]:  # the `training` flag
+            if not any(flag is False for flag in bound[after : after + 1]):  # `training`
                 tensors += flat_tensors(bound[position] for position in self._statistics)
         return tensors
 

@@ -24,6 +24,14 @@ class DispatchMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # When the call comes from C++, a function mode is still on and would see it a second time.
+        with torch._C.DisableTorchFunction():
+            return self.dispatch(func, args, kwargs or {})
+
+    def dispatch(self, overload: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # compilation is off while we run, and the wrapper is slow
@@ -48,6 +56,13 @@ def trace_graph(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> An
     return torch.jit._get_trace_graph(module, inputs)[0]
 
 
+def inlined(graph: Any) -> Any:
+    """A copy of a graph, with the bodies of scripted functions in place of their calls."""
+    copy = graph.copy()
+    torch._C._jit_pass_inline(copy)
+    return copy
+
+
 @contextmanager
 def trace_scope(name: str) -> Iterator[None]:
     """Label the nodes that the tracer records meanwhile."""
@@ -61,12 +76,15 @@ def trace_scope(name: str) -> Iterator[None]:
             state.pop_scope()
 
 
+def is_dispatched(overload: Any) -> bool:
+    """False for the operators that only TorchScript's interpreter has."""
+    return torch._C._dispatch_has_kernel(overload.name())
+
+
 def is_composite(overload: Any) -> bool:
     """Whether the operator is written in terms of others."""
-    name = overload.name()
-    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, _COMPOSITE
-    )
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return is_dispatched(overload) and has_kernel(overload.name(), _COMPOSITE)
 
 
 def decompose(overload: Any, args: Any, kwargs: Any) -> Any:

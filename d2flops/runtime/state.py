@@ -176,9 +176,8 @@ class WriteWatch(private.DispatchMode):
         super().__init__()
         self._snapshot = snapshot
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        operator = operator_of(func)
+    def dispatch(self, overload: Any, args: Any, kwargs: Any) -> Any:
+        operator = operator_of(overload)
         for tensor in operator.at_risk(args, kwargs) if operator.may_write else ():
             self._snapshot.before_write(tensor)
-        return func(*args, **kwargs)
+        return overload(*args, **kwargs)

@@ -14,7 +14,16 @@ from torch import nn
 from d2flops.costs import Cost
 from d2flops.runtime.guard import borrowed
 from d2flops.tracing.adapter import TracingAdapter
-from d2flops.tracing.graph import RULED_SCOPE, Trace, cannot_trace, node_kind, price_node, trace
+from d2flops.tracing.graph import (
+    RULED_SCOPE,
+    SCRIPT_CALLS,
+    Trace,
+    cannot_trace,
+    node_kind,
+    price_node,
+    scripts_are_free,
+    trace,
+)
 
 Analysis = TypeVar("Analysis", bound="_OverAdapter")
 
@@ -82,7 +91,7 @@ class _OverAdapter(JitModelAnalysis):
         names = dict.fromkeys(self._aliases.values())
         counts: dict[str, Counter[str]] = {name: Counter() for name in names}
         unsupported: dict[str, Counter[str]] = {name: Counter() for name in names}
-        seen = set()
+        seen, free_scripts = set(), scripts_are_free(traced.graph)
         for scopes, costs in traced.ruled_calls:
             seen |= self._charged(scopes)
             for name in self._charged(scopes):
@@ -90,7 +99,7 @@ class _OverAdapter(JitModelAnalysis):
         for node in traced.graph.nodes():
             scopes = node.scopeName().split("/")
             seen.update(scopes)
-            count = Counter() if RULED_SCOPE in scopes else self._count(node)
+            count = Counter() if RULED_SCOPE in scopes else self._count(node, free_scripts)
             if count is None:
                 for name in self._charged(scopes):
                     unsupported[name][node_kind(node)] += 1
@@ -105,7 +114,7 @@ class _OverAdapter(JitModelAnalysis):
             return {"", *scopes}
         return self._get_all_ancestors(scopes[-1])
 
-    def _count(self, node: Any) -> Counter[str] | None:
+    def _count(self, node: Any, free_scripts: bool) -> Counter[str] | None:
         kind = node_kind(node)
         if kind in self._op_handles:
             count = self._op_handles[kind](list(node.inputs()), list(node.outputs()))
@@ -114,7 +123,7 @@ class _OverAdapter(JitModelAnalysis):
             )
         if kind in self._ignored_ops:
             return Counter()
-        costs = price_node(node)
+        costs = None if kind in SCRIPT_CALLS and not free_scripts else price_node(node)
         return None if costs is None or (costs and not self._uses_formulas) else self._tally(costs)
 
     def _tally(self, costs: Iterable[Cost]) -> Counter[str]:

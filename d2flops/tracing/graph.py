@@ -14,7 +14,7 @@ from d2flops.runtime import private, rules
 from d2flops.runtime.guard import borrowed, isolated
 from d2flops.runtime.interception import intercept_modules
 from d2flops.runtime.objects import private_copy
-from d2flops.runtime.operators import operator_named, price
+from d2flops.runtime.operators import allocates, operator_named, price
 
 
 class Trace(NamedTuple):
@@ -24,6 +24,7 @@ class Trace(NamedTuple):
 
 
 RULED_SCOPE = "<ruled>"
+SCRIPT_CALLS = ("prim::CallFunction", "prim::CallMethod")
 
 
 def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Trace:
@@ -104,21 +105,28 @@ def _record(node: Any) -> Record:
 
 def _is_free(node: Any) -> bool:
     kind = node.kind()
-    if kind.startswith("prim::"):
-        return kind not in ("prim::CallFunction", "prim::CallMethod")
     if is_free(kind):
         return True
     operator = operator_named(kind, private.overload_name(node))
-    if operator is None:
+    if operator is None or not private.is_dispatched(operator.overload):
         return is_free_composite(kind)  # it exists only in TorchScript
     return operator.is_free or (operator.is_composite and is_free_composite(kind))
 
 
-def _inner_nodes(node: Any) -> Iterator[Any]:
-    for block in node.blocks():
-        for inner in block.nodes():
-            yield inner
-            yield from _inner_nodes(inner)
+def _costly_nodes(block: Any) -> int:
+    """How many nodes, at any depth, are or may be contractions."""
+    return sum(
+        sum(map(_costly_nodes, node.blocks())) + (not _is_free(node)) for node in block.nodes()
+    )
+
+
+def scripts_are_free(graph: Any) -> bool:
+    """Whether the scripted functions that it calls, such as NMS, hold no contraction.
+
+    A trace has no shapes inside them, nor how often their loops ran.
+    """
+    calls = (node.kind() in SCRIPT_CALLS for node in graph.nodes())
+    return not any(calls) or _costly_nodes(private.inlined(graph)) == _costly_nodes(graph)
 
 
 def price_node(node: Any) -> list[Cost] | None:
@@ -130,9 +138,7 @@ def price_node(node: Any) -> list[Cost] | None:
             return list(formula(_record(node)))
     except Unpriceable:
         return None
-    # How often a scripted loop or branch ran is not in the graph.
-    hides_work = any(inner.kind() in FORMULAS for inner in _inner_nodes(node))
-    return [] if _is_free(node) and not hides_work else None
+    return [] if _is_free(node) and not any(map(_costly_nodes, node.blocks())) else None
 
 
 def _price_function(node: Any) -> list[Cost] | None:
@@ -141,7 +147,20 @@ def _price_function(node: Any) -> list[Cost] | None:
     if (formula := rules.function_formula(cls)) is not None:
         return list(formula(_record(node)))
     body = node.g("Subgraph") if node.hasAttribute("Subgraph") else None
-    if body is None or not any(value.uses() for value in body.inputs()):
-        return [] if cls.__module__.startswith("torch.") else None
+    if body is None or not _computes_in_sight(body):
+        is_empty = not any(
+            Shape(v.type().sizes() or ()).numel for v in node.outputs() if v.isCompleteTensor()
+        )
+        return [] if is_empty or cls.__module__.startswith("torch.") else None
     priced = [price_node(inner) for inner in body.nodes()]
     return None if None in priced else [cost for costs in priced for cost in costs or ()]
+
+
+def _computes_in_sight(body: Any) -> bool:
+    """Whether traced operators lead from the inputs' values to an output."""
+    derived = {value.unique() for value in body.inputs()}
+    for node in body.nodes():
+        uses_values = node.kind() != "aten::size" and not allocates(node.kind())
+        if uses_values and any(value.unique() in derived for value in node.inputs()):
+            derived.update(value.unique() for value in node.outputs())
+    return any(value.unique() in derived for value in body.outputs())

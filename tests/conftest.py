@@ -1,0 +1,72 @@
+import importlib.util
+import json
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--without-detectron2", action="store_true", help="leave out the tests that need it"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--without-detectron2"):
+        items[:] = [item for item in items if not item.get_closest_marker("detectron2")]
+    elif importlib.util.find_spec("detectron2") is None:
+        raise pytest.UsageError("detectron2 is missing. Use `make test`, or --without-detectron2.")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status in (0, 1), self.err
+        return json.loads(self.out)
+
+    def is_refusal(self, *words):
+        """Bad input: status 2, and a short message with these words."""
+        assert (self.status, self.out) == (2, "")
+        assert "Traceback" not in self.err and len(self.err.splitlines()) <= 2
+        assert all(word in self.err for word in words), self.err
+        return True
+
+
+def _runner(main, capfd):
+    def run(*words):
+        capfd.readouterr()
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as exit:
+            status = exit.code
+        return Finished(status, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def cli(capfd):
+    from d2flops.cli.main import main
+
+    return _runner(main, capfd)
+
+
+@pytest.fixture
+def tool(capfd):
+    from d2flops.cli.analyze_model import main
+
+    return _runner(main, capfd)

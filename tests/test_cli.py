@@ -1,0 +1,197 @@
+"""`d2flops analyze` and `d2flops compare`: options, modes and exit statuses."""
+
+import json
+import statistics
+
+import numpy as np
+import pytest
+import torch
+from helpers import SIZES, TESTS, TINY, python, tiny_macs, torchrun, write_coco
+from PIL import Image
+from user_models import filtering, tiny
+
+MODELS = TESTS / "user_models.py"
+
+
+@pytest.fixture
+def coco(tmp_path):
+    return write_coco(tmp_path / "data")
+
+
+def test_help_imports_no_torch():
+    for words in (["--help"], ["analyze", "--help"]):
+        done = python("-X", "importtime", "-m", "d2flops", *words)
+        assert done.returncode == 0 and "torchvision:NAME" in done.stdout
+        assert " torch" not in done.stderr
+
+
+def test_the_mode_follows_weights_and_pixels(cli, coco, tmp_path):
+    torch.save(tiny().state_dict(), weights := tmp_path / "w.pth")
+    sizes_only = write_coco(tmp_path / "sizes", with_files=False)
+    for words, mode, reason in [
+        (["--data", coco, "--weights", weights], "measured", "trained weights and real images"),
+        (["--data", coco], "capacity", "no trained weights"),
+        (["--data", sizes_only, "--weights", weights], "capacity", "no real images"),
+        (["--data", coco, "--mode=measured"], "measured", "as asked"),
+    ]:
+        result = cli("analyze", TINY, "--format=json", *words).json
+        assert result["mode"] == mode and reason in result["method"]["mode"]
+        assert result["macs"]["mean"] == pytest.approx(
+            statistics.mean(tiny_macs(*s) for s in SIZES)
+        )
+
+
+def test_shape_count_and_overrides(cli, coco):
+    result = cli(
+        "analyze",
+        TINY,
+        "--data",
+        coco,
+        "-n2",
+        "--shape=6x7",
+        "--set=width=8",
+        "--mode=measured",
+        "--format=json",
+    ).json
+    assert (result["num_samples"], result["input_sizes"]) == (2, {"6x7": 2})
+    assert result["macs"]["max"] == 2 * tiny_macs(6, 7)
+
+
+def test_the_default_data_is_named(cli):
+    assert "built-in synthetic scenes" in cli("analyze", TINY, "-n1").out
+
+
+def test_training(cli):
+    result = cli("analyze", TINY, "--shape=4x4", "--training", "--format=json").json
+    assert (result["forward_macs"]["mean"], result["backward_macs"]["mean"]) == (
+        16 * 116,
+        16 * (108 + 2 * 8),
+    )
+
+
+def test_the_whole_dataset_estimate(cli, tmp_path):
+    bright = [3, 9, 4, 0, 0, 0]
+    for number, count in enumerate(bright):
+        pixels = np.zeros((4 + number, 10, 3), np.uint8)
+        pixels[0, :count] = 255
+        Image.fromarray(pixels).save(tmp_path / f"{number}.png")
+    torch.save(filtering().state_dict(), weights := tmp_path / "w.pth")
+    words = (
+        "analyze",
+        f"{MODELS}:filtering",
+        "--data",
+        tmp_path,
+        "--weights",
+        weights,
+        "--format=json",
+    )
+    estimate = cli(*words, "-n3").json["estimate"]
+    sampled = [24 * count for count in bright[:3]]
+    mean = 12 * 10 * 6.5 + statistics.mean(sampled)
+    margin = 4.302653 * statistics.stdev(sampled) / 3**0.5 * (1 - 3 / 6) ** 0.5  # t with 2 degrees
+    assert (estimate["num_images"], estimate["fixed_mean"]) == (6, 780)
+    assert (estimate["mean"], estimate["high"]) == pytest.approx((mean, mean + margin))
+    assert cli(*words, "-n1").json["estimate"]["high"] is None
+    assert cli(*words, "-n", "all").json["estimate"] is None
+
+
+def test_libraries_are_quiet_unless_verbose(cli):
+    words = ("analyze", f"{MODELS}:noisy", "--shape=4x4", "--format=json")
+    assert cli(*words).err == ""
+    loud = cli(*words, "--verbose")
+    assert loud.json and "printed by a library" in loud.err and "written by C++" in loud.err
+
+
+def test_ctrl_c_reports_what_was_finished(cli, coco):
+    done = cli(
+        "analyze",
+        f"{MODELS}:interrupted",
+        "--set=height=16",
+        "--data",
+        coco,
+        "--mode=measured",
+        "--format=json",
+    )
+    result = json.loads(done.out)
+    assert (done.status, result["partial"], result["num_samples"]) == (130, True, 2)
+    assert result["macs"]["mean"] == (tiny_macs(*SIZES[0]) + tiny_macs(*SIZES[1])) / 2
+    assert "Partial" in done.err
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["missing.yaml"], "missing.yaml"),
+        (["torchvision:resnet19"], "resnet18"),
+        (["timm:resnet19x"], "Did you mean"),
+        (["hf:./no/such/folder"], "no folder"),
+        (["missing.py:build"], "missing.py"),
+        (["no_such_package.models:build"], "no_such_package"),
+        ([f"{MODELS}:tinny"], "'tiny'"),
+        ([TINY, "--set", "widht=3"], "widht"),
+        (["torchvision:ssdlite320_mobilenet_v3_large", "--set", "num_clases=3"], "num_classes"),
+        ([TINY, "--set", "width"], "KEY=VALUE"),
+        ([TINY, "-n", "0"], "at least 1"),
+        ([TINY, "--shape", "800"], "HEIGHTxWIDTH"),
+        ([TINY, "--shape", "90000x90000"], "limit"),
+        ([TINY, "--data", "missing.json"], "missing.json"),
+        ([TINY, "--weights", "missing.pth"], "missing.pth"),
+        ([TINY, "--device", "abacus"], "abacus"),
+        ([TINY, "--output", "no/such/folder/a.json"], "no folder"),
+        ([TINY, "--output", "a.xyz"], "--format"),
+        ([TINY, "--num-machines", "2"], "--dist-url"),
+        ([f"{MODELS}:failing", "--set=height=4", "--shape=4x4"], "ZeroDivisionError at"),
+    ],
+)
+def test_bad_input(cli, words, named):
+    assert cli("analyze", *words).is_refusal(named)
+
+
+def test_a_failure_leaves_the_output_file_alone(cli, tmp_path):
+    (output := tmp_path / "report.json").write_text("earlier")
+    assert (
+        cli("analyze", f"{MODELS}:failing", "--set=height=4", "--shape=4x4", "-o", output).status
+        == 2
+    )
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_compare_models_and_saved_reports(cli, coco, tmp_path):
+    saved = tmp_path / "wide.json"
+    assert cli("analyze", TINY, "--set=width=8", "--data", coco, "--output", saved).out == ""
+    alike = cli("compare", TINY, saved, "--data", coco, "--format=json").json
+    assert alike["differences"][0]["macs"]["relative"] == 1 and alike["warnings"] == []
+    unlike = cli("compare", TINY, saved, "--data", coco, "-n2", "--mode=measured")
+    assert "not the same mode" in unlike.err and "not the same number of samples" in unlike.out
+    assert cli("compare", TINY).is_refusal("two or more")
+    assert cli("compare", saved, coco).is_refusal("not a d2flops cost report")
+
+
+@pytest.mark.parametrize("mode", ["measured", "capacity"])
+def test_two_processes_give_the_figures_of_one(cli, coco, mode):
+    words = (
+        "analyze",
+        f"{MODELS}:filtering",
+        "--data",
+        coco,
+        "-n3",
+        "--mode",
+        mode,
+        "--format=json",
+    )
+    if mode == "measured":
+        done = torchrun("-m", "d2flops", *words)
+    else:
+        done = python("-m", "d2flops", *words, "--num-gpus=2")
+    alone, together = cli(*words).json, json.loads(done.stdout)
+    assert together | {"versions": None} == alone | {"versions": None}
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [("failing", "ZeroDivisionError"), ("dying", "has died")]
+)
+def test_a_failed_rank_leaves_no_one_hanging(coco, model, message):
+    words = ("analyze", f"{MODELS}:{model}", "--set=height=32", "--data", coco, "--mode=measured")
+    done = python("-m", "d2flops", *words, "--num-gpus=2")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr and "Traceback" not in done.stderr

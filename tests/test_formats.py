@@ -1,0 +1,109 @@
+"""The output formats, and reading saved reports."""
+
+import csv
+import io
+import json
+import os
+import shutil
+
+import pytest
+from helpers import TESTS, TINY, tiny_macs, write_coco
+
+import d2flops
+
+HOSTILE = f"{TESTS / 'user_models.py'}:hostile_names"
+
+
+def test_csv_holds_exact_numbers_that_sum(cli):
+    rows = list(
+        csv.DictReader(io.StringIO(cli("analyze", TINY, "--shape=5x7", "--format=csv").out))
+    )
+    assert [(row["section"], row["name"]) for row in rows] == [
+        ("total", ""),
+        ("module", "0"),
+        ("module", "2"),
+    ]
+    assert int(rows[0]["macs"]) == tiny_macs(5, 7) == sum(int(row["macs"]) for row in rows[1:])
+
+
+def test_users_text_stays_text(cli):
+    def output(format):
+        return cli("analyze", HOSTILE, "--shape=2x2", "--format", format).out
+
+    assert ",'=1+1," in output("csv")
+    assert r"a\_b\textbar{}c\&d\%\textbackslash{}input\{x\}{[}red]" in output("latex")
+    assert r"a_b\|c\&d%\\input{x}\[red\]" in output("markdown") and "<img" not in output("markdown")
+    assert "<img src=x" not in output("html")
+    assert "[red]" in output("text")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "sign"),
+    [
+        ("txt", "B - A"),
+        ("md", "| B - A |"),
+        ("tex", "B - A &"),
+        ("csv", "macs_difference"),
+        ("html", "<td>B - A"),
+        ("json", '"differences"'),
+    ],
+)
+def test_a_comparison_in_every_format(cli, tmp_path, suffix, sign):
+    path = tmp_path / f"out.{suffix}"
+    done = cli(
+        "compare",
+        "torchvision:squeezenet1_0",
+        "torchvision:squeezenet1_1",
+        "--shape=64x64",
+        "-o",
+        path,
+    )
+    assert done.status == 0 and sign in path.read_text() and "backbone" in path.read_text().lower()
+
+
+def test_schema_1_opens_whole(cli):
+    path = TESTS / "reports" / "schema_1.json"
+    saved = json.loads(path.read_text())
+    reopened = d2flops.DatasetReport.from_dict(saved).to_dict()
+    assert {key: reopened[key] for key in saved} == saved
+    assert "roi_heads" in cli("analyze", path).out
+
+
+def test_later_and_damaged_reports():
+    with pytest.raises(d2flops.Error, match="Upgrade"):
+        d2flops.DatasetReport.from_dict({"schema": 99, "macs": {}})
+    with pytest.raises(d2flops.Error, match="damaged"):
+        d2flops.DatasetReport.from_dict({"schema": 1, "macs": {"mean": "many"}})
+
+
+def test_the_html_report_in_a_browser(cli, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
+    if chromium is None and not os.environ.get("CI"):
+        pytest.skip("Chromium is not on PATH")
+    path, coco = tmp_path / "report.html", write_coco(tmp_path)
+    assert cli("analyze", HOSTILE, "--data", coco, "-o", path).status == 0
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page, trouble = browser.new_page(offline=True), []
+        for event in ("pageerror", "dialog", "requestfailed"):
+            page.on(event, lambda happened: trouble.append(happened))
+        page.goto(path.as_uri())
+        expect(page.locator(".slice")).to_have_count(4)
+        assert (
+            page.evaluate(
+                "document.querySelectorAll('.chart')[1].calcdata[0].reduce((n, b) => n + b.s, 0)"
+            )
+            == 5
+        )
+        page.locator(".slice", has_text="=1+1").click(force=True)
+        expect(page.locator(".slice")).to_have_count(1)
+        table = page.locator(".long table")
+        table.get_by_text("MACs", exact=True).click()
+        names = table.locator("tbody td:first-child").all_inner_texts()
+        assert [name[:4] for name in names] == ["</sc", "a_b|", "=1+1"]
+        assert trouble == []
+        browser.close()

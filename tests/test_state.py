@@ -1,0 +1,157 @@
+"""Every entry point leaves the model, the inputs and the process as they were."""
+
+import contextlib
+import copy
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+from helpers import detectron2_model, training_inputs
+from torch import nn
+
+import d2flops
+from d2flops.compat import ptflops
+from d2flops.compat.profile_conv import ProfileConv
+
+
+class Untidy(nn.Module):
+    def __init__(self, error=None):
+        super().__init__()
+        self.conv, self.norm, self.still = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.BatchNorm2d(4)
+        self.table = nn.Embedding(3, 4, max_norm=0.1)  # rescales its weight in place
+        self.register_buffer("steps", torch.zeros(()))
+        self.calls, self.seen, self.cache, self.error = 0, [], {"old": []}, error
+        self.still.eval()
+
+    def forward(self, x):
+        x.mul_(2)
+        self.calls += 1
+        self.seen.append(x)
+        self.cache["old"].append(1)
+        self.latest = x
+        self.steps += 1
+        self.conv.bias.data = self.conv.bias.data + 1
+        random.random(), np.random.rand(), torch.rand(1)
+        loss = (
+            self.still(self.norm(self.conv(x))).square().mean()
+            + self.table(torch.tensor([0])).sum()
+        )
+        if self.error:
+            raise self.error
+        return loss
+
+
+def fingerprint(model, x):
+    return {
+        "values": {name: value.tolist() for name, value in model.state_dict().items()},
+        "gradients": [
+            None if w.grad is None else (id(w.grad), w.grad.tolist()) for w in model.parameters()
+        ],
+        "parameters": [(id(w), w.requires_grad, w.data_ptr()) for w in model.parameters()],
+        "attributes": [
+            {
+                name: len(value) if isinstance(value, dict | list) else id(value)
+                for name, value in vars(m).items()
+            }
+            for m in model.modules()
+        ],
+        "cache": copy.deepcopy(model.cache),
+        "input": (x.tolist(), x.grad),
+        "randomness": (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            np.random.get_state()[2],
+            torch.get_rng_state().tolist(),
+        ),
+        "modes": (
+            torch.is_grad_enabled(),
+            torch._C._len_torch_dispatch_stack(),
+            torch._C._len_torch_function_stack(),
+        ),
+    }
+
+
+ENTRY_POINTS = {
+    "measured": lambda m, x: d2flops.analyze(m, x).macs,
+    "capacity": lambda m, x: d2flops.analyze(m, x, mode="capacity").macs,
+    "training": lambda m, x: d2flops.analyze(m, x, training=True).macs,
+    "training at capacity": lambda m, x: d2flops.analyze(m, x, training=True, mode="capacity").macs,
+    "dataset": lambda m, x: (
+        d2flops.analyze_dataset(m, torch.utils.data.DataLoader([x, x], None)).macs
+    ),
+    "trace": lambda m, x: d2flops.FlopCountAnalysis(m, x).total(),
+    "flop_count_operators": d2flops.flop_count_operators,
+    "activation_count_operators": d2flops.activation_count_operators,
+    "find_unused_parameters": d2flops.find_unused_parameters,
+    "diagnose_parameters": lambda m, x: d2flops.diagnose_parameters(m, [x, x]).reasons,
+    "ptflops": lambda m, x: ptflops.get_model_complexity_info(
+        m, (1,), input_constructor=lambda _: x
+    ),
+    "ptflops aten": lambda m, x: ptflops.get_model_complexity_info(m, (3, 2, 2), backend="aten"),
+    "ProfileConv": lambda m, x: ProfileConv(m)(x),
+}
+
+
+@pytest.mark.parametrize("error", [None, ZeroDivisionError, KeyboardInterrupt])
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_nothing_is_left_behind(name, error):
+    model, x, run = Untidy(error), torch.rand(2, 3, 2, 2), ENTRY_POINTS[name]
+    model.conv.weight.grad = torch.ones(4, 3, 1, 1)
+    before = fingerprint(model, x)
+    is_caught = error is None or (name.startswith("ptflops") and error is ZeroDivisionError)
+    with contextlib.nullcontext() if is_caught else pytest.raises(error):
+        assert run(model, x) == run(model, x)
+    assert fingerprint(model, x) == before
+    torch.save(model, io.BytesIO())
+
+
+def test_a_pending_backward_pass_still_works():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.rand(3, 4)
+    loss = model(x).square().sum()
+    d2flops.analyze(model, x, training=True)
+    d2flops.FlopCountAnalysis(model, x).total()
+    loss.backward()
+    assert model[0].weight.grad is not None
+
+
+def test_gradient_hooks_do_not_fire():
+    model, fired = nn.Linear(4, 1), []
+    model.weight.register_hook(fired.append)
+    model.weight.register_post_accumulate_grad_hook(fired.append)
+    d2flops.analyze(model, torch.ones(1, 4), training=True)
+    d2flops.diagnose_parameters(model, [torch.ones(1, 4)])
+    assert fired == []
+
+
+def test_containers_in_the_inputs_are_copied():
+    class Popping(nn.Linear):
+        def forward(self, batch):
+            batch[0]["extra"][:] = 0
+            return super().forward(batch.pop().pop("image"))
+
+    inputs = [{"image": torch.ones(1, 4), "extra": np.ones(2)}]
+    d2flops.analyze(Popping(4, 2), inputs)
+    d2flops.FlopCountAnalysis(Popping(4, 2), inputs).total()
+    assert "image" in inputs[0] and inputs[0]["extra"].all()
+
+
+def test_a_scripted_model_keeps_its_mode_and_statistics():
+    model = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    d2flops.analyze(model, torch.rand(3, 4), training=True)
+    d2flops.analyze(model, torch.rand(3, 4))
+    assert all(module.training for module in model.modules())
+    assert not model.state_dict()["1.running_mean"].any()
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.detectron2
+def test_the_callers_event_storage_hears_nothing():
+    from detectron2.utils.events import EventStorage, get_event_storage
+
+    model, inputs = detectron2_model("mask_rcnn_small.yaml").train(), training_inputs()
+    with EventStorage() as storage:
+        d2flops.analyze(model, inputs, training=True)
+        d2flops.find_unused_parameters(model, inputs)
+        assert get_event_storage() is storage and not storage.histories()

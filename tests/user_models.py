@@ -1,0 +1,75 @@
+"""Models as a user would name them on the command line: `user_models.py:function`."""
+
+import os
+import signal
+
+import torch
+from torch import nn
+
+
+def tiny(width=4):
+    return nn.Sequential(nn.Conv2d(3, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, 2, 1))
+
+
+class Filtering(nn.Module):
+    """A head of 4 x 6 MACs on each position whose red channel is bright."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone = nn.Conv2d(3, 4, 1)
+        self.head = nn.Linear(4, 6)
+
+    def forward(self, images):
+        features = self.backbone(images).permute(0, 2, 3, 1)
+        return self.head(features[images[:, 0] > 0.5])
+
+
+def filtering():
+    return Filtering()
+
+
+def _at_height(height, action):
+    model = tiny()
+    model.register_forward_pre_hook(
+        lambda _, args: action() if args[0].shape[2] == height else None
+    )
+    return model
+
+
+def interrupted(height):
+    return _at_height(height, lambda: signal.raise_signal(signal.SIGINT))
+
+
+def failing(height):
+    return _at_height(height, lambda: 1 / 0)
+
+
+def dying(height):
+    return _at_height(height, lambda: os._exit(9))
+
+
+def noisy():
+    print("printed by a library")
+    os.write(1, b"written by C++\n")
+    return tiny()
+
+
+def hostile_names():
+    model = nn.Sequential()
+    model.add_module("=1+1", nn.Conv2d(3, 4, 1))
+    model.add_module("</script><img src=x onerror=alert(1)>", nn.Conv2d(4, 8, 1))
+    model.add_module(r"a_b|c&d%\input{x}[red]", nn.Conv2d(8, 2, 1))
+    return model
+
+
+class WithDeadBranch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.dead = nn.Conv2d(3, 2, 1), nn.Conv2d(3, 2, 1)
+
+    def forward(self, images):
+        return {"loss": torch.square(self.used(images)).mean()}
+
+
+def dead_branch():
+    return WithDeadBranch()
