@@ -16,8 +16,8 @@ import torchvision
 
 from d2flops.cli.arguments import build_parser
 from d2flops.cli.console import quiet
-from d2flops.cli.counting import count_subject
 from d2flops.cli.plan import make_plan
+from d2flops.cli.reporting import count_subject
 from d2flops.cli.team import Team
 from d2flops.errors import Error, first_line
 from d2flops.sources.models.detectron2_config import zoo_folder

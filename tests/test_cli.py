@@ -167,6 +167,16 @@ def test_compare_models_and_saved_reports(cli, coco, tmp_path):
     assert cli("compare", saved, coco).is_refusal("not a d2flops cost report")
 
 
+def test_many_sizes_are_shared_among_cores(cli, tmp_path):
+    sizes = [(height, 5) for height in range(1, 61)]
+    words = ("--data", write_coco(tmp_path, sizes, with_files=False), "--format=json")
+    result = cli("analyze", TINY, *words).json
+    assert (result["num_samples"], result["macs"]["mean"]) == (60, tiny_macs(30.5, 5))
+    for height in (2, 59):
+        failing = cli("analyze", f"{MODELS}:failing", f"--set=height={height}", *words)
+        assert failing.is_refusal(f"{height}.jpg", "ZeroDivisionError")
+
+
 @pytest.mark.parametrize("mode", ["measured", "capacity"])
 def test_two_processes_give_the_figures_of_one(cli, coco, mode):
     words = (

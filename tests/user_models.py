@@ -37,6 +37,7 @@ def _at_height(height, action):
 
 
 def interrupted(height):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     return _at_height(height, lambda: signal.raise_signal(signal.SIGINT))
 
 

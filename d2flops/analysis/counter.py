@@ -28,6 +28,7 @@ class SampleCounter:
         self._structure = Structure(model)
         self._recorder = _RECORDERS[mode](model, training)
         self._totals = Totals()
+        self.unknown_branches = self._recorder.unknown_branches
         # At capacity many samples give the same run, which is added up once, at the end.
         self._runs: dict[tuple[Entry, ...], int] = {}
         self._run_of: dict[Hashable, int] = {}
@@ -67,7 +68,7 @@ class SampleCounter:
 
     def report(self, totals: Totals | None = None) -> ReportData:
         data = (totals or self.totals()).to_data(self._structure, self._mode, self._training)
-        data.unknown_branches = list(self._recorder.unknown_branches)
+        data.unknown_branches = list(self.unknown_branches)
         data.notes = self._recorder.finish()
         data.versions = {"d2flops": d2flops.__version__} | {
             name: str(getattr(sys.modules[name], "__version__", "unknown"))

@@ -93,8 +93,9 @@ def _activation_lines(data: ReportData) -> list[str]:
 
 
 def _run_tasks(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
-    from d2flops.cli.counting import RANDOM_HEADS, Count, count_subject
+    from d2flops.cli.counting import Count
     from d2flops.cli.plan import load_models, make_plan
+    from d2flops.cli.reporting import RANDOM_HEADS, count_subject
     from d2flops.render.text import draw, fact_grid
     from d2flops.tracing.parameters import parameter_count_table
 

@@ -44,8 +44,8 @@ def _reports(arguments: argparse.Namespace, team: Team, messages: TextIO) -> lis
     names = [name for name in arguments.models if name not in saved]
     if not names:
         return [data for name in arguments.models for data in saved[name]]
-    from d2flops.cli.counting import count_subject
     from d2flops.cli.plan import make_plan
+    from d2flops.cli.reporting import count_subject
 
     plan = make_plan(arguments, names, team.local_rank)
     subjects, reports = iter(plan.subjects), []

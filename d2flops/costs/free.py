@@ -13,7 +13,8 @@ _FAMILIES = {
         make_per_.* make_dep_token spdiags""",
     "random": r"""
         rand.* normal.* uniform bernoulli binomial cauchy exponential geometric log_normal
-        multinomial poisson sample_dirichlet standard_gamma.* dirichlet_grad .*dropout.*""",
+        multinomial poisson sample_dirichlet standard_gamma.* dirichlet_grad
+        (native_|fused_|cudnn_init_|fill_mem_eff_)?dropout(_state|_mask)?""",
     "movement": r"""
         (to_)?copy.* .*_copy clone lazy_clone cat chunk_cat stack block_diag diag.* flip roll rot90
         repeat repeat_interleave resize.* set pin_memory .*pad(_nd|\dd)? tri[lu] im2col col2im
@@ -32,9 +33,10 @@ _FAMILIES = {
         foreach_(?!mm).* linalg_cross affine_grid_generator cudnn_affine_grid_generator
         thnn_fused_(gru|lstm)_cell transform_bias_rescale_qkv""",
     "reduction": r"""
-        .*softmax(_backward_data)? .*cum(sum|prod|max|min).* aminmax (nan)?median mode dist trace
-        renorm native_norm norm (nan)?(sum|mean) prod (std|var)(_mean)? a?(min|max) arg(min|max) all any
-        count_nonzero logsumexp linalg_vector_norm segment_reduce allclose equal hash_tensor weight_norm_interface""",
+        .*softmax(_backward_data)? .*cum(sum|prod|max|min).* aminmax (nan)?(median|sum|mean) mode
+        dist trace renorm (native_|linalg_vector_)?norm prod (std|var)(_mean)? (a|arg)?(min|max) all
+        any count_nonzero logsumexp segment_reduce allclose equal hash_tensor
+        weight_norm_interface""",
     "layers": r"""
         .*pool\dd.* upsample_.* .*(batch|layer|group|rms)_norm.* grid_sampler_.*
         cudnn_grid_sampler .*_loss(2d)? binary_cross_entropy.*""",

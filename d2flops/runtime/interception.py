@@ -5,7 +5,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -46,13 +46,13 @@ def intercept_methods(model: nn.Module, around: AroundModule) -> None:
         if next(module.children(), None) is not None and not isinstance(
             module, torch.jit.ScriptModule
         ):
-            for method in _own_methods(type(module)) - vars(module).keys():
+            for method in _own_methods(cast(Any, type(module))) - vars(module).keys():
                 bound = getattr(module, method)
                 vars(module)[method] = _Method(f"{name}.{method}()", module, bound, around)
 
 
 @functools.cache
-def _own_methods(cls: type) -> frozenset[str]:
+def _own_methods(cls: Any) -> frozenset[str]:
     """Those written beside its `forward`, which leaves out a library's base classes."""
     home = getattr(getattr(cls, "forward", None), "__module__", "torch.")
     bases = [

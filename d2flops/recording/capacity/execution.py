@@ -109,12 +109,13 @@ class Capacity(Measured):
         if device.type == "cpu" and not any(t.is_quantized or t.is_sparse for t in tensors):
             spec = self._shapes.outputs(operator, args, kwargs)
             if spec.nbytes > _LAZY_BYTES:
-                return lazy_zeros(spec, device)
+                return lazy_zeros(spec)
         result = operator.overload(*args, **kwargs)
         return result.zero_() if uninitialised and not result.is_quantized else result
 
     def by_shape(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        if any(t.is_quantized or t.layout is not torch.strided for t in tensors):
+        is_exotic = any(t.is_quantized or t.layout is not torch.strided for t in tensors)
+        if is_exotic or operator.name.startswith(("aten::quantize_", "aten::_to_sparse")):
             return self._on_stand_ins(operator, args, kwargs)
         try:
             specs = self._shapes.outputs(operator, args, kwargs)

@@ -4,13 +4,15 @@ import math
 import mmap
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 # Without it Linux refuses a mapping larger than the machine's memory, touched or not.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_LEAST_BYTES = 1 << 26
+_CPU = torch.device("cpu")
 
 
 class Spec(NamedTuple):
@@ -36,23 +38,20 @@ def dense_spec(shape: Sequence[int], dtype: torch.dtype) -> Spec:
     return Spec(tuple(shape), tuple(reversed(stride)), dtype, numel, numel * dtype.itemsize)
 
 
-def _zero_pages(nbytes: int, device: torch.device) -> torch.UntypedStorage:
+def _zero_pages(nbytes: int) -> mmap.mmap:
     """Zeros that take up no memory until they are written."""
-    if device.type != "cpu":
-        return torch.zeros(nbytes, dtype=torch.uint8, device=device).untyped_storage()
     if sys.platform == "win32":
-        pages = mmap.mmap(-1, nbytes)
-    else:
-        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
-    return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+        return mmap.mmap(-1, nbytes)
+    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
 
 
-def _over(storage: torch.UntypedStorage, spec: Spec, device: torch.device) -> Tensor:
-    return torch.empty(0, dtype=spec.dtype, device=device).set_(storage, 0, spec.shape, spec.stride)
+def _over(pages: mmap.mmap, spec: Spec) -> Tensor:
+    flat = torch.frombuffer(pages, dtype=spec.dtype, count=spec.nbytes // spec.dtype.itemsize)
+    return flat.as_strided_(spec.shape, spec.stride)
 
 
-def lazy_zeros(spec: Spec, device: torch.device) -> Tensor:
-    return _over(_zero_pages(spec.nbytes, device), spec, device)
+def lazy_zeros(spec: Spec) -> Tensor:
+    return _over(_zero_pages(spec.nbytes), spec)
 
 
 class Placeholders:
@@ -62,18 +61,24 @@ class Placeholders:
     """
 
     def __init__(self) -> None:
-        self._shared: dict[torch.device, tuple[torch.UntypedStorage, int]] = {}
-
-    def new(self, spec: Spec, device: torch.device) -> Tensor:
-        shared, size = self._shared.get(device, (None, 0))
-        if shared is None or spec.nbytes > size or not spec.nbytes:
-            if device.type == "meta" or not spec.nbytes:
-                return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device)
-            size = max(spec.nbytes, 2 * size, 1 << 26)
-            shared = _zero_pages(size, device)
-            self._shared[device] = shared, size
-        return _over(shared[: spec.nbytes], spec, device)  # type: ignore[index]
+        self.renew()
 
     def renew(self) -> None:
         """Start from fresh zeros, in case an extension wrote to the old ones."""
-        self._shared.clear()
+        self._pages = _zero_pages(_LEAST_BYTES)
+        self._on_devices: dict[torch.device, Any] = {}
+
+    def new(self, spec: Spec, device: torch.device) -> Tensor:
+        if device == _CPU and spec.nbytes:
+            if spec.nbytes > len(self._pages):
+                self._pages = _zero_pages(2 * spec.nbytes)
+            return _over(self._pages, spec)
+        if device.type == "meta" or not spec.nbytes:
+            return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device)
+        # An accelerator has no lazy pages, so it holds as much as the largest tensor.
+        if len(self._on_devices.get(device, ())) < spec.nbytes:
+            zeros = torch.zeros(spec.nbytes, dtype=torch.uint8, device=device)
+            self._on_devices[device] = zeros.untyped_storage()
+        storage = self._on_devices[device][: spec.nbytes]
+        tensor = torch.empty(0, dtype=spec.dtype, device=device)
+        return tensor.set_(storage, 0, spec.shape, spec.stride)
