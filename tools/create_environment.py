@@ -20,10 +20,11 @@ def with_rattler(specification: Path, prefix: Path) -> None:
 
     wanted = yaml.safe_load(specification.read_text())
     channels = [channel for channel in wanted["channels"] if channel != "nodefaults"]
+    specs = [rattler.MatchSpec(spec, strict=False) for spec in wanted["dependencies"]]
 
     async def create() -> None:
         virtual = rattler.VirtualPackage.detect()
-        records = await rattler.solve(channels, wanted["dependencies"], virtual_packages=virtual)
+        records = await rattler.solve(channels, specs, virtual_packages=virtual)
         await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
 
     asyncio.run(create())
