@@ -1,5 +1,6 @@
 """`analyze`, `analyze_dataset` and their reports."""
 
+import copy
 import io
 import json
 import statistics
@@ -78,6 +79,14 @@ def test_an_exported_model():
 def test_a_direct_forward_call_is_charged_to_its_module():
     model = Net(lambda m, x: m.fc.forward(x), fc=lin(4, 5))
     assert d2flops.analyze(model, torch.ones(1, 4)).total(module="fc") == 20
+
+
+@pytest.mark.parametrize("mode", ["measured", "capacity"])
+def test_vmap_and_a_model_that_copies_itself(mode):
+    mapped = Net(lambda m, x: torch.vmap(lambda row: m.fc(row * 2))(x), fc=lin(4, 5))
+    copied = Net(lambda m, x: copy.deepcopy(m.fc)(copy.deepcopy(x)), fc=lin(4, 5))
+    for model in (mapped, copied):
+        assert d2flops.analyze(model, torch.ones(3, 2, 4), mode=mode).macs == 6 * 20
 
 
 def test_memory_format_changes_nothing():

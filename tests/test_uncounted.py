@@ -104,6 +104,23 @@ def test_a_matmul_written_by_hand():
     assert report.uncounted == {"Net": 1}
 
 
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_tensors(layout):
+    nested = torch.nested.nested_tensor([X, X[:2]], layout=layout)
+    assert d2flops.analyze(lin(4, 5), nested).uncounted == {"aten::linear": 1}
+
+
+def test_a_script_optimized_out_of_the_dispatcher():
+    model = torch.jit.optimize_for_inference(torch.jit.script(nn.Conv2d(3, 4, 1).eval()))
+    report = d2flops.analyze(model, torch.ones(1, 3, 2, 2))
+    assert report.macs == 48 or report.uncounted == {"prim::mkldnn_convolution": 1}
+
+
+def test_a_trace_without_outputs_is_no_zero():
+    with pytest.raises(d2flops.Error, match="returns no tensor"):
+        d2flops.FlopCountAnalysis(Net(lambda m, x: m.fc(x).shape[:0], fc=lin(4, 5)), X).total()
+
+
 def test_work_in_another_thread():
     def forward(m, x):
         with ThreadPoolExecutor(1) as pool:

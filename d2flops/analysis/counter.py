@@ -16,7 +16,8 @@ from d2flops.recording.entries import Entry
 from d2flops.recording.recorder import Recorder
 from d2flops.results.data import ReportData
 from d2flops.runtime.call import Call
-from d2flops.runtime.guard import borrowed, uninterrupted
+from d2flops.runtime.guard import borrowed
+from d2flops.runtime.interrupts import uninterrupted
 
 _RECORDERS = {"measured": Recorder, "capacity": CapacityRecorder}
 _MOST_REMEMBERED_RUNS = 256

@@ -88,7 +88,7 @@ def _activation_lines(data: ReportData) -> list[str]:
     return [
         "(Million) Activations for Each Type of Operators:",
         _per_operator(data, "activations", 1e6),
-        f"Total (Million) Activations: {total.mean / 1e6}±{total.std / 1e6}",
+        f"Total (Million) Activations: {round(total.mean / 1e6, 6)}±{round(total.std / 1e6, 6)}",
     ]
 
 

@@ -19,6 +19,14 @@ def _is_descriptor(stream: TextIO, descriptor: int) -> bool:
         return False
 
 
+def streams_are_joined() -> bool:
+    """Whether stdout and stderr go to one place, as on a terminal."""
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except (OSError, ValueError):
+        return False
+
+
 @contextmanager
 def quiet(verbose: bool) -> Iterator[TextIO]:
     """Send all printing to stderr if `verbose`, and else nowhere. Yields the real stderr.

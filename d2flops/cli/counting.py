@@ -21,7 +21,7 @@ from d2flops.cli.team import Team
 from d2flops.errors import Error, InputError
 from d2flops.results.data import ReportData
 from d2flops.runtime.call import Call
-from d2flops.runtime.guard import uninterrupted
+from d2flops.runtime.interrupts import uninterrupted
 from d2flops.sources.data.pictures import Dataset, Picture, UnreadableImage
 from d2flops.sources.models.subject import Subject
 from d2flops.sources.samples import sample_for

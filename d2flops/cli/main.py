@@ -12,7 +12,7 @@ from typing import NoReturn, TextIO
 
 from d2flops.cli import commands
 from d2flops.cli.arguments import build_parser, output_format
-from d2flops.cli.console import quiet
+from d2flops.cli.console import quiet, streams_are_joined
 from d2flops.cli.failures import explain
 from d2flops.cli.team import Team, TeamError, launch
 from d2flops.errors import Error
@@ -76,8 +76,8 @@ def _deliver(result: commands.Result, arguments: argparse.Namespace) -> None:
             print(result.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader has left
-    # A text report on the screen already shows them.
-    if arguments.columns is None or output_format(arguments) != "text":
+    is_text_on_stdout = arguments.output is None and output_format(arguments) == "text"
+    if not (is_text_on_stdout and streams_are_joined()):  # where they would show twice
         for warning in result.warnings:
             print(f"d2flops: warning: {one_line(warning)}", file=sys.stderr)
 

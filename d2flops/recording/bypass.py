@@ -1,5 +1,6 @@
 """Noticing work done behind the dispatcher's back: an operand that no visible operator read."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,6 +22,11 @@ def own_matrices(module: nn.Module) -> list[torch.Tensor]:
         if isinstance(child, nn.ParameterList | nn.ParameterDict):
             weights += child.parameters()
     return list(filter(is_matrix, weights))
+
+
+def hidden_operators(script: torch.jit.ScriptModule) -> list[str]:
+    """The contractions that `optimize_for_inference` has taken out of the dispatcher."""
+    return re.findall(r"prim::mkldnn_convolution", str(getattr(script, "graph", "")))
 
 
 class Watch:

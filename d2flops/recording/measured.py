@@ -35,6 +35,7 @@ class Measured:
             **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__), self._export),
             **dict.fromkeys((torch.tensor, torch.as_tensor, Tensor.new_tensor), self._gather),
             **dict.fromkeys((torch.isnan, Tensor.isnan, torch.isinf, Tensor.isinf), self._health),
+            Tensor.__deepcopy__: self._copy,
             **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._health),
             **dict.fromkeys(
                 (Tensor.__getitem__, Tensor.__setitem__, functional.one_hot), self.call
@@ -146,6 +147,12 @@ class Measured:
         result = function(*args, **kwargs)
         data = args[-1] if args else None
         if isinstance(data, list | tuple) and self.any_marked(data):
+            self.marks.set(result)
+        return result
+
+    def _copy(self, function: Any, args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if self.marks.of(args[0]):
             self.marks.set(result)
         return result
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from d2flops.runtime import private
-from d2flops.runtime.operators import Operator, operator_named, operator_of
+from d2flops.runtime.operators import Operator, flat_tensors, operator_named, operator_of
 
 if TYPE_CHECKING:
     from d2flops.recording.recorder import Recorder
@@ -50,7 +50,8 @@ class OperatorMode(private.DispatchMode):
 
     def dispatch(self, overload: Any, args: Any, kwargs: Any) -> Any:
         operator = operator_of(overload)
-        if operator.is_composite:  # autograd is off, or it would have been lowered already
+        # A composite operator gets here whole when autograd is off.
+        if operator.is_composite and not any(map(private.has_own_dispatch, flat_tensors(args))):
 
             def lower() -> Any:
                 with self:

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Sized
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 
 from d2flops.costs import Formula
 from d2flops.errors import InputError
-from d2flops.recording.bypass import Watches, is_matrix, own_matrices
+from d2flops.recording.bypass import Watches, hidden_operators, is_matrix, own_matrices
 from d2flops.recording.entries import BoxCount, Charge, Entry, Gap, is_work
 from d2flops.recording.ledger import Ledger, Scope
 from d2flops.recording.measured import Measured
@@ -44,7 +45,7 @@ class Recorder:
         self.operators_run = 0
         self._thread: int | None = None
         self.watches = Watches()
-        self._matrices = cache(own_matrices)
+        self._matrices, self._hidden_in = cache(own_matrices), cache(hidden_operators)
         self._roi_heads = {name for name, _ in model.named_modules() if _ROI_HEAD.fullmatch(name)}
         self._weight_owners = {
             id(memory_of(weight)): name.rpartition(".")[0]
@@ -139,7 +140,7 @@ class Recorder:
         self, operator: Operator, args: Any, kwargs: Any, run: Callable[[], Any]
     ) -> Any:
         """An operator seen before it is lowered. `run` lowers it, with the recorder watching."""
-        formula = operator.formula if self.whole_calls else None
+        formula = operator.formula if self.whole_calls and not private.under_vmap() else None
         if operator.is_composite and not operator.name.startswith("aten::"):
             formula = formula or ((lambda _: ()) if operator.is_free else None)
             return self._foreign(operator.name, formula, operator.bind(args, kwargs), run)
@@ -217,8 +218,11 @@ class Recorder:
             result = self.ledger.as_one_call(formula, inputs, run, module)
             self.execution.inherit(result, inputs)
             return result
-        if isinstance(module, torch.jit.ScriptModule) and not torch.is_grad_enabled():
-            with private.unlowered():  # function modes do not see into a script
+        if isinstance(module, torch.jit.ScriptModule):
+            for operator in self._hidden_in(module):
+                self.ledger.report_gap(operator)
+            # Function modes do not see into a script.
+            with nullcontext() if torch.is_grad_enabled() else private.unlowered():
                 return forward(*args, **kwargs)
         entries, start = self.ledger.entries, len(self.ledger.entries)
         watches = [self.watches.start(weight) for weight in self._matrices(module)]

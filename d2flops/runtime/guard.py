@@ -1,7 +1,6 @@
 """Borrowing a model: whatever happens meanwhile, it and the process are left as found."""
 
 import random
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -22,24 +21,6 @@ PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 # Random generators and the wrapped autograd functions belong to the whole process.
 _ONE_AT_A_TIME = threading.RLock()
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C until the block has ended."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        handler := signal.getsignal(signal.SIGINT)
-    ):
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if held:
-        handler(*held[0])
 
 
 @contextmanager
@@ -73,8 +54,7 @@ def borrowed(model: nn.Module, training: bool | None) -> Iterator[Snapshot]:
                     vars(module)["forward"] = next(module.children()).__call__
             yield snapshot
         finally:
-            with uninterrupted():
-                snapshot.restore()
+            snapshot.restore()
 
 
 def _set_mode(model: nn.Module, training: bool | None) -> None:

@@ -26,6 +26,10 @@ class _Method:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._name, self._module, self.__wrapped__, args, kwargs)
 
+    def __reduce__(self) -> Any:
+        """A module that copies itself gets the plain method."""
+        return functools.partial, (self.__wrapped__,)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 

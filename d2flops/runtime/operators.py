@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from d2flops.costs import FORMULAS, Cost, Formula, Record, Shape, Unpriceable
-from d2flops.costs.free import is_free
+from d2flops.costs.free import is_free, is_free_composite
 from d2flops.runtime import private
 from d2flops.runtime.objects import SCALARS, tensors_in
 
@@ -56,7 +56,8 @@ class Operator:
             tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
         )
         tagged_free = self.name.startswith("aten::") and bool(tags & _FREE_TAGS)
-        self.is_free = self.is_view or tagged_free or is_free(self.name)
+        made_of_free = self.is_composite and is_free_composite(self.name)
+        self.is_free = self.is_view or tagged_free or made_of_free or is_free(self.name)
         self._written = [
             position
             for position, argument in enumerate(self.arguments)

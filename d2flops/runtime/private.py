@@ -52,8 +52,9 @@ def overload_name(node: Any) -> str:
     return "" if text.startswith("(") else torch._C.parse_schema(text).overload_name
 
 
-def trace_graph(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
-    return torch.jit._get_trace_graph(module, inputs)[0]
+def trace_graph(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[Any, Any]:
+    """The graph, and the module's outputs."""
+    return torch.jit._get_trace_graph(module, inputs)
 
 
 def inlined(graph: Any) -> Any:
@@ -126,6 +127,18 @@ def native_function(name: str) -> Any:
         if hasattr(owner, name):
             return getattr(owner, name)
     return None
+
+
+def under_vmap() -> bool:
+    """A transform such as `vmap` hides a dimension from every caller above the dispatcher."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """A nested tensor or a subclass, which may have a kernel where others have a decomposition."""
+    return (
+        tensor.is_nested or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    )
 
 
 def next_node_number() -> int:

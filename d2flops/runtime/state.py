@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from d2flops.runtime import private
+from d2flops.runtime.interrupts import uninterrupted
 from d2flops.runtime.objects import SCALARS, memory_of
 from d2flops.runtime.operators import operator_of
 
@@ -140,6 +141,7 @@ class Snapshot:
             if not nn.parameter.is_lazy(tensor):
                 self.before_write(tensor)
 
+    @uninterrupted()
     def restore(self) -> None:
         if not self._contents.unchanged():
             self._contents.restore()

@@ -18,7 +18,6 @@ from d2flops.tracing.graph import (
     RULED_SCOPE,
     SCRIPT_CALLS,
     Trace,
-    cannot_trace,
     node_kind,
     price_node,
     scripts_are_free,
@@ -80,8 +79,6 @@ class _OverAdapter(JitModelAnalysis):
                 elif self._warn_trace == "no_tracer_warning":
                     warnings.simplefilter("ignore", torch.jit.TracerWarning)
                 traced = trace(self._model, self._inputs)
-            if not list(traced.graph.outputs()):
-                raise cannot_trace("it returns no tensor")
             self._stats = self._statistics(traced)
             self._warn_unsupported_ops(self._stats.unsupported_ops[""])
             self._warn_uncalled_mods(self._stats.uncalled_mods)

@@ -50,12 +50,14 @@ def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Trace:
         intercept_modules(model, around)
         copies = tuple(map(private_copy, inputs))
         try:
-            graph = private.trace_graph(model, copies)
+            graph, outputs = private.trace_graph(model, copies)
         except Error:
             raise
         except Exception as error:
             failure = error
         else:
+            if not outputs:  # a trace keeps only the work that reaches an output
+                raise cannot_trace("it returns no tensor")
             return Trace(graph, ruled_calls)
         model(*map(private_copy, inputs))  # the model's own exception passes as it is
     raise cannot_trace(first_line(failure)) from failure
@@ -110,7 +112,7 @@ def _is_free(node: Any) -> bool:
     operator = operator_named(kind, private.overload_name(node))
     if operator is None or not private.is_dispatched(operator.overload):
         return is_free_composite(kind)  # it exists only in TorchScript
-    return operator.is_free or (operator.is_composite and is_free_composite(kind))
+    return operator.is_free
 
 
 def _costly_nodes(block: Any) -> int:

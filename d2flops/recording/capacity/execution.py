@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from d2flops.recording.capacity.filters import FILTERS
 from d2flops.recording.capacity.guesses import Guesses, cannot_go_on
-from d2flops.recording.capacity.placeholders import Placeholders, Spec, dense_spec, lazy_zeros
+from d2flops.recording.capacity.placeholders import (
+    Placeholders,
+    Spec,
+    dense_spec,
+    is_plain,
+    lazy_zeros,
+)
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
 from d2flops.recording.capacity.stubs import OUTPUT_SHAPES
 from d2flops.recording.marks import HOLDS_VALUES, Mark
@@ -65,7 +71,7 @@ class Capacity(Measured):
             return self.unknown(dense_spec(shape, dtype or like.dtype), like.device, mark)
 
     def _own_pixels(self, tensor: Tensor) -> Tensor:
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        if not is_plain(tensor):
             return super()._own_pixels(tensor)
         return self.dense_unknown(tensor.shape, tensor).requires_grad_(tensor.requires_grad)
 
@@ -75,7 +81,7 @@ class Capacity(Measured):
     def stand_in(self, tensor: Tensor) -> Tensor:
         """What an unknown tensor reads as: true, one, or zero if it may be an index."""
         mark = self.marks.of(tensor)
-        if mark is None or mark in HOLDS_VALUES or tensor.is_quantized:
+        if mark is None or mark in HOLDS_VALUES or not is_plain(tensor):
             return tensor
         ones = tensor.is_floating_point() or tensor.dtype is torch.bool or mark is Mark.MASK
         return torch.full(tensor.shape, int(ones), dtype=tensor.dtype, device=tensor.device)
@@ -106,7 +112,7 @@ class Capacity(Measured):
         if not plain or not (uninitialised or operator.name in _ZEROS):
             return operator.overload(*args, **kwargs)
         device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
-        if device.type == "cpu" and not any(t.is_quantized or t.is_sparse for t in tensors):
+        if device.type == "cpu" and all(map(is_plain, tensors)):
             spec = self._shapes.outputs(operator, args, kwargs)
             if spec.nbytes > _LAZY_BYTES:
                 return lazy_zeros(spec)
@@ -114,8 +120,8 @@ class Capacity(Measured):
         return result.zero_() if uninitialised and not result.is_quantized else result
 
     def by_shape(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        is_exotic = any(t.is_quantized or t.layout is not torch.strided for t in tensors)
-        if is_exotic or operator.name.startswith(("aten::quantize_", "aten::_to_sparse")):
+        makes_exotic = operator.name.startswith(("aten::quantize_", "aten::_to_sparse"))
+        if makes_exotic or not all(map(is_plain, tensors)):
             return self._on_stand_ins(operator, args, kwargs)
         try:
             specs = self._shapes.outputs(operator, args, kwargs)
@@ -167,7 +173,7 @@ class Capacity(Measured):
             self.decided |= operator.decides
             self.guesses.note("number")  # the shapes may have followed from the stand-ins
         for output in flat_tensors([result]):
-            self.marks.set(output)
+            self.marks.set(output, Mark.ASSUMED if operator.decides else Mark.UNKNOWN)
         return result
 
     def _overwrite(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from d2flops.recording.capacity.placeholders import Spec, spec_of
+from d2flops.recording.capacity.placeholders import Spec, is_plain, spec_of
 from d2flops.recording.entries import Entry
 from d2flops.recording.marks import HOLDS_VALUES, Mark
 from d2flops.runtime import private
@@ -115,7 +115,7 @@ class Replay:
     def _describe(self, value: Any, largest_known: float = _LARGEST_KNOWN_INPUT) -> Hashable:
         def of_tensor(tensor: Tensor) -> Hashable:
             mark = self._execution.marks.of(tensor)
-            if tensor.is_quantized or memory_of(tensor) is tensor:
+            if not is_plain(tensor):
                 raise Indescribable
             layout = mark, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
             if mark is not None and mark not in HOLDS_VALUES:

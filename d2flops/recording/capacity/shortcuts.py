@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from d2flops.recording.capacity.execution import LARGEST_KNOWN
-from d2flops.recording.capacity.placeholders import Spec, spec_of
+from d2flops.recording.capacity.placeholders import Spec, is_plain, spec_of
 from d2flops.recording.capacity.shapes import MOST_REMEMBERED
 from d2flops.recording.marks import Mark
 from d2flops.runtime import private
@@ -55,14 +55,14 @@ class Shortcuts:
             return function(tensor, index)
 
     def _elementwise(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if self._recorder.watches.by_key or "out" in kwargs:
+        if self._recorder.watches.by_key or "out" in kwargs or private.under_vmap():
             return function(*args, **kwargs)
         parts, unknown, largest = [function, *kwargs], None, 0
         for value in (*args, *kwargs.values()) if kwargs else args:
             kind = type(value)
             if kind in _NUMBERS:
                 parts.append(kind)
-            elif kind in _DENSE and value.layout is torch.strided:
+            elif kind in _DENSE and is_plain(value):
                 mark = self._marks.get(id(value.untyped_storage()))
                 parts += (mark, value.shape, value.stride(), value.dtype)
                 if mark is None:
@@ -80,7 +80,7 @@ class Shortcuts:
             with private.no_dispatch():
                 return self._execution.unknown(spec, unknown.device)
         result = function(*args, **kwargs)
-        if self._execution.marks.of(result) is Mark.UNKNOWN and not result.is_quantized:
+        if self._execution.marks.of(result) is Mark.UNKNOWN:
             if len(self._results) > MOST_REMEMBERED:
                 self._results.clear()
             self._results[key] = spec_of(result)
