@@ -70,11 +70,10 @@ def transformers_models(folder: Path) -> Iterator[tuple[str, list[str]]]:
 
 
 def row(name: str, words: list[str], options: argparse.Namespace) -> tuple[str, bool]:
-    """A line of the table, and whether it is a failure."""
+    """The cells that follow a model's name, and whether they are a failure."""
     # A classifier keeps the size that it was made for.
-    own_size = name.removeprefix("torchvision:") in torchvision.models.list_models(
-        torchvision.models
-    )
+    classifiers = torchvision.models.list_models(torchvision.models)
+    own_size = name.removeprefix("torchvision:") in classifiers
     flags = ["--data=d2flops_synthetic", "-n1", f"--mode={options.mode}", "--no-estimate"]
     flags += [f"--shape={options.shape}"] * (not own_size) + ["--training"] * options.training
     arguments = build_parser().parse_args(["analyze", *words, *flags])
@@ -82,19 +81,16 @@ def row(name: str, words: list[str], options: argparse.Namespace) -> tuple[str, 
         try:
             plan = make_plan(arguments, arguments.models, local_rank=0)
         except Error as error:
-            return (
-                f"| {name} | | | | cannot be built: {first_line(error).split(': ', 1)[-1]} |",
-                False,
-            )
+            return f"| | | cannot be built: {first_line(error).split(': ', 1)[-1]}", False
         try:
             data = count_subject(plan.subjects[0], plan, arguments, Team(), messages)
         except Error as error:
-            return f"| {name} | | | | FAILED: {error} |", True
+            return f"| | | FAILED: {error}", True
     remarks = [f"uncounted: {operator}" for operator in data.uncounted]
     remarks += [f"branches at {line.split()[0]}" for line in data.unknown_branches]
     macs, dependent = (data.total[metric].mean / 1e9 for metric in ("macs", "value_dependent_macs"))
     figures = f"{macs:,.2f} | {dependent:,.2f} | {data.total.parameters / 1e6:.2f}"
-    return f"| {name} | {figures} | {'; '.join(remarks)} |", bool(data.uncounted)
+    return f"{figures} | {'; '.join(remarks)}".strip(), bool(data.uncounted)
 
 
 def main() -> int:
@@ -104,8 +100,7 @@ def main() -> int:
     parser.add_argument("--shape", default="800x1216")
     parser.add_argument("--training", action="store_true")
     options, failures = parser.parse_args(), 0
-    print("| model | GMACs | value-dependent | M parameters | remarks |")
-    print("| --- | ---: | ---: | ---: | --- |")
+    alike: dict[str, list[str]] = {}
     with tempfile.TemporaryDirectory() as folder:
         for name, words in [
             *zoo_models(),
@@ -113,9 +108,13 @@ def main() -> int:
             *torchvision_models(),
         ]:
             if any(part in name for part in options.filters or [""]):
-                line, failed = row(name, words, options)
+                cells, failed = row(name, words, options)
                 failures += failed
-                print(line, flush=True)
+                alike.setdefault(cells, []).append(name)
+    print("| model | GMACs | value-dependent | M parameters | remarks |")
+    print("| --- | ---: | ---: | ---: | --- |")
+    for cells, (first, *others) in alike.items():
+        print(f"| {first}{f' and {len(others)} more' * bool(others)} | {cells} |")
     return int(failures > 0)
 
 

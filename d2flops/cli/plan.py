@@ -38,7 +38,10 @@ def load_models(
     hooks = [hook for reference in arguments.setup for hook in run_setup(reference)]
     # A function that takes the config may be what registers the dataset.
     dataset = None if hooks or structure_only else _dataset_from_flags(arguments)
-    lacks_pixels = dataset is not None and not dataset.has_pixels
+    if dataset is not None:
+        lacks_pixels = not dataset.has_pixels
+    else:  # only a config brings data of its own
+        lacks_pixels = arguments.data is None and all(name.startswith("hf:") for name in names)
     at_capacity = arguments.mode == "capacity" or (arguments.mode is None and lacks_pixels)
     subjects = []
     for position, name in enumerate(names):

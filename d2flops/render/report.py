@@ -197,6 +197,11 @@ def _estimate(data: ReportData) -> Iterator[tuple[str, str]]:
         return
     if estimate.low is None or estimate.high is None:
         interval = "one sample gives no interval"
+    elif (
+        estimate.mean == estimate.low == estimate.high
+        and not data.total["value_dependent_macs"].max
+    ):
+        interval = "exact"
     else:
         interval = f"95% interval {abbreviated(estimate.low)} to {abbreviated(estimate.high)}"
     mean = abbreviated(estimate.mean)

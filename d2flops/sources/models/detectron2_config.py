@@ -64,6 +64,12 @@ def importable_model_zoo() -> Iterator[None]:
     yield
 
 
+def _opened(path: Path) -> io.StringIO:
+    stream = io.StringIO(read_text(path))
+    stream.name = str(path)  # for YAML's messages
+    return stream
+
+
 def load_config(path: Path, options: ModelOptions) -> Config:
     try:
         is_lazy = path.suffix.lower() == ".py" or "_target_" in read_text(path)
@@ -99,15 +105,13 @@ class YacsConfig:
         class AnyEncoding(CfgNode):
             @classmethod
             def _open_cfg(cls, name: str) -> Any:
-                return (
-                    super()._open_cfg(name) if "://" in name else io.StringIO(read_text(Path(name)))
-                )
+                return super()._open_cfg(name) if "://" in name else _opened(Path(name))
 
         self._cfg = cfg = get_cfg()
         for hook in options.config_hooks:
             hook(cfg)
         if path is not None:
-            if not isinstance(yaml.compose(read_text(path)), yaml.MappingNode):
+            if not isinstance(yaml.compose(_opened(path)), yaml.MappingNode):
                 raise ValueError("it is empty, or not a mapping of keys to values")
             vars(cfg)["load_yaml_with_base"] = AnyEncoding.load_yaml_with_base
             cfg.merge_from_file(str(path))
@@ -279,7 +283,7 @@ def _reading_any_encoding() -> Iterator[None]:
 
     manager, original_import = lazy.PathManager, builtins.__import__
     lazy.PathManager = types.SimpleNamespace(
-        open=lambda name, *_: io.StringIO(read_text(Path(manager.get_local_path(name)))),
+        open=lambda name, *_: _opened(Path(manager.get_local_path(name))),
         isfile=manager.isfile,
     )
     try:

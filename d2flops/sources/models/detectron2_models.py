@@ -53,7 +53,12 @@ class Detectron2Subject(Subject):
 
     @cached_property
     def _augmentations(self) -> list[Any]:
-        return self._config.augmentations()
+        steps = self._config.augmentations()
+        if not steps:
+            self.notes.append(
+                "The config has no test-time resizing, so images keep their own size."
+            )
+        return steps
 
     def own_dataset(self, training: bool) -> Dataset | None:
         return self._config.dataset(training)
