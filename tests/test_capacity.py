@@ -30,6 +30,10 @@ def with_head(select):
     )
 
 
+def flags(x, k):
+    return torch.zeros(10, dtype=torch.bool).scatter_(0, x[:, 0].topk(k).indices, True)
+
+
 def write_then_filter(x):
     keep = torch.zeros(10, dtype=torch.bool)
     keep[2:][x[2:, 0].topk(3).indices] = True
@@ -54,6 +58,10 @@ def write_then_filter(x):
         (lambda x: x[x[:, 0].argmax()][None], 1),
         (lambda x: torch.add(x, 1, out=torch.empty(0)), 10),
         (write_then_filter, 10),
+        (lambda x: x[flags(x, 3)], 3),
+        (lambda x: x[flags(x, 3) | flags(x, 4)], 7),
+        (lambda x: x[~flags(x, 3)], 10),
+        (lambda x: x[: int(flags(x, 3).sum())], 3),
     ],
 )
 def test_filters_keep_all_that_they_may(select, rows):

@@ -83,7 +83,9 @@ def test_a_torchvision_detector():
     model, inputs = small_torchvision_mask_rcnn(), ([torch.rand(3, 64, 64)], [target])
     expected = torchs_count_of_a_step(model, *inputs)
     assert sum(passes(model, inputs)) == expected
-    assert sum(passes(model, inputs, mode="capacity")) >= expected
+    report = d2flops.analyze(model, inputs, training=True, mode="capacity")
+    assert report.macs >= expected and "foreground" in str(report)
+    assert report.to_dict()["boxes"]["roi_heads.box_head"]["max"] == 16  # its sampler's cap
 
 
 @pytest.mark.detectron2

@@ -71,6 +71,11 @@ class SampleCounter:
         data = (totals or self.totals()).to_data(self._structure, self._mode, self._training)
         data.unknown_branches = list(self.unknown_branches)
         data.notes = self._recorder.finish()
+        if self._mode == "capacity" and self._training and data.boxes:
+            data.notes.append(
+                "At capacity every sampled proposal counts as foreground, which overstates mask "
+                "and keypoint heads. Measured mode gives the cost of a real step."
+            )
         data.versions = {"d2flops": d2flops.__version__} | {
             name: str(getattr(sys.modules[name], "__version__", "unknown"))
             for name in ("torch", "torchvision", "detectron2", "timm", "transformers")

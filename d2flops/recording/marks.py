@@ -24,6 +24,8 @@ class Mark(enum.IntEnum):
     COUNT = 5
     #: An unknown condition and a known one. The memory holds the known one.
     LIMITED = 6
+    #: Zeros, but for at most `Marks.caps` elements at unknown places.
+    CAPPED = 7
 
 
 HOLDS_VALUES = (Mark.ASSUMED, Mark.COUNT, Mark.LIMITED)
@@ -33,6 +35,7 @@ class Marks:
     def __init__(self) -> None:
         #: By the id of a storage, for as long as it lives.
         self.by_key: dict[int, Mark] = {}
+        self.caps: dict[int, int] = {}
         self._watchers: dict[int, Any] = {}
 
     def of(self, tensor: torch.Tensor) -> Mark | None:
@@ -45,7 +48,12 @@ class Marks:
             self._watchers[key] = weakref.ref(memory, lambda _: self.forget(key))
         self.by_key[key] = mark
 
+    def cap(self, tensor: torch.Tensor, most: int) -> None:
+        self.set(tensor, Mark.CAPPED)
+        self.caps[id(memory_of(tensor))] = most
+
     def forget(self, key: int) -> None:
+        self.caps.pop(key, None)
         self.by_key.pop(key, None)
         self._watchers.pop(key, None)
 

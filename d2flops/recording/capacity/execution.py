@@ -102,7 +102,7 @@ class Capacity(Measured):
             if result is not NotImplemented:
                 return result
         if operator.mutates:
-            return self._overwrite(operator, args, kwargs, tensors)
+            return self.overwrite(operator, args, kwargs, tensors)
         return self.by_shape(operator, args, kwargs, tensors)
 
     def _allocate(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
@@ -176,7 +176,7 @@ class Capacity(Measured):
             self.marks.set(output, Mark.ASSUMED if operator.decides else Mark.UNKNOWN)
         return result
 
-    def _overwrite(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    def overwrite(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         targets = operator.written(args, kwargs)
         if all(self.marks.of(target) in (Mark.ASSUMED, Mark.COUNT) for target in targets):
             if all(tensor.numel() <= _FEW for tensor in tensors):

@@ -10,6 +10,7 @@ from torch import Tensor
 from d2flops.recording.capacity.shapes import map_arguments
 from d2flops.recording.marks import Mark
 from d2flops.recording.measured import MASK_TYPES
+from d2flops.runtime.objects import memory_of
 from d2flops.runtime.operators import Operator, flat_tensors
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 #: Each returns the operator's result, or NotImplemented to have it treated as any other.
 Filter = Callable[["Capacity", Operator, Any, Any], Any]
 FILTERS: dict[str, Filter] = {}
+
+_LARGEST_CAPPED = 1 << 22  # its elements are counted once, for real
 
 
 def _handles(names: str) -> Callable[[Filter], Filter]:
@@ -28,10 +31,18 @@ def _handles(names: str) -> Callable[[Filter], Filter]:
     return register
 
 
-def _most_kept(run: "Capacity", mask: Tensor) -> int:
+def _most_true(run: "Capacity", mask: Tensor) -> int:
     mark = run.marks.of(mask)
-    run.decided |= mark is not None
-    return int(mask.count_nonzero()) if mark in (None, Mark.LIMITED) else mask.numel()
+    if mark in (None, Mark.LIMITED):
+        return int(mask.count_nonzero())
+    if mark is Mark.CAPPED and mask.is_contiguous():  # an expanded view would repeat them
+        return min(run.marks.caps[id(memory_of(mask))], mask.numel())
+    return mask.numel()
+
+
+def _most_kept(run: "Capacity", mask: Tensor) -> int:
+    run.decided |= run.marks.of(mask) is not None
+    return _most_true(run, mask)
 
 
 @_handles("nms")
@@ -97,7 +108,8 @@ def _count(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
         counts = operator.overload(*args, **kwargs)
     else:
         counts = run.by_shape(operator, args, kwargs, [mask])
-        counts = torch.full_like(counts, mask.numel() // max(prod(counts.shape), 1))
+        each = mask.numel() // max(counts.numel(), 1)
+        counts = torch.full_like(counts, min(each, _most_true(run, mask)))
     run.marks.set(counts, Mark.COUNT)
     return counts
 
@@ -113,6 +125,34 @@ def _both(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
     shape = torch.broadcast_shapes(args[0].shape, args[1].shape)
     result = limits[0].expand(shape).contiguous() & limits[-1]
     run.marks.set(result, Mark.LIMITED)
+    return result
+
+
+@_handles("index_put_ scatter_")
+def _flag(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    """`mask[top_k] = True` sets k elements at most, so the cap survives the trip through a mask."""
+    mask = args[0]
+    places = [args[2]] if operator.name == "aten::scatter_" else args[1]
+    if mask.dtype not in MASK_TYPES or run.marks.of(mask) not in (None, Mark.CAPPED):
+        return NotImplemented
+    is_whole = mask.numel() == memory_of(mask).nbytes() <= _LARGEST_CAPPED
+    by_position = all(index is not None and index.dtype not in MASK_TYPES for index in places)
+    if not (is_whole and by_position and (len(places) == mask.ndim or places is not args[1])):
+        return NotImplemented
+    most = _most_true(run, mask) + prod(torch.broadcast_shapes(*(index.shape for index in places)))
+    run.overwrite(operator, args, kwargs, flat_tensors(args))
+    run.marks.cap(mask, most)
+    return mask
+
+
+@_handles("bitwise_or logical_or")
+def _either(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
+    masks = flat_tensors(args)
+    if operator.mutates or [run.marks.of(mask) for mask in masks] != [Mark.CAPPED] * 2:
+        return NotImplemented
+    result = run.by_shape(operator, args, kwargs, masks)
+    if masks[0].shape == masks[1].shape:
+        run.marks.cap(result, sum(_most_true(run, mask) for mask in masks))
     return result
 
 

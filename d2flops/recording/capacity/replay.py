@@ -115,7 +115,7 @@ class Replay:
     def _describe(self, value: Any, largest_known: float = _LARGEST_KNOWN_INPUT) -> Hashable:
         def of_tensor(tensor: Tensor) -> Hashable:
             mark = self._execution.marks.of(tensor)
-            if not is_plain(tensor):
+            if not is_plain(tensor) or mark is Mark.CAPPED:
                 raise Indescribable
             layout = mark, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
             if mark is not None and mark not in HOLDS_VALUES:
