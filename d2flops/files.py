@@ -53,6 +53,12 @@ def check_writable(path: Path) -> None:
         raise InputError(f"Cannot write {path}: permission denied. Choose another --output.")
 
 
+def check_is_no_input(output: Path, inputs: list[Path]) -> None:
+    for path in inputs:
+        if os.path.isfile(output) and os.path.isfile(path) and output.samefile(path):
+            raise InputError(f"{output} is also an input, and would be lost. Choose another name.")
+
+
 def write_atomically(path: Path, text: str) -> None:
     content = text.encode("utf-8", errors="replace")
     if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced

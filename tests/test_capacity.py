@@ -96,6 +96,41 @@ def test_an_early_exit_is_named(is_confident):
     assert "not an upper bound" in str(report)
 
 
+def two_exits(m, x):
+    if x[:, 0].max() < 0.1:
+        return x
+    if x[:, 1].max() < 0.1:
+        return x
+    return m.head(x)
+
+
+def fallback(m, x):
+    return m.head(x) if len(x[x[:, 0] > 0]) == 0 else x
+
+
+def on_the_rest(m, x):
+    return m.head(x[len(x[x[:, 0] > 0]) :])
+
+
+def repeated(m, x):
+    return m.head(x.repeat_interleave(x[:, 0].abs().long(), 0))
+
+
+@pytest.mark.parametrize("forward", [two_exits, fallback, on_the_rest, repeated])
+def test_work_that_capacity_misses_is_named(forward):
+    report = at_capacity(Net(forward, head=lin(4, 5)), torch.randn(10, 4))
+    assert "test_capacity.py:" in branches(report)[0]
+
+
+def test_random_branches_are_drawn_for_each_sample():
+    model = Net(lambda m, x: m.fc(x) if torch.rand(()) < 0.5 else x, fc=lin(4, 5))
+    samples = [torch.ones(1, 4)] * 20
+    measured, capacity = (
+        d2flops.analyze_dataset(model, samples, mode=m) for m in ("measured", "capacity")
+    )
+    assert capacity.macs == measured.macs and capacity.macs.std > 0
+
+
 def test_checks_that_only_raise_are_not_branches():
     def select(x):
         assert (x < 1e9).all()

@@ -156,6 +156,10 @@ def test_a_failure_leaves_the_output_file_alone(cli, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
+def test_an_input_is_never_overwritten(cli, coco):
+    assert cli("analyze", TINY, "--data", coco, "-o", coco).is_refusal("also an input")
+
+
 def test_compare_models_and_saved_reports(cli, coco, tmp_path):
     saved = tmp_path / "wide.json"
     assert cli("analyze", TINY, "--set=width=8", "--data", coco, "--output", saved).out == ""
@@ -163,6 +167,7 @@ def test_compare_models_and_saved_reports(cli, coco, tmp_path):
     assert alike["differences"][0]["macs"]["relative"] == 1 and alike["warnings"] == []
     unlike = cli("compare", TINY, saved, "--data", coco, "-n2", "--mode=measured")
     assert "not the same mode" in unlike.err and "not the same number of samples" in unlike.out
+    assert cli("analyze", saved, "--training").is_refusal("saved report")
     assert cli("compare", TINY).is_refusal("two or more")
     assert cli("compare", saved, coco).is_refusal("not a d2flops cost report")
 

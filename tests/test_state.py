@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import random
 
@@ -105,6 +106,34 @@ def test_nothing_is_left_behind(name, error):
         assert run(model, x) == run(model, x)
     assert fingerprint(model, x) == before
     torch.save(model, io.BytesIO())
+
+
+TABLES = {}
+
+
+class SharesCaches(nn.Linear):
+    size = last = None
+
+    @functools.lru_cache  # noqa: B019
+    def table(self):
+        return self.weight @ self.weight
+
+    def forward(self, x):
+        if SharesCaches.size != x.shape:
+            SharesCaches.size, SharesCaches.last = x.shape, x.detach()
+        return x @ TABLES.setdefault("table", self.table()) + self.last
+
+
+@pytest.mark.parametrize("mode", ["measured", "capacity"])
+def test_caches_outside_the_instance(mode):
+    model, x = SharesCaches(4, 4), torch.ones(1, 4)
+    assert d2flops.analyze_dataset(model, [x, x], mode=mode).macs.min == 64 + 16
+    assert (TABLES, model.size, model.last, model.table.cache_info().currsize) == (
+        {},
+        None,
+        None,
+        0,
+    )
 
 
 def test_a_pending_backward_pass_still_works():

@@ -35,6 +35,7 @@ def test_groups():
 def test_what_reaches_no_loss_has_no_backward():
     model = Net(lambda m, x: {"loss": m.a(x).sum(), "logits": m.b(x)}, a=lin(4, 5), b=lin(4, 6))
     assert passes(model, torch.ones(1, 4)) == (44, 20)
+    assert "! b ran, but the loss" in str(d2flops.analyze(model, torch.ones(1, 4), training=True))
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

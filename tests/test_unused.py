@@ -121,6 +121,10 @@ def test_a_torchvision_detector():
     )
 
 
+def test_batch_norm_on_one_position(cli):
+    assert cli("unused", "torchvision:ssdlite320_mobilenet_v3_large", "--shape=64x64").status == 0
+
+
 def test_exit_statuses(cli):
     dead = f"{TESTS / 'user_models.py'}:dead_branch"
     failing = cli("unused", dead, "--shape=8x8", "--format=json", "--indices", "2,", "3")

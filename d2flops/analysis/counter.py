@@ -16,7 +16,7 @@ from d2flops.recording.entries import Entry
 from d2flops.recording.recorder import Recorder
 from d2flops.results.data import ReportData
 from d2flops.runtime.call import Call
-from d2flops.runtime.guard import borrowed
+from d2flops.runtime.guard import borrowed, randomness
 from d2flops.runtime.interrupts import uninterrupted
 
 _RECORDERS = {"measured": Recorder, "capacity": CapacityRecorder}
@@ -46,11 +46,12 @@ class SampleCounter:
         signature = recorder.signature(call)
         number = self._run_of.get(signature)
         if number is None:
+            drawn = randomness()
             run = tuple(recorder.record(call, self._structure.count_parameters))
             if len(self._runs) >= _MOST_REMEMBERED_RUNS:
                 self._add_up_runs()
             number = self._runs.setdefault(run, len(self._runs))
-            if signature is not None:
+            if signature is not None and randomness() == drawn:  # else it may differ next time
                 self._run_of[signature] = number
         self._times[number] += times
 
@@ -76,12 +77,30 @@ class SampleCounter:
                 "At capacity every sampled proposal counts as foreground, which overstates mask "
                 "and keypoint heads. Measured mode gives the cost of a real step."
             )
+        if self._training and (idle := _without_gradients(data)):
+            data.notes.append(
+                f"{idle[0]}{f' and {len(idle) - 1} more' * (len(idle) > 1)} ran, but the loss that "
+                "the model returned does not depend on it, so no backward pass is counted there."
+            )
         data.versions = {"d2flops": d2flops.__version__} | {
             name: str(getattr(sys.modules[name], "__version__", "unknown"))
             for name in ("torch", "torchvision", "detectron2", "timm", "transformers")
             if name in sys.modules
         }
         return data
+
+
+def _without_gradients(data: ReportData) -> list[str]:
+    """The outermost trainable modules that did work in the forward pass only."""
+    idle = {
+        name: None
+        for name, row in data.modules.items()
+        if name
+        and row.trainable_parameters == row.parameters > 0
+        and row["forward_macs"].max
+        and not row["backward_macs"].max
+    }
+    return [name for name in idle if name.rpartition(".")[0] not in idle]
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from d2flops.results.data import ReportData
 from d2flops.results.diagnosis import ParameterDiagnosis
 
 INTERRUPTED = 130
+_COUNTING_FLAGS = ("data", "shape", "mode", "training", "set", "weights", "pretrained")
 
 
 class Result(NamedTuple):
@@ -43,6 +44,8 @@ def _reports(arguments: argparse.Namespace, team: Team, messages: TextIO) -> lis
     saved = {name: _saved_reports(name) for name in arguments.models if _is_saved_report(name)}
     names = [name for name in arguments.models if name not in saved]
     if not names:
+        if flags := [flag for flag in _COUNTING_FLAGS if getattr(arguments, flag)]:
+            raise InputError(f"--{flags[0]} cannot change a saved report. Name the model instead.")
         return [data for name in arguments.models for data in saved[name]]
     from d2flops.cli.plan import make_plan
     from d2flops.cli.reporting import count_subject

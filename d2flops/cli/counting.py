@@ -27,8 +27,6 @@ from d2flops.sources.models.subject import Subject
 from d2flops.sources.samples import sample_for
 from d2flops.sources.seeding import seed_everything
 
-_NO_GPU = " Capacity mode (--mode capacity) needs no GPU."
-
 
 class _Job(NamedTuple):
     name: str
@@ -170,7 +168,7 @@ class Count:
         with progress(label, expected, io.StringIO() if team.rank else self.messages) as advance:
             for job in takewhile(lambda _: not team.is_called_off(), jobs):
                 try:
-                    with naming(partial(str, job.name), _NO_GPU):
+                    with naming(partial(str, job.name)):
                         counter.add(job.make(), job.times)
                 except UnreadableImage as error:
                     skip_or_raise(error, self.arguments)

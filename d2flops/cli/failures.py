@@ -22,15 +22,20 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}{place}: {cause}. --verbose shows the traceback."
 
 
+_ADVICE = {
+    "not supported on CPU": " Without a GPU, `d2flops analyze --mode capacity` can still count it.",
+    "more than 1 value per channel": " Its batch norm cannot train on the command's one image: "
+    "call d2flops.analyze with a batch of two.",
+}
+
+
 @contextmanager
-def naming(sample: Callable[[], str], advice: str = "") -> Iterator[None]:
+def naming(sample: Callable[[], str]) -> Iterator[None]:
     """Say which sample the model failed on."""
     try:
         yield
     except Error:
         raise
     except Exception as error:
-        needs_gpu = isinstance(error, NotImplementedError) and "CPU" in str(error)
-        raise InputError(
-            f"The model failed on {sample()}: {explain(error)}{advice * needs_gpu}"
-        ) from error
+        advice = "".join(text for sign, text in _ADVICE.items() if sign in str(error))
+        raise InputError(f"The model failed on {sample()}: {explain(error)}{advice}") from error

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NoReturn, TextIO
 
 from d2flops.cli import commands
@@ -16,7 +17,7 @@ from d2flops.cli.console import quiet, streams_are_joined
 from d2flops.cli.failures import explain
 from d2flops.cli.team import Team, TeamError, launch
 from d2flops.errors import Error
-from d2flops.files import check_writable, write_atomically
+from d2flops.files import check_is_no_input, check_writable, write_atomically
 from d2flops.render.document import one_line
 
 BAD_INPUT = 2
@@ -34,6 +35,8 @@ def execute(command: Command, arguments: argparse.Namespace) -> int:
         if arguments.output is not None:
             output_format(arguments)
             check_writable(arguments.output)
+            inputs = [*arguments.models, arguments.data, *arguments.weights]
+            check_is_no_input(arguments.output, [Path(name) for name in inputs if name])
         return launch(partial(_in_one_process, command), arguments)
     except Error as error:
         return _fail(error, arguments)

@@ -21,6 +21,12 @@ RANDOM_HEADS = (
 def count_subject(
     subject: Subject, plan: Plan, arguments: argparse.Namespace, team: Team, messages: TextIO
 ) -> ReportData:
+    first = next(iter(plan.dataset.pictures), None)
+    if plan.mode == "measured" and not plan.dataset.has_pixels and first and first.draw is None:
+        raise InputError(
+            f"Measured mode needs the images of {plan.dataset.description}, and none was found, "
+            f"such as {first.name}. Name their folder with --images, or use --mode capacity."
+        )
     count = Count(subject, plan.dataset, plan.mode, arguments.num_inputs, arguments, team, messages)
     data = count.run()
     assert data is not None

@@ -4,8 +4,6 @@ import argparse
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-import torch
-
 from d2flops.analysis.progress import progress
 from d2flops.analysis.unused.diagnose import ddp_order, diagnose
 from d2flops.cli.counting import loader_samples, skip_or_raise
@@ -15,14 +13,9 @@ from d2flops.errors import InputError
 from d2flops.results.diagnosis import DiagnosisData, names_at
 from d2flops.runtime.call import Call
 from d2flops.runtime.gradients import losses_in
-from d2flops.runtime.objects import map_tensors, tensors_in
+from d2flops.runtime.objects import tensors_in
 from d2flops.sources.data.pictures import UnreadableImage
 from d2flops.sources.samples import sample_for
-
-
-def _with_mirror_image(images: torch.Tensor, _path: Any) -> torch.Tensor:
-    """Batch norm after global pooling cannot train on a batch of one."""
-    return torch.cat([images, images.flip(-1)])
 
 
 class _Batches:
@@ -55,7 +48,7 @@ class _Batches:
                     continue
                 readable.append(picture)
                 self.names.append(picture.name)
-                yield call if subject.takes_targets else map_tensors(call, _with_mirror_image)
+                yield subject.trainable_batch(call)
                 advance(1)
             if not readable:
                 raise InputError(f"All the images in {dataset.description} are unreadable.")
@@ -66,9 +59,10 @@ class _Batches:
                     f"Also tried a batch with no ground truth: batch {len(self.names)}."
                 )
                 self.names.append(f"{readable[0].name} with no ground truth")
-                yield sample_for(
+                bare = sample_for(
                     subject, readable[0], 0, with_pixels=True, training=True, things=[]
                 )
+                yield subject.trainable_batch(bare)
 
 
 def diagnose_model(arguments: argparse.Namespace, messages: TextIO) -> DiagnosisData:

@@ -5,6 +5,12 @@ from collections.abc import Iterator
 from d2flops.costs.record import Cost, Record, Shape
 from d2flops.costs.table import Formula, formula, register
 
+#: The names under which they are reported.
+NAMES = frozenset(
+    "batch_norm group_norm instance_norm layer_norm upsample_nearest2d upsample_bilinear2d "
+    "grid_sampler adaptive_avg_pool2d".split()
+)
+
 
 def _with_statistics(operator: str, x: Shape, affine: bool) -> Cost:
     return Cost(operator, other=x.numel * (5 if affine else 4))

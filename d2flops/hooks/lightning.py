@@ -18,6 +18,7 @@ from d2flops.results import serialization
 from d2flops.runtime.call import Call, as_call
 from d2flops.runtime.guard import borrowed, isolated
 from d2flops.runtime.objects import map_tensors, private_copy
+from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.tracing.counters import ActivationCountAnalysis, FlopCountAnalysis
 
 __all__ = ["FlopCount", "profile_deepspeed", "profile_fvcore"]
@@ -93,7 +94,7 @@ def _deepspeed_macs(model: nn.Module, call: Call, detailed: bool = False) -> int
         call, profiler = map_tensors(call, private_copy), FlopsProfiler(model)
         profiler.start_profile()
         try:
-            with isolated(), torch.no_grad():
+            with isolated(SharedCaches(model)), torch.no_grad():
                 model(*call.args, **call.kwargs)
             if detailed:
                 profiler.print_model_profile(detailed=True)

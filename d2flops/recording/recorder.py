@@ -24,6 +24,7 @@ from d2flops.runtime.guard import isolated, unwrapped
 from d2flops.runtime.interception import intercept_functions, intercept_modules, takes_context
 from d2flops.runtime.objects import memory_of, tensors_in
 from d2flops.runtime.operators import Operator, flat_tensors, price
+from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot
 
 _ROI_HEAD = re.compile(r"(.*\.)?roi_heads?\.(box_(head|predictor)(\.\d+)?|(mask|keypoint)_head)")
@@ -55,7 +56,7 @@ class Recorder:
         if training:
             substitute_parameters(model)
         self.intercept()
-        self.snapshot = Snapshot(model)
+        self.snapshot, self.caches = Snapshot(model), SharedCaches(model)
 
     def intercept(self) -> None:
         intercept_modules(self.model, self._module)
@@ -66,7 +67,7 @@ class Recorder:
     def record(self, call: Call, after_forward: Callable[[], None] | None = None) -> list[Entry]:
         """One run. The model is then as before, so that no sample affects another."""
         try:
-            with isolated(), torch.set_grad_enabled(self.training):
+            with isolated(self.caches), torch.set_grad_enabled(self.training):
                 self._run(call)
             if after_forward:
                 after_forward()

@@ -184,8 +184,6 @@ def warnings(data: ReportData) -> list[str]:
 
 def _split(data: ReportData) -> str:
     total, dependent = data.total["macs"].mean, data.total["value_dependent_macs"].mean
-    if not dependent:
-        return "all MACs are fixed: exact for any weights"
     return (
         f"{abbreviated(total - dependent)} MACs fixed (exact for any weights) + "
         f"{abbreviated(dependent)} value-dependent"

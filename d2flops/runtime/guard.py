@@ -13,14 +13,24 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from d2flops.runtime import private
 from d2flops.runtime.call import require_module
 from d2flops.runtime.objects import map_tensors
+from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot, WriteWatch
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 # Random generators and the wrapped autograd functions belong to the whole process.
 _ONE_AT_A_TIME = threading.RLock()
+
+
+def randomness() -> tuple[Any, ...]:
+    """Equal at two times only if no generator was drawn from in between."""
+    numpy_state: Any = np.random.get_state()
+    with private.no_function_modes(), private.no_dispatch():
+        torch_state = torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch_state
 
 
 @contextmanager
@@ -87,9 +97,10 @@ def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def isolated() -> Iterator[None]:
+def isolated(caches: SharedCaches) -> Iterator[None]:
     """One run of a model: eager, in this process alone, and logging to no one."""
     with ExitStack() as stack:
+        stack.enter_context(caches.rolled_back())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.jit.optimized_execution(False))
         if "torch._dynamo" in sys.modules:

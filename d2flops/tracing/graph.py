@@ -15,6 +15,7 @@ from d2flops.runtime.guard import borrowed, isolated
 from d2flops.runtime.interception import intercept_modules
 from d2flops.runtime.objects import private_copy
 from d2flops.runtime.operators import allocates, operator_named, price
+from d2flops.runtime.shared_caches import SharedCaches
 
 
 class Trace(NamedTuple):
@@ -45,7 +46,7 @@ def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Trace:
             ruled_calls.append(([*running, name], price(formula, given, result, module) or ()))
         return result
 
-    with borrowed(model, training=None) as snapshot, isolated():
+    with borrowed(model, training=None) as snapshot, isolated(SharedCaches(model)):
         snapshot.copy_everything()  # a mode that watched for writes would blind the tracer
         intercept_modules(model, around)
         copies = tuple(map(private_copy, inputs))

@@ -18,6 +18,7 @@ from d2flops.runtime.gradients import losses_in, substitute_parameters
 from d2flops.runtime.guard import isolated
 from d2flops.runtime.interception import intercept_modules
 from d2flops.runtime.objects import map_tensors, private_copy
+from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot, WriteWatch
 
 
@@ -42,7 +43,7 @@ class Probe:
         self._leaves = substitute_parameters(model)
         self._ran: dict[str, bool] = {}
         intercept_modules(model, self._module)
-        self._snapshot = Snapshot(model)
+        self._snapshot, self._caches = Snapshot(model), SharedCaches(model)
 
     def _module(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         self._ran[name] = isinstance(module, torch.jit.ScriptModule)
@@ -55,7 +56,7 @@ class Probe:
         self._ran.clear()
         with ExitStack() as stack:
             stack.callback(self._snapshot.restore)
-            stack.enter_context(isolated())
+            stack.enter_context(isolated(self._caches))
             stack.enter_context(torch.enable_grad())
             for name, leaves in self._leaves.items():
                 for leaf in leaves:

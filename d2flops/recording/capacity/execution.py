@@ -78,6 +78,12 @@ class Capacity(Measured):
     def seed_gradient(self, result: Tensor) -> Tensor:
         return self.dense_unknown(result.shape, result)
 
+    def suppress_nothing(self, boxes: Tensor) -> Tensor:
+        """What NMS returns. It always keeps one box, if it is given any."""
+        self.decided = True
+        kept = max(self.guesses.kept(len(boxes)), min(len(boxes), 1))
+        return self.dense_unknown([kept], boxes, torch.int64)
+
     def stand_in(self, tensor: Tensor) -> Tensor:
         """What an unknown tensor reads as: true, one, or zero if it may be an index."""
         mark = self.marks.of(tensor)
@@ -200,8 +206,7 @@ class Capacity(Measured):
 
     def run_foreign(self, name: str, run: Callable[[], Any], inputs: Any, context: Any) -> Any:
         if is_nms(name) and self.any_marked(inputs):
-            self.decided = True
-            return self.dense_unknown([len(inputs[0])], inputs[0], torch.int64)
+            return self.suppress_nothing(inputs[0])
         if name not in OUTPUT_SHAPES:
             return run()
         if context is not None:

@@ -41,14 +41,15 @@ def _most_true(run: "Capacity", mask: Tensor) -> int:
 
 
 def _most_kept(run: "Capacity", mask: Tensor) -> int:
-    run.decided |= run.marks.of(mask) is not None
-    return _most_true(run, mask)
+    if run.marks.of(mask) is None:
+        return _most_true(run, mask)
+    run.decided = True
+    return run.guesses.kept(_most_true(run, mask))
 
 
 @_handles("nms")
 def _nms(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
-    run.decided = True
-    return run.dense_unknown([len(args[0])], args[0], torch.int64)
+    return run.suppress_nothing(args[0])
 
 
 @_handles("nonzero")
@@ -110,7 +111,7 @@ def _count(run: "Capacity", operator: Operator, args: Any, kwargs: Any) -> Any:
         counts = run.by_shape(operator, args, kwargs, [mask])
         each = mask.numel() // max(counts.numel(), 1)
         counts = torch.full_like(counts, min(each, _most_true(run, mask)))
-    run.marks.set(counts, Mark.COUNT)
+    run.marks.set(counts.mul_(run.guesses.kept(1)), Mark.COUNT)
     return counts
 
 

@@ -24,10 +24,17 @@ class Guesses:
         self.negated: set[SourceLine] = set()
         #: Lines that get another value in this run, to see whether the count depends on it.
         self.varied: dict[SourceLine, int] = {}
+        #: Filters keep nothing in this run, to see whether that could cost more.
+        self.starved = False
         self.begin([])
+
+    @property
+    def is_probing(self) -> bool:
+        return bool(self.varied) or self.starved
 
     def begin(self, entries: list[Entry]) -> None:
         self._entries = entries
+        self.first_filter: SourceLine | None = None
         self._reads: Counter[SourceLine] = Counter()
         self._reads_around_work: Counter[SourceLine] = Counter()
         self._last_read: dict[SourceLine, int] = {}
@@ -44,6 +51,11 @@ class Guesses:
         if self._reads[line] > most or self._reads_around_work[line] > _MOST_READS_AROUND_WORK:
             raise cannot_go_on(line, "this loop ends on a value computed from the pixels")
         return line
+
+    def kept(self, most: int) -> int:
+        """How many elements a filter on unknown values lets through."""
+        self.first_filter = self.first_filter or running_line()
+        return 0 if self.starved else most
 
     def condition(self, value: bool = True) -> bool:
         line = self.note("condition")

@@ -7,22 +7,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from d2flops.errors import CapacityError, Error, first_line
+from d2flops.errors import Error, first_line
+from d2flops.recording.capacity.branches import BranchCheck
 from d2flops.recording.capacity.execution import Capacity
 from d2flops.recording.capacity.guesses import cannot_go_on
-from d2flops.recording.capacity.leftovers import SharedCaches
 from d2flops.recording.capacity.replay import Replay
 from d2flops.recording.capacity.shortcuts import Shortcuts
-from d2flops.recording.entries import Entry, Guess, is_work, total_macs
+from d2flops.recording.entries import Entry, Guess, is_work
 from d2flops.recording.recorder import Recorder
 from d2flops.runtime.call import Call
 from d2flops.runtime.interception import intercept_methods
 from d2flops.runtime.objects import Indescribable, Path, describe, map_tensors
-from d2flops.runtime.source_lines import SourceLine, failing_line
+from d2flops.runtime.source_lines import failing_line
 
 # They say which image a sample is, and have no bearing on its cost.
 _IDENTIFIERS = frozenset({"file_name", "image_id"})
-_OTHER_NUMBERS = (-1000, 1000)
 
 
 class CapacityRecorder(Recorder):
@@ -34,8 +33,7 @@ class CapacityRecorder(Recorder):
         self._replay = Replay(self)
         if not training:  # they bypass autograd
             self.execution.handlers.update(Shortcuts(self).handlers)
-        self._caches = SharedCaches(model)
-        self._examined: set[SourceLine] = set()
+        self._branches = BranchCheck(self.execution, super().record, self.unknown_branches)
 
     def signature(self, call: Call) -> Hashable:
         """Equal for two samples that must cost the same. None if there is no telling."""
@@ -68,18 +66,18 @@ class CapacityRecorder(Recorder):
         return self._reusing(name + self.ledger.scopes[-1].name, module, (args, kwargs), run)
 
     def _reusing(self, name: str, module: nn.Module, inputs: Any, run: Callable[[], Any]) -> Any:
-        if self.training or self.execution.guesses.varied:
+        if self.training or self.execution.guesses.is_probing:
             return run()
         return self._replay.call(name, module, inputs, run)
 
     def record(self, call: Call, after_forward: Callable[[], None] | None = None) -> list[Entry]:
         try:
             entries = self._record_past_guards(call, after_forward)
-            self._examine(call, entries)
+            self._branches.examine(call, entries)
             return entries
         finally:
             if self.execution.marks.by_key:
-                self._caches.evict(self.execution.marks.of)
+                self.caches.evict(self.execution.marks.of)
 
     def _record_past_guards(self, call: Call, after_forward: Any) -> list[Entry]:
         """`if bad.any(): raise` must read as false, which shows only by trying."""
@@ -104,41 +102,6 @@ class CapacityRecorder(Recorder):
                 if type(last) is Guess and last.line != failing_line(error):
                     reason += f", last read at {last.line}"
                 raise cannot_go_on(failing_line(error), reason) from error
-
-    def _examine(self, call: Call, entries: list[Entry]) -> None:
-        """Name each line, once, at which another value could have changed the count."""
-        guesses = [(at, e) for at, e in enumerate(entries) if type(e) is Guess]
-        guesses = [(at, guess) for at, guess in guesses if guess.line not in self._examined]
-        if not guesses:
-            return
-        last_work = max((at for at, entry in enumerate(entries) if is_work(entry)), default=-1)
-        macs, late_numbers = total_macs(entries), []
-        for at, (line, kind) in guesses:
-            if line in self._examined:
-                continue
-            self._examined.add(line)
-            if kind == "number" and at > last_work:
-                late_numbers.append(line)
-            elif kind == "number" or self._differs(call, {line: 0}, macs):
-                self.unknown_branches.append(str(line))
-        # No work followed these, but with another value some might have.
-        if late_numbers and any(
-            self._differs(call, dict.fromkeys(late_numbers, other), macs)
-            for other in _OTHER_NUMBERS
-        ):
-            self.unknown_branches += map(str, late_numbers)
-
-    def _differs(self, call: Call, varied: dict[SourceLine, int], macs: int) -> bool:
-        self.execution.guesses.varied = varied
-        try:
-            return total_macs(super().record(call)) != macs
-        except CapacityError:
-            return True
-        except Exception:
-            # An assertion costs nothing more. Work done before the failure still tells.
-            return total_macs(self.execution.entries) > macs
-        finally:
-            self.execution.guesses.varied = {}
 
     def finish(self) -> list[str]:
         if self.execution.marks.by_key:

@@ -16,6 +16,7 @@ from d2flops.recording.capacity.placeholders import Spec, is_plain, spec_of
 from d2flops.recording.entries import Entry
 from d2flops.recording.marks import HOLDS_VALUES, Mark
 from d2flops.runtime import private
+from d2flops.runtime.guard import randomness
 from d2flops.runtime.objects import (
     SCALARS,
     Indescribable,
@@ -137,7 +138,7 @@ class Replay:
         self, standing: _Standing, key: Any, inputs: Any, run: Any, expected: _Effect | None
     ) -> Any:
         marked, entries = self._execution.marks.by_key, self._execution.entries
-        start, alive = len(entries), set(marked)
+        start, alive, drawn = len(entries), set(marked), randomness()
         result = run()
         with private.no_function_modes():
             outputs = tensors_in(result)
@@ -146,6 +147,7 @@ class Replay:
             assert standing.state is not None
             standing.reusable = (
                 not escaped
+                and randomness() == drawn
                 and not (_is_mutable(result) and any(result is given for given in inputs[0]))
                 and standing.state.unchanged()
                 and not self._recorder.snapshot.saw_writes

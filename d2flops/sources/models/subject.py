@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from d2flops.errors import InputError, MissingDependencyError
 from d2flops.runtime.call import Call
+from d2flops.runtime.objects import map_tensors
 from d2flops.sources.data.pictures import Dataset, Size
 from d2flops.sources.data.targets import Targets
 from d2flops.sources.models.weights import Weights
@@ -106,6 +107,12 @@ class Subject:
 
     def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
         return Call(image[None])
+
+    def trainable_batch(self, call: Call) -> Call:
+        """Batch norm on a 1x1 map cannot train on one image, so add its mirror image."""
+        if self.takes_targets:
+            return call
+        return map_tensors(call, lambda images, _: torch.cat([images, images.flip(-1)]))
 
     @contextmanager
     def at_capacity(self) -> Iterator[None]:

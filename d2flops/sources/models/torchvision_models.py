@@ -43,6 +43,12 @@ class TorchvisionDetector(Subject):
             target["keypoints"] = targets.keypoints(predictor.out_channels)
         return Call([image], [target])
 
+    def trainable_batch(self, call: Call) -> Call:
+        if not any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules()):
+            return call
+        (image,), targets = call.args
+        return Call([image, image.flip(-1)], targets * 2)
+
 
 class WithPreset(Subject):
     """A classifier or segmenter, with the transform that its weights were evaluated under."""

@@ -1,0 +1,79 @@
+"""Caches that live outside a model: on its classes, and in the globals of their files.
+
+A tensor left there by a count has no graph, or no values, and would spoil the next real run.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from d2flops.runtime.interrupts import uninterrupted
+from d2flops.runtime.objects import tensors_in
+
+_LARGEST_DICT = 10_000
+_LRU_CACHE = type(cache(int))
+
+
+def _changed(before: dict[Any, Any], now: Any) -> list[Any]:
+    if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
+        return []
+    return [key for key, value in now.items() if key not in before or before[key] is not value]
+
+
+class SharedCaches:
+    def __init__(self, model: nn.Module) -> None:
+        classes = {base for cls in set(map(type, model.modules())) for base in cls.__mro__}
+        classes = {cls for cls in classes if cls.__module__.partition(".")[0] != "torch"} - {object}
+        self._owners = [*classes, *{sys.modules.get(cls.__module__) for cls in classes} - {None}]
+        values = [
+            value.__func__ if type(value) in (staticmethod, classmethod) else value
+            for owner in self._owners
+            for name, value in vars(owner).items()
+            if not name.startswith("__")
+        ]
+        self._memoized = [value for value in values if type(value) is _LRU_CACHE]
+        self._lists = [value for value in values if type(value) is list]
+        self._dicts = [v for v in values if issubclass(type(v), dict) and len(v) <= _LARGEST_DICT]
+
+    @contextmanager
+    def rolled_back(self) -> Iterator[None]:
+        """Undo the block's changes to each of them that it puts a tensor in."""
+        namespaces = [(owner, dict(vars(owner))) for owner in self._owners]
+        dicts = [(cached, dict(dict.items(cached))) for cached in self._dicts]
+        misses = [function.cache_info().misses for function in self._memoized]
+        try:
+            yield
+        finally:
+            with uninterrupted():
+                for owner, before in namespaces:
+                    _undo(before, vars(owner), partial(setattr, owner), partial(delattr, owner))
+                for cached, before in dicts:
+                    _undo(before, dict(dict.items(cached)), cached.__setitem__, cached.__delitem__)
+                for function, earlier in zip(self._memoized, misses, strict=True):
+                    if function.cache_info().misses != earlier:
+                        function.cache_clear()
+
+    def evict(self, is_unknown: Callable[[Tensor], Any]) -> None:
+        """Also drop these tensors from lists, and from what was cached before."""
+
+        def is_stale(value: Any) -> bool:
+            return any(map(is_unknown, tensors_in(value)))
+
+        for items in self._lists:
+            if is_stale(items):
+                items[:] = [item for item in items if not is_stale(item)]
+        for cached in self._dicts:
+            for key in [key for key, item in dict.items(cached) if is_stale(item)]:
+                del cached[key]
+
+
+def _undo(before: dict[Any, Any], now: Any, put: Any, remove: Any) -> None:
+    changed = _changed(before, now)
+    # All of them, since a key or a flag beside the tensor says that it is there.
+    for key in changed if changed and tensors_in([now[key] for key in changed]) else ():
+        put(key, before[key]) if key in before else remove(key)
