@@ -6,6 +6,7 @@ Exits with 1 if a model that can be built fails, or leaves anything uncounted.
 """
 
 import argparse
+import gc
 import importlib.util
 import sys
 import tempfile
@@ -109,6 +110,7 @@ def main() -> int:
         ]:
             if any(part in name for part in options.filters or [""]):
                 cells, failed = row(name, words, options)
+                gc.collect()  # or a few hundred models would pile up
                 failures += failed
                 alike.setdefault(cells, []).append(name)
     print("| model | GMACs | value-dependent | M parameters | remarks |")

@@ -5,6 +5,7 @@ import copy
 import functools
 import io
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -143,6 +144,17 @@ def test_a_pending_backward_pass_still_works():
     d2flops.FlopCountAnalysis(model, x).total()
     loss.backward()
     assert model[0].weight.grad is not None
+
+
+@pytest.mark.parametrize("mode", ["measured", "capacity"])
+def test_a_report_does_not_keep_the_model_alive(mode):
+    model = nn.Sequential(nn.Linear(4, 4))
+    report, weight = (
+        d2flops.analyze(model, torch.ones(1, 4), mode=mode),
+        weakref.ref(model[0].weight),
+    )
+    del model
+    assert report.macs == 16 and weight() is None
 
 
 def test_gradient_hooks_do_not_fire():

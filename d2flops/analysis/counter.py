@@ -63,6 +63,10 @@ class SampleCounter:
             for memory in (self._runs, self._run_of, self._times):
                 memory.clear()
 
+    def release(self) -> None:
+        """Break the recorder's reference cycles, so that `del model` frees its memory at once."""
+        vars(self._recorder).clear()
+
     def totals(self) -> Totals:
         """The samples finished so far."""
         self._add_up_runs()
@@ -108,4 +112,8 @@ def counting(model: nn.Module, mode: str, training: bool) -> Iterator[SampleCoun
     if mode not in _RECORDERS:
         raise InputError(f"Unknown mode {mode!r}. Use 'measured' or 'capacity'.")
     with borrowed(model, training):
-        yield SampleCounter(model, mode, training)
+        counter = SampleCounter(model, mode, training)
+        try:
+            yield counter
+        finally:
+            counter.release()
