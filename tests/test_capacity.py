@@ -267,6 +267,24 @@ def test_reused_calls_cost_what_real_ones_do(settings):
     )
 
 
+CONTEXT = {"rows": 0}
+
+
+class ReadsAGlobal(Block):
+    def forward(self, x):
+        return self.layers(x[: CONTEXT["rows"]])
+
+
+def test_a_call_that_reads_a_global_is_not_reused():
+    def forward(m, x):
+        CONTEXT["rows"] = 1 + (len(x) > 7)
+        return m.block(x[:2])
+
+    samples = [torch.ones(rows, 4) for rows in range(2, 10)]
+    report = d2flops.analyze_dataset(Net(forward, block=ReadsAGlobal()), samples, mode="capacity")
+    assert (report.macs.min, report.macs.max) == (64, 128)
+
+
 def test_a_torchvision_two_stage_model_costs_what_a_run_with_open_filters_does():
     model = small_torchvision_mask_rcnn(
         rpn_post_nms_top_n_test=20,

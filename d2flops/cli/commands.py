@@ -39,48 +39,45 @@ def _saved_reports(name: str) -> list[ReportData]:
     return reports
 
 
-def _reports(arguments: argparse.Namespace, team: Team, messages: TextIO) -> list[ReportData]:
-    """One for each MODEL, read or counted. After Ctrl-C, those so far."""
+def _reports(
+    arguments: argparse.Namespace, team: Team, messages: TextIO
+) -> tuple[list[ReportData], int]:
+    """One for each MODEL, read or counted, and the exit status. After Ctrl-C, those so far."""
     saved = {name: _saved_reports(name) for name in arguments.models if _is_saved_report(name)}
     names = [name for name in arguments.models if name not in saved]
     if not names:
         if flags := [flag for flag in _COUNTING_FLAGS if getattr(arguments, flag)]:
             raise InputError(f"--{flags[0]} cannot change a saved report. Name the model instead.")
-        return [data for name in arguments.models for data in saved[name]]
+        return [data for name in arguments.models for data in saved[name]], 0
     from d2flops.cli.plan import make_plan
     from d2flops.cli.reporting import count_subject
 
     plan = make_plan(arguments, names, team.local_rank)
     subjects, reports = iter(plan.subjects), []
     for name in arguments.models:
-        reports += saved.get(name) or [
-            count_subject(next(subjects), plan, arguments, team, messages)
-        ]
-        if name not in saved and reports[-1].partial:
-            arguments.interrupted = True
-            break
-    return reports
+        if name in saved:
+            reports += saved[name]
+            continue
+        reports.append(count_subject(next(subjects), plan, arguments, team, messages))
+        if reports[-1].partial:
+            return reports, INTERRUPTED
+    return reports, 0
 
 
 def cost(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
     """`analyze` and `compare`."""
-    if (
-        arguments.command == "compare"
-        and len(arguments.models) < 2
-        and not _is_saved_report(arguments.models[0])
-    ):
+    first, *others = arguments.models
+    if arguments.command == "compare" and not others and not _is_saved_report(first):
         raise InputError("compare needs two or more models or reports. For one, use analyze.")
-    arguments.interrupted = False
-    reports = _reports(arguments, team, messages)
-    status, format = INTERRUPTED * arguments.interrupted, output_format(arguments)
+    reports, status = _reports(arguments, team, messages)
     if team.rank:
         return Result("", [], status)
+    format = output_format(arguments)
     if len(reports) == 1:
         text = render_report(reports[0], format, getattr(arguments, "depth", 1), arguments.columns)
         return Result(text, report.warnings(reports[0]), status)
-    return Result(
-        render_comparison(reports, format, arguments.columns), comparison.warnings(reports), status
-    )
+    text = render_comparison(reports, format, arguments.columns)
+    return Result(text, comparison.warnings(reports), status)
 
 
 def unused(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:

@@ -16,6 +16,10 @@ RANDOM_HEADS = (
     "The heads have random weights, so the boxes that they pass on, and the cost of those, are "
     "not a trained model's. Load a trained checkpoint, or use --mode capacity."
 )
+_UNKNOWN_HEADS = (
+    "Part of the cost depends on the weights. If the function leaves them random, it is not a "
+    "trained model's: pass --weights, or use --mode capacity."
+)
 
 
 def count_subject(
@@ -43,11 +47,14 @@ def count_subject(
     data.notes += subject.notes + target_notes(subject, plan.dataset) * arguments.training
     depends_on_values = data.boxes or data.total["value_dependent_macs"].max
     if plan.mode == "measured" and depends_on_values and not subject.weights.trained:
-        data.notes.append(RANDOM_HEADS)
+        data.notes.append(_UNKNOWN_HEADS if subject.weights.from_user_code else RANDOM_HEADS)
     is_a_sample = data.num_samples + data.skipped_images < len(plan.dataset.pictures)
-    if plan.mode == "measured" and is_a_sample:
-        if not (arguments.training or arguments.no_estimate or data.partial):
-            _add_estimate(data, count)
+    wants_estimate = not (arguments.training or arguments.no_estimate or data.partial)
+    if plan.mode == "measured" and is_a_sample and wants_estimate:
+        if (everything := _every_size(data, count)) is not None:
+            data.estimate = estimate_mean(data, everything)
+        else:
+            data.notes.append("There is no whole-dataset estimate: its fixed part was not counted.")
     return data
 
 
@@ -55,19 +62,13 @@ def _fixed_macs(data: ReportData) -> float:
     return data.total["macs"].mean - data.total["value_dependent_macs"].mean
 
 
-def _add_estimate(data: ReportData, count: Count) -> None:
+def _every_size(data: ReportData, count: Count) -> ReportData | None:
+    """The whole dataset at capacity, if that agrees with the measured fixed part."""
     by_size = replace(count, mode="capacity", label="Estimating")
-    check = by_size.run(may_fail=True)
-    # The estimate rests on both modes agreeing about the fixed part.
-    agrees = check and (data.skipped_images or abs(_fixed_macs(check) - _fixed_macs(data)) < 1)
-    everything = (
-        replace(by_size, limit=None).run(may_fail=True)
-        if check and agrees and not check.partial
-        else None
-    )
-    if everything is None or everything.partial:
-        data.notes.append(
-            "There is no estimate for the whole dataset: its sizes could not all be counted."
-        )
-    else:
-        data.estimate = estimate_mean(data, everything)
+    same_images = by_size.run(may_fail=True)
+    if same_images is None or same_images.partial:
+        return None
+    if not data.skipped_images and abs(_fixed_macs(same_images) - _fixed_macs(data)) >= 1:
+        return None
+    everything = replace(by_size, limit=None).run(may_fail=True)
+    return None if everything is None or everything.partial else everything

@@ -36,6 +36,8 @@ class SharedCaches:
             for name, value in vars(owner).items()
             if not name.startswith("__")
         ]
+        #: A run has changed one of them, so a module may depend on more than it shows.
+        self.were_written = False
         self._memoized = [value for value in values if type(value) is _LRU_CACHE]
         self._lists = [value for value in values if type(value) is list]
         self._dicts = [v for v in values if issubclass(type(v), dict) and len(v) <= _LARGEST_DICT]
@@ -51,9 +53,13 @@ class SharedCaches:
         finally:
             with uninterrupted():
                 for owner, before in namespaces:
-                    _undo(before, vars(owner), partial(setattr, owner), partial(delattr, owner))
+                    self._undo(
+                        before, vars(owner), partial(setattr, owner), partial(delattr, owner)
+                    )
                 for cached, before in dicts:
-                    _undo(before, dict(dict.items(cached)), cached.__setitem__, cached.__delitem__)
+                    self._undo(
+                        before, dict(dict.items(cached)), cached.__setitem__, cached.__delitem__
+                    )
                 for function, earlier in zip(self._memoized, misses, strict=True):
                     if function.cache_info().misses != earlier:
                         function.cache_clear()
@@ -71,9 +77,10 @@ class SharedCaches:
             for key in [key for key, item in dict.items(cached) if is_stale(item)]:
                 del cached[key]
 
-
-def _undo(before: dict[Any, Any], now: Any, put: Any, remove: Any) -> None:
-    changed = _changed(before, now)
-    # All of them, since a key or a flag beside the tensor says that it is there.
-    for key in changed if changed and tensors_in([now[key] for key in changed]) else ():
-        put(key, before[key]) if key in before else remove(key)
+    def _undo(self, before: dict[Any, Any], now: Any, put: Any, remove: Any) -> None:
+        # Python itself keeps dunder names here, such as its record of warnings.
+        changed = [key for key in _changed(before, now) if not str(key).startswith("__")]
+        self.were_written |= bool(changed)
+        # All of them, since a key or a flag beside the tensor says that it is there.
+        for key in changed if changed and tensors_in([now[key] for key in changed]) else ():
+            put(key, before[key]) if key in before else remove(key)

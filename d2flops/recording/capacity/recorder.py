@@ -66,7 +66,7 @@ class CapacityRecorder(Recorder):
         return self._reusing(name + self.ledger.scopes[-1].name, module, (args, kwargs), run)
 
     def _reusing(self, name: str, module: nn.Module, inputs: Any, run: Callable[[], Any]) -> Any:
-        if self.training or self.execution.guesses.is_probing:
+        if self.training or self.execution.guesses.is_probing or self.caches.were_written:
             return run()
         return self._replay.call(name, module, inputs, run)
 

@@ -20,6 +20,7 @@ from d2flops.sources.models.subject import ModelOptions, Subject, no_published_w
 from d2flops.sources.models.timm_models import TimmSubject
 from d2flops.sources.models.torchvision_models import TorchvisionDetector, is_detector
 from d2flops.sources.models.transformers_models import TransformersSubject
+from d2flops.sources.models.weights import Weights
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -112,7 +113,7 @@ def load_from_function(reference: str, options: ModelOptions) -> Subject:
             f"{reference} returned a {type(model).__name__}. Return a torch.nn.Module."
         )
     subject = _by_family(model)
-    subject.weights.description = f"as {reference} left them"
+    subject.weights = Weights(f"as {reference} left them", from_user_code=True)
     return subject
 
 

@@ -23,6 +23,8 @@ class Weights:
     description: str = "random"
     #: Every parameter was loaded, so that the filters see meaningful scores.
     trained: bool = False
+    #: A function built the model, and may have loaded weights itself.
+    from_user_code: bool = False
 
 
 def _read(path: Path, trusted: bool) -> Any:
