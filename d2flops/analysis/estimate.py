@@ -13,7 +13,7 @@ def estimate_mean(sample: ReportData, every_size: ReportData) -> Estimate:
     from scipy.special import stdtrit
 
     total, n, population = every_size.total, sample.num_samples, every_size.num_samples
-    fixed = total["macs"].mean - total["value_dependent_macs"].mean
+    fixed = total.fixed_macs
     sampled = sample.total["value_dependent_macs"]
     mean = fixed + sampled.mean
     if not total["value_dependent_macs"].max and not sampled.max:

@@ -58,17 +58,13 @@ def count_subject(
     return data
 
 
-def _fixed_macs(data: ReportData) -> float:
-    return data.total["macs"].mean - data.total["value_dependent_macs"].mean
-
-
 def _every_size(data: ReportData, count: Count) -> ReportData | None:
     """The whole dataset at capacity, if that agrees with the measured fixed part."""
     by_size = replace(count, mode="capacity", label="Estimating")
     same_images = by_size.run(may_fail=True)
     if same_images is None or same_images.partial:
         return None
-    if not data.skipped_images and abs(_fixed_macs(same_images) - _fixed_macs(data)) >= 1:
+    if not data.skipped_images and abs(same_images.total.fixed_macs - data.total.fixed_macs) >= 1:
         return None
     everything = replace(by_size, limit=None).run(may_fail=True)
     return None if everything is None or everything.partial else everything

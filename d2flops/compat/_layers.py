@@ -12,7 +12,7 @@ from torch import nn
 from d2flops.costs import Cost
 from d2flops.recording.entries import Charge, Gap
 from d2flops.recording.recorder import Recorder
-from d2flops.runtime.call import Call
+from d2flops.runtime.call import Call, first_float_weight
 from d2flops.runtime.guard import borrowed
 from d2flops.runtime.objects import tensors_in
 
@@ -88,8 +88,7 @@ def blank_input(
     model: nn.Module, shape: Sequence[int], batch: int = 1, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
     """Zeros on the model's device, and by default of its dtype."""
-    weights = (weight for weight in model.parameters() if weight.is_floating_point())
-    return next(weights, torch.empty(0)).new_zeros((batch, *shape), dtype=dtype)
+    return first_float_weight(model).new_zeros((batch, *shape), dtype=dtype)
 
 
 def window(size: int | Sequence[int], dimensions: int) -> int:

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from d2flops.analysis.cost import analyze
+from d2flops.analysis.counter import counting
 from d2flops.compat._layers import blank_input
 from d2flops.errors import Error, MissingDependencyError
 from d2flops.render.report import warnings
-from d2flops.results import serialization
 from d2flops.runtime.call import Call, as_call
 from d2flops.runtime.guard import borrowed, isolated
 from d2flops.runtime.objects import map_tensors, private_copy
@@ -160,8 +159,11 @@ class FlopCount(*_callback_classes()):  # type: ignore[misc]
         if "deepspeed" in self.profilers:
             figures["GMACs"] = _deepspeed_macs(module, call) / 1e9
         if "fvcore" in self.profilers:
-            report = analyze(module, call)
-            for warning in warnings(serialization.from_dict(report.to_dict())):
+            with counting(module, "measured", training=False) as counter:
+                counter.add(call)
+                data = counter.report()
+            for warning in warnings(data):
                 _logger.warning("%s", warning)
-            figures.update(GMACs=report.total("fvcore") / 1e9, MActs=report.activations / 1e6)
+            figures["GMACs"] = data.total["fvcore"].mean / 1e9
+            figures["MActs"] = data.total["activations"].mean / 1e6
         return figures

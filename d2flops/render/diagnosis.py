@@ -3,6 +3,7 @@
 from rich.console import RenderableType
 from rich.padding import Padding
 
+from d2flops.render.document import listed
 from d2flops.render.text import draw, fact_grid, styled
 from d2flops.results.diagnosis import DiagnosisData, Finding, Reason
 
@@ -14,8 +15,7 @@ def _parameters(count: int) -> str:
 
 
 def _finding(finding: Finding) -> list[RenderableType]:
-    modules, hidden = finding.modules[:_MOST_MODULES], len(finding.modules) - _MOST_MODULES
-    where = ", ".join(modules) + f" and {hidden} more" * (hidden > 0)
+    where = listed(finding.modules, _MOST_MODULES)
     size = _parameters(len(finding.parameters))
     if finding.reason is Reason.FROZEN:
         return [styled(f"frozen ({size}): {where}", "dim")]

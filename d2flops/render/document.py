@@ -39,6 +39,10 @@ def one_line(text: str) -> str:
     return _CONTROL.sub(" ", text)
 
 
+def listed(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
 def abbreviated(value: float, scale: float | None = None) -> str:
     """`179.63 G`, in the unit that suits `scale`. Past 1,000 G it stays in G, as papers do."""
     for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):

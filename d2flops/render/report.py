@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from d2flops.render.document import Cell, Document, Table, abbreviated, number
+from d2flops.render.document import Cell, Document, Table, abbreviated, listed, number
 from d2flops.results.data import ReportData, Row
 from d2flops.results.summary import Summary
 
@@ -146,10 +146,6 @@ def record(data: ReportData, section: str, name: str, row: Row) -> dict[str, Any
     }
 
 
-def _listed(names: list[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
-
-
 def warnings(data: ReportData) -> list[str]:
     found = []
     if data.partial:
@@ -159,7 +155,7 @@ def warnings(data: ReportData) -> list[str]:
             f"Skipped {data.skipped_images:,} unreadable image{'s' * (data.skipped_images > 1)}."
         )
     for operator, calls in data.uncounted.items():
-        places = _listed(
+        places = listed(
             [name or "the model itself" for name in data.uncounted_modules.get(operator, [])]
         )
         target = repr(operator) if "::" in operator else operator
@@ -183,9 +179,9 @@ def warnings(data: ReportData) -> list[str]:
 
 
 def _split(data: ReportData) -> str:
-    total, dependent = data.total["macs"].mean, data.total["value_dependent_macs"].mean
+    fixed, dependent = data.total.fixed_macs, data.total["value_dependent_macs"].mean
     return (
-        f"{abbreviated(total - dependent)} MACs fixed (exact for any weights) + "
+        f"{abbreviated(fixed)} MACs fixed (exact for any weights) + "
         f"{abbreviated(dependent)} value-dependent"
     )
 
@@ -225,7 +221,7 @@ def facts(data: ReportData) -> list[tuple[str, str]]:
     if data.input_sizes:
         several = data.num_samples > 1
         sizes = [size + f" ({n:,})" * several for size, n in data.input_sizes.items()]
-        found.append(("Input HxW", _listed(sizes)))
+        found.append(("Input HxW", listed(sizes)))
     if data.boxes:
         found.append(("Boxes", ", ".join(_boxes(*item) for item in data.boxes.items())))
     found += [(key.capitalize(), text) for key, text in data.method.items() if key != "model"]

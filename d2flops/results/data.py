@@ -31,6 +31,11 @@ class Row:
             return doubled(self["macs"])
         return self.figures.get(metric, _ZERO)
 
+    @property
+    def fixed_macs(self) -> float:
+        """The mean of the MACs that no value decides."""
+        return self["macs"].mean - self["value_dependent_macs"].mean
+
 
 @dataclass
 class Estimate:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from d2flops.errors import InputError
@@ -24,6 +25,12 @@ def as_call(inputs: Any) -> Call:
     if isinstance(inputs, Call):
         return inputs
     return Call(*inputs) if type(inputs) is tuple else Call(inputs)
+
+
+def first_float_weight(model: nn.Module) -> torch.Tensor:
+    """Inputs take their device and dtype from it. Without one, they take torch's defaults."""
+    weights = (weight for weight in model.parameters() if weight.is_floating_point())
+    return next(weights, torch.empty(0))
 
 
 def require_module(model: Any) -> None:

@@ -3,7 +3,7 @@
 import torch
 from PIL import Image
 
-from d2flops.runtime.call import Call
+from d2flops.runtime.call import Call, first_float_weight
 from d2flops.runtime.objects import map_tensors
 from d2flops.sources.data.pictures import Picture, Thing
 from d2flops.sources.data.synthetic import scene_things
@@ -40,8 +40,7 @@ def sample_for(
         if things is None:
             things = picture.things() if picture.things else scene_things(original, index)
         targets = Targets.scaled(things, original, (image.shape[-2], image.shape[-1]))
-    weights = (weight for weight in subject.model.parameters() if weight.is_floating_point())
-    weight = next(weights, torch.empty(0))
+    weight = first_float_weight(subject.model)
     if image.is_floating_point():
         image = image.to(weight.dtype)
     call = subject.call(image, subject.shape or original, targets)
