@@ -9,13 +9,13 @@ __version__ = "0.1.0"
 _HOMES = {
     "errors": "Error",
     "results.summary": "Summary",
-    "results.report": "Report DatasetReport",
-    "results.diagnosis": "ParameterDiagnosis Reason",
+    "results.diagnosis_data": "Reason",
+    "reports": "Report DatasetReport ParameterDiagnosis",
     "runtime.call": "Call",
     "runtime.rules": "register_rule",
     "tracing.flatten": "flatten_to_tuple register_type",
     "tracing.adapter": "TracingAdapter",
-    "tracing.counters": "FlopCountAnalysis ActivationCountAnalysis flop_count_operators "
+    "tracing.fvcore_classes": "FlopCountAnalysis ActivationCountAnalysis flop_count_operators "
     "activation_count_operators",
     "tracing.parameters": "parameter_count parameter_count_table",
     "analysis.cost": "analyze analyze_dataset",
@@ -28,19 +28,19 @@ if TYPE_CHECKING:
     from d2flops.analysis.cost import analyze, analyze_dataset
     from d2flops.analysis.unused.diagnose import diagnose_parameters, find_unused_parameters
     from d2flops.errors import Error
-    from d2flops.results.diagnosis import ParameterDiagnosis, Reason
-    from d2flops.results.report import DatasetReport, Report
+    from d2flops.reports import DatasetReport, ParameterDiagnosis, Report
+    from d2flops.results.diagnosis_data import Reason
     from d2flops.results.summary import Summary
     from d2flops.runtime.call import Call
     from d2flops.runtime.rules import register_rule
     from d2flops.tracing.adapter import TracingAdapter
-    from d2flops.tracing.counters import (
+    from d2flops.tracing.flatten import flatten_to_tuple, register_type
+    from d2flops.tracing.fvcore_classes import (
         ActivationCountAnalysis,
         FlopCountAnalysis,
         activation_count_operators,
         flop_count_operators,
     )
-    from d2flops.tracing.flatten import flatten_to_tuple, register_type
     from d2flops.tracing.parameters import parameter_count, parameter_count_table
 
 

@@ -10,9 +10,8 @@ import d2flops
 
 PACKAGE = Path(d2flops.__file__).parent
 # Each imports only those before it.
-LAYERS = """errors files costs results runtime tracing recording analysis sources render compat
-    hooks cli __main__""".split()
-EXCEPTIONS = {("results", "render")}  # `str(report)`, imported on use
+LAYERS = """errors files costs results render reports runtime tracing recording analysis sources
+    compat hooks cli __main__""".split()
 
 
 def imports(layer):
@@ -32,7 +31,7 @@ def test_imports_point_one_way(layer):
     allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - (
         {"tracing"} if layer == "recording" else set()
     )
-    assert {(layer, other) for other in ours - allowed} <= EXCEPTIONS
+    assert ours <= allowed
     assert "detectron2" not in packages or layer in ("sources", "hooks")
     assert "torch" not in packages or layer not in ("costs", "results", "render")
     assert packages.isdisjoint({"ptflops", "classy_vision", "thop"})

@@ -10,7 +10,7 @@ from torch import nn
 from d2flops.analysis.counter import counting
 from d2flops.analysis.progress import progress
 from d2flops.errors import InputError
-from d2flops.results.report import DatasetReport, Report
+from d2flops.reports import DatasetReport, Report
 from d2flops.runtime.call import as_call
 
 

@@ -14,7 +14,7 @@ from d2flops.errors import InputError
 from d2flops.recording.capacity.recorder import CapacityRecorder
 from d2flops.recording.entries import Entry
 from d2flops.recording.recorder import Recorder
-from d2flops.results.data import ReportData
+from d2flops.results.cost_data import ReportData
 from d2flops.runtime.call import Call
 from d2flops.runtime.guard import borrowed, randomness
 from d2flops.runtime.interrupts import uninterrupted

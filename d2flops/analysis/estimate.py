@@ -2,7 +2,7 @@
 
 import math
 
-from d2flops.results.data import Estimate, ReportData
+from d2flops.results.cost_data import Estimate, ReportData
 
 
 def estimate_mean(sample: ReportData, every_size: ReportData) -> Estimate:

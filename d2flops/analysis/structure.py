@@ -5,7 +5,7 @@ from functools import cache
 
 from torch import nn
 
-from d2flops.results.data import Row
+from d2flops.results.cost_data import Row
 from d2flops.runtime.guard import PARALLEL_WRAPPERS
 
 # The first layout whose backbone exists applies: (backbone, neck). The rest is the head.

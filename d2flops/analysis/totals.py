@@ -6,24 +6,12 @@ from dataclasses import dataclass, field
 
 from d2flops.analysis.structure import Structure
 from d2flops.recording.entries import BoxCount, Charge, Entry, Gap, InputSize
-from d2flops.results.data import STORED_METRICS, ReportData, Row
+from d2flops.results.cost_data import ReportData, Row
+from d2flops.results.metrics import stored_metrics
 from d2flops.results.summary import Moments
 
 # Rows are keyed by (table, name).
 _RowKey = tuple[str, str]
-
-
-def _columns(charge: Charge) -> tuple[int, ...]:
-    """A charge in the order of `STORED_METRICS`."""
-    macs = charge.cost.macs
-    return (
-        macs,
-        macs + charge.cost.other,
-        charge.cost.activations,
-        macs * charge.value_dependent,
-        macs * (not charge.backward),
-        macs * charge.backward,
-    )
 
 
 @dataclass
@@ -40,9 +28,10 @@ class Totals:
         """One sample's run, or that of `times` samples that cost the same."""
         columns: defaultdict[_RowKey, list[tuple[int, ...]]] = defaultdict(list)
         boxes: Counter[str] = Counter()
+        metrics = stored_metrics()
         for entry in entries:
             if type(entry) is Charge:
-                values = _columns(entry)
+                values = tuple(m.of_charge(entry) if m.of_charge else 0 for m in metrics)
                 columns["operator", entry.cost.operator].append(values)
                 columns["part", structure.part_of.get(entry.module, "")].append(values)
                 for name in structure.lineage(entry.module):
@@ -54,11 +43,9 @@ class Totals:
             elif type(entry) is BoxCount:
                 boxes[entry.module] += entry.boxes
         for row, rows in columns.items():
-            for metric, value in zip(
-                STORED_METRICS, map(sum, zip(*rows, strict=True)), strict=True
-            ):
-                if value:
-                    self._moments((row, metric)).add(value, times)
+            for metric, column in zip(metrics, zip(*rows, strict=True), strict=True):
+                if value := metric.combine(column):
+                    self._moments((row, metric.key)).add(value, times)
         for head, count in boxes.items():
             self._moments((("boxes", head), "")).add(count, times)
         self.distribution[sum(values[0] for values in columns["module", ""])] += times

@@ -9,8 +9,8 @@ from d2flops.cli import arguments as flags
 from d2flops.cli.commands import INTERRUPTED, Result
 from d2flops.cli.main import execute
 from d2flops.cli.team import Team
-from d2flops.render import report
-from d2flops.results.data import ReportData
+from d2flops.render import cost_tables, remarks
+from d2flops.results.cost_data import ReportData
 
 TASKS = ("flop", "activation", "parameter", "structure")
 _TABLE_DEPTH = 3
@@ -68,7 +68,7 @@ def _gflops(data: ReportData) -> str:
 def _flop_lines(data: ReportData, at_capacity: ReportData | None, columns: int | None) -> list[str]:
     from d2flops.render.text import draw, rich_table
 
-    table = report.module_table(data, _TABLE_DEPTH)
+    table = cost_tables.module_table(data, _TABLE_DEPTH)
     lines = [
         f"Flops table, as a mean over {data.num_samples} samples (Flops are the fvcore column):",
         draw([rich_table(table)] if table else [], columns),
@@ -134,10 +134,10 @@ def _run_tasks(arguments: argparse.Namespace, team: Team, messages: TextIO) -> R
         lines.append("")
     if data is None:
         return Result("\n".join(lines), [])
-    lines.append(draw([fact_grid(report.facts(data))], arguments.columns))
-    warnings = report.warnings(data)
+    lines.append(draw([fact_grid(remarks.facts(data))], arguments.columns))
+    warnings = remarks.warnings(data)
     if at_capacity is not None and at_capacity.unknown_branches:
-        warnings += report.warnings(replace(at_capacity, uncounted={}, skipped_images=0, notes=[]))
+        warnings += remarks.warnings(replace(at_capacity, uncounted={}, skipped_images=0, notes=[]))
     lines += [f"! {warning}" for warning in warnings]
     return Result("\n".join(lines).rstrip() + "\n", warnings, INTERRUPTED * data.partial)
 

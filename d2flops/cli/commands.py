@@ -8,10 +8,15 @@ from d2flops.cli.arguments import output_format
 from d2flops.cli.team import Team
 from d2flops.errors import InputError
 from d2flops.files import read_json
-from d2flops.render import as_json, comparison, render_comparison, render_report, report
+from d2flops.render import (
+    comparison_tables,
+    remarks,
+    render_comparison,
+    render_diagnosis,
+    render_report,
+)
 from d2flops.results import serialization
-from d2flops.results.data import ReportData
-from d2flops.results.diagnosis import ParameterDiagnosis
+from d2flops.results.cost_data import ReportData
 
 INTERRUPTED = 130
 _COUNTING_FLAGS = ("data", "shape", "mode", "training", "set", "weights", "pretrained")
@@ -31,7 +36,7 @@ def _saved_reports(name: str) -> list[ReportData]:
     saved = read_json(Path(name).expanduser())
     several = saved.get("reports") if isinstance(saved, dict) else None
     reports = [
-        serialization.from_dict(one, name)
+        serialization.report_from_dict(one, name)
         for one in (several if isinstance(several, list) and several else [saved])
     ]
     for data in reports:
@@ -75,18 +80,14 @@ def cost(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
     format = output_format(arguments)
     if len(reports) == 1:
         text = render_report(reports[0], format, getattr(arguments, "depth", 1), arguments.columns)
-        return Result(text, report.warnings(reports[0]), status)
+        return Result(text, remarks.warnings(reports[0]), status)
     text = render_comparison(reports, format, arguments.columns)
-    return Result(text, comparison.warnings(reports), status)
+    return Result(text, comparison_tables.warnings(reports), status)
 
 
 def unused(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
     from d2flops.cli.unused import diagnose_model
-    from d2flops.render.diagnosis import diagnosis_text
 
     data = diagnose_model(arguments, messages)
-    if output_format(arguments) == "json":
-        text = as_json(ParameterDiagnosis(data).to_dict())
-    else:
-        text = diagnosis_text(data, arguments.columns)
+    text = render_diagnosis(data, output_format(arguments), arguments.columns)
     return Result(text, [], int(bool(data.breaks_ddp)))

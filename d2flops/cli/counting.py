@@ -19,7 +19,7 @@ from d2flops.cli.failures import naming
 from d2flops.cli.forks import forked, processes_for
 from d2flops.cli.team import Team
 from d2flops.errors import Error, InputError
-from d2flops.results.data import ReportData
+from d2flops.results.cost_data import ReportData
 from d2flops.runtime.call import Call
 from d2flops.runtime.interrupts import uninterrupted
 from d2flops.sources.data.pictures import Dataset, Picture, UnreadableImage

@@ -9,7 +9,7 @@ from d2flops.cli.counting import Count
 from d2flops.cli.plan import Plan, method_of, target_notes
 from d2flops.cli.team import Team
 from d2flops.errors import InputError
-from d2flops.results.data import ReportData
+from d2flops.results.cost_data import ReportData
 from d2flops.sources.models.subject import Subject
 
 RANDOM_HEADS = (

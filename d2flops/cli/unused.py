@@ -10,7 +10,7 @@ from d2flops.cli.counting import loader_samples, skip_or_raise
 from d2flops.cli.failures import naming
 from d2flops.cli.plan import Plan, make_plan, method_of, target_notes
 from d2flops.errors import InputError
-from d2flops.results.diagnosis import DiagnosisData, names_at
+from d2flops.results.diagnosis_data import DiagnosisData, names_at
 from d2flops.runtime.call import Call
 from d2flops.runtime.gradients import losses_in
 from d2flops.runtime.objects import tensors_in

@@ -41,6 +41,17 @@ class Cost(NamedTuple):
     backward: int = 0
 
 
+class Charge(NamedTuple):
+    """A cost, with the innermost module that incurred it."""
+
+    module: str
+    cost: Cost
+    #: It belongs to the backward pass.
+    backward: bool = False
+    #: By then, something computed from the pixels had decided a shape or a branch.
+    value_dependent: bool = False
+
+
 class Unpriceable(Exception):  # noqa: N818
     """Shapes do not determine this call's cost, so it is reported as uncounted."""
 

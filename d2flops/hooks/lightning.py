@@ -13,12 +13,12 @@ from torch import nn
 from d2flops.analysis.counter import counting
 from d2flops.compat._layers import blank_input
 from d2flops.errors import Error, MissingDependencyError
-from d2flops.render.report import warnings
+from d2flops.render.remarks import warnings
 from d2flops.runtime.call import Call, as_call
 from d2flops.runtime.guard import borrowed, isolated
 from d2flops.runtime.objects import map_tensors, private_copy
 from d2flops.runtime.shared_caches import SharedCaches
-from d2flops.tracing.counters import ActivationCountAnalysis, FlopCountAnalysis
+from d2flops.tracing.fvcore_classes import ActivationCountAnalysis, FlopCountAnalysis
 
 __all__ = ["FlopCount", "profile_deepspeed", "profile_fvcore"]
 

@@ -2,17 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from d2flops.costs import Cost
+from d2flops.costs import Charge
 from d2flops.runtime.source_lines import SourceLine
-
-
-class Charge(NamedTuple):
-    """Priced work, with the innermost module that did it."""
-
-    module: str
-    cost: Cost
-    backward: bool
-    value_dependent: bool
 
 
 class Gap(NamedTuple):

@@ -1,28 +1,39 @@
 """Reports as text, JSON, CSV, Markdown, LaTeX and HTML, all over the same rows. No torch here."""
 
 import json
+from html import escape
 from typing import Any
 
-from d2flops.render import comparison, report
+from d2flops.render import comparison_tables, cost_tables
 from d2flops.render.document import Document
 from d2flops.results import serialization
-from d2flops.results.data import ReportData
+from d2flops.results.cost_data import ReportData
+from d2flops.results.diagnosis_data import DiagnosisData
 
 
 def render_report(data: ReportData, format: str, depth: int = 1, columns: int | None = None) -> str:
     """`columns` is the width of the terminal that text will go to, if it goes to one."""
     if format == "json":
-        return as_json(serialization.to_dict(data))
-    return _render(report.document(data, depth), [data], format, columns)
+        return _as_json(serialization.report_to_dict(data))
+    return _render(cost_tables.document(data, depth), [data], format, columns)
 
 
 def render_comparison(reports: list[ReportData], format: str, columns: int | None = None) -> str:
     if format == "json":
-        return as_json(comparison.to_dict(reports))
-    return _render(comparison.document(reports), reports, format, columns)
+        return _as_json(comparison_tables.to_dict(reports))
+    return _render(comparison_tables.document(reports), reports, format, columns)
 
 
-def as_json(content: Any) -> str:
+def render_diagnosis(data: DiagnosisData, format: str, columns: int | None = None) -> str:
+    if format == "json":
+        return _as_json(serialization.diagnosis_to_dict(data))
+    from d2flops.render.diagnosis_text import diagnosis_text
+
+    text = diagnosis_text(data, columns)
+    return f"<pre>{escape(text)}</pre>" if format == "notebook" else text
+
+
+def _as_json(content: Any) -> str:
     return json.dumps(content, indent=1) + "\n"
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import plotly.graph_objects as go
 
 from d2flops.render.document import abbreviated
-from d2flops.render.report import model_name
-from d2flops.results.data import ReportData
+from d2flops.render.remarks import model_name
+from d2flops.results.cost_data import ReportData
 
 _COLOURS = ["#3b6ea5", "#d9822b", "#4f9d69", "#b5495b", "#7b61a8", "#8a7a5c"]
 _BINS = 30

@@ -4,10 +4,14 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from d2flops.results.metrics import COUNT, Column, Unit
+
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class Cell(NamedTuple):
+    """One entry of a table."""
+
     text: str
     #: What it sorts by, if it is a number.
     value: float | None = None
@@ -16,6 +20,8 @@ class Cell(NamedTuple):
 
 @dataclass
 class Table:
+    """Rows of cells under a title."""
+
     title: str
     #: The first column holds names, and the others numbers.
     columns: list[str]
@@ -24,6 +30,8 @@ class Table:
 
 @dataclass
 class Document:
+    """The tables and remarks that each writer puts into its own format."""
+
     title: str
     subtitle: str
     tables: list[Table]
@@ -43,13 +51,13 @@ def listed(names: list[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
-def abbreviated(value: float, scale: float | None = None) -> str:
-    """`179.63 G`, in the unit that suits `scale`. Past 1,000 G it stays in G, as papers do."""
-    for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+def abbreviated(value: float, scale: float | None = None, unit: Unit = COUNT) -> str:
+    """`179.63 G`. The suffix is the one that suits `scale`, or else the value itself."""
+    for suffix, size in unit:
         if abs(value if scale is None else scale) >= size:
-            return f"{value / size:,.2f} {unit}"
+            return f"{value / size:,.2f} {suffix}"
     return f"{value:,.0f}" if value == int(value) else f"{value:,.1f}"
 
 
-def number(value: float, prefix: str = "", scale: float | None = None) -> Cell:
-    return Cell(prefix + abbreviated(value, scale), value)
+def number(column: Column, value: float, prefix: str = "", scale: float | None = None) -> Cell:
+    return Cell(prefix + abbreviated(value, scale, column.unit), value)

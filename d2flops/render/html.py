@@ -5,10 +5,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from d2flops.render import report
-from d2flops.render.comparison import labels
+from d2flops.render import cost_tables
+from d2flops.render.comparison_tables import labels
 from d2flops.render.document import Document
-from d2flops.results.data import ReportData
+from d2flops.results.cost_data import ReportData
 
 _TEMPLATES = Environment(
     loader=PackageLoader("d2flops.render"), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -39,7 +39,7 @@ def as_page(document: Document, reports: list[ReportData]) -> str:
     modules = [
         replace(table, title=f"{name}All modules")
         for name, data in zip(names, reports, strict=True)
-        if (table := report.module_table(data, _EVERY_LEVEL, full_names=True))
+        if (table := cost_tables.module_table(data, _EVERY_LEVEL, full_names=True))
     ]
     return _TEMPLATES.get_template("page.html").render(
         document=replace(document, tables=[t for t in document.tables if t.title != "Modules"]),

@@ -1,18 +1,24 @@
-"""A report as JSON and back. Released formats stay readable: see docs/json.md."""
+"""Results as JSON and back. Released formats stay readable: see docs/json.md."""
 
 import math
 from dataclasses import asdict
 from typing import Any
 
 from d2flops.errors import InputError
-from d2flops.results.data import METRICS, STORED_METRICS, Estimate, ReportData, Row
+from d2flops.results.cost_data import Estimate, ReportData, Row
+from d2flops.results.diagnosis_data import DiagnosisData
+from d2flops.results.metrics import METRICS, stored_metrics
 from d2flops.results.summary import Summary
 
 SCHEMA = 1
 
 
+def _stored_keys() -> list[str]:
+    return [metric.key for metric in stored_metrics()]
+
+
 def _row_to_dict(row: Row, with_parameters: bool = True) -> dict[str, Any]:
-    entry: dict[str, Any] = {metric: row[metric].mean for metric in STORED_METRICS}
+    entry: dict[str, Any] = {metric: row[metric].mean for metric in _stored_keys()}
     if with_parameters:
         entry.update(parameters=row.parameters, trainable_parameters=row.trainable_parameters)
     spread = {
@@ -23,7 +29,7 @@ def _row_to_dict(row: Row, with_parameters: bool = True) -> dict[str, Any]:
     return {**entry, "spread": spread} if spread else entry
 
 
-def to_dict(data: ReportData) -> dict[str, Any]:
+def report_to_dict(data: ReportData) -> dict[str, Any]:
     total = data.total
     return {
         "schema": SCHEMA,
@@ -63,7 +69,7 @@ def _summary(entry: dict[str, Any]) -> Summary:
 
 def _row(entry: dict[str, Any]) -> Row:
     figures = {}
-    for metric in STORED_METRICS:
+    for metric in _stored_keys():
         if mean := _number(entry.get(metric, 0)):
             spread = entry.get("spread", {}).get(metric, {"std": 0.0, "min": mean, "max": mean})
             figures[metric] = _summary({"mean": mean, **spread})
@@ -83,7 +89,7 @@ def _read(saved: dict[str, Any]) -> ReportData:
         return {name: convert(value) for name, value in saved.get(key, {}).items()}
 
     total = Row(
-        {m: _summary(saved[m]) for m in STORED_METRICS if m == "macs" or saved.get(m)},
+        {m: _summary(saved[m]) for m in _stored_keys() if m == "macs" or saved.get(m)},
         _number(saved["parameters"]["total"]),
         _number(saved["parameters"]["trainable"]),
     )
@@ -113,11 +119,12 @@ def _read(saved: dict[str, Any]) -> ReportData:
     )
 
 
-def from_dict(saved: Any, name: str = "This") -> ReportData:
+def report_from_dict(saved: Any, name: str = "This") -> ReportData:
+    """`name` is what an error calls the report."""
     schema = saved.get("schema") if isinstance(saved, dict) else None
     if not isinstance(schema, int) or "macs" not in saved:
         raise InputError(
-            f"{name} is not a d2flops cost report. Write one with `d2flops analyze --format json`."
+            f"{name} is not a d2flops cost report. Use the JSON that d2flops wrote for a model."
         )
     if schema > SCHEMA:
         raise InputError(f"{name} has schema {schema}, from a later d2flops. Upgrade to read it.")
@@ -126,3 +133,19 @@ def from_dict(saved: Any, name: str = "This") -> ReportData:
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{name} is a damaged report: {cause}. Count the model again.") from error
+
+
+def diagnosis_to_dict(data: DiagnosisData) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "num_batches": data.num_batches,
+        "breaks_ddp": data.breaks_ddp,
+        "reasons": {name: reason.value for name, reason in data.reasons.items()},
+        "findings": [
+            {**asdict(finding), "reason": finding.reason.value if finding.reason else None}
+            for finding in data.findings
+        ],
+        "indices": {str(index): name for index, name in data.indices.items()},
+        "method": dict(data.method),
+        "notes": list(data.notes),
+    }

@@ -17,9 +17,8 @@ class Summary:
     def constant(cls, value: int) -> "Summary":
         return cls(value, 0.0, value, value)
 
-
-def doubled(summary: Summary) -> Summary:
-    return Summary(2 * summary.mean, 2 * summary.std, 2 * summary.min, 2 * summary.max)
+    def scaled(self, factor: int) -> "Summary":
+        return Summary(factor * self.mean, factor * self.std, factor * self.min, factor * self.max)
 
 
 @dataclass

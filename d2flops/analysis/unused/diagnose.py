@@ -10,7 +10,8 @@ from d2flops.analysis.cost import require_stream
 from d2flops.analysis.unused.findings import History, findings
 from d2flops.analysis.unused.probe import Probe
 from d2flops.errors import InputError
-from d2flops.results.diagnosis import DiagnosisData, ParameterDiagnosis
+from d2flops.reports import ParameterDiagnosis
+from d2flops.results.diagnosis_data import DiagnosisData
 from d2flops.runtime import private
 from d2flops.runtime.call import as_call, require_module
 from d2flops.runtime.guard import borrowed, unwrapped

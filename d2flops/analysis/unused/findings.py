@@ -7,7 +7,7 @@ from typing import NamedTuple
 from d2flops.analysis.structure import ancestors
 from d2flops.analysis.unused.cuts import Cut
 from d2flops.analysis.unused.probe import Outcome
-from d2flops.results.diagnosis import Finding, Reason
+from d2flops.results.diagnosis_data import Finding, Reason
 
 _OR_FREEZE = "or freeze it with requires_grad_(False)."
 

@@ -2,18 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from d2flops.results.summary import Summary, doubled
-
-#: The metrics that are kept. "flops" is derived from "macs".
-STORED_METRICS = (
-    "macs",
-    "fvcore",
-    "activations",
-    "value_dependent_macs",
-    "forward_macs",
-    "backward_macs",
-)
-METRICS = (*STORED_METRICS, "flops")
+from d2flops.results.metrics import METRICS, PARAMETERS, Column
+from d2flops.results.summary import Summary
 
 _ZERO = Summary.constant(0)
 
@@ -27,9 +17,14 @@ class Row:
     trainable_parameters: int = 0
 
     def __getitem__(self, metric: str) -> Summary:
-        if metric == "flops":
-            return doubled(self["macs"])
+        if multiple := METRICS[metric].multiple_of:
+            base, factor = multiple
+            return self[base].scaled(factor)
         return self.figures.get(metric, _ZERO)
+
+    def mean(self, column: Column) -> float:
+        """The one number that stands for this row in a column."""
+        return self.parameters if column is PARAMETERS else self[column.key].mean
 
     @property
     def fixed_macs(self) -> float:
@@ -51,6 +46,8 @@ class Estimate:
 
 @dataclass
 class ReportData:
+    """All that a cost report says. docs/json.md describes each field."""
+
     mode: str
     training: bool
     num_samples: int
@@ -81,4 +78,5 @@ class ReportData:
 
     @property
     def total(self) -> Row:
+        """The whole model's row."""
         return self.modules[""]

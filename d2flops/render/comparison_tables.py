@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-from d2flops.render import report
+from d2flops.render import cost_tables, remarks
 from d2flops.render.document import Cell, Document, Table, number
 from d2flops.results import serialization
-from d2flops.results.data import ReportData, Row
+from d2flops.results.cost_data import ReportData, Row
+from d2flops.results.metrics import METRICS, PARAMETERS, Column, Shown, metrics_shown
 
-_COLUMNS = {**report.HEADLINE, "parameters": "Parameters"}
 _PARTS = ("backbone", "neck", "head")
 
 
-def _figure(row: Row, metric: str) -> float:
-    return row.parameters if metric == "parameters" else row[metric].mean
+def _columns() -> list[Column]:
+    return [*metrics_shown(Shown.HEADLINE), PARAMETERS]
 
 
-def _change(row: Row, baseline: Row, metric: str) -> dict[str, float | None]:
-    before = _figure(baseline, metric)
-    difference = _figure(row, metric) - before
+def _change(row: Row, baseline: Row, column: Column) -> dict[str, float | None]:
+    before = baseline.mean(column)
+    difference = row.mean(column) - before
     return {"absolute": difference, "relative": difference / before if before else None}
 
 
@@ -48,27 +48,33 @@ def mismatches(reports: list[ReportData]) -> list[str]:
 
 
 def warnings(reports: list[ReportData]) -> list[str]:
-    own = zip(labels(reports), map(report.warnings, reports), strict=True)
+    own = zip(labels(reports), map(remarks.warnings, reports), strict=True)
     return mismatches(reports) + [f"{label}: {text}" for label, texts in own for text in texts]
 
 
+def _part_names(reports: list[ReportData]) -> list[str]:
+    """The usual three, then any others that a model's family names."""
+    return list(dict.fromkeys([*_PARTS, *(part for data in reports for part in data.parts)]))
+
+
 def _shared_parts(data: ReportData, baseline: ReportData) -> list[str]:
-    present = [part for part in _PARTS if part in data.parts or part in baseline.parts]
+    names = _part_names([baseline, data])
+    present = [part for part in names if part in data.parts or part in baseline.parts]
     return present if data.parts and baseline.parts else []
 
 
 def to_dict(reports: list[ReportData]) -> dict[str, Any]:
     def changes(row: Row, baseline: Row) -> dict[str, Any]:
-        return {metric: _change(row, baseline, metric) for metric in _COLUMNS}
+        return {column.key: _change(row, baseline, column) for column in _columns()}
 
     first = reports[0]
     return {
         "schema": serialization.SCHEMA,
-        "reports": [serialization.to_dict(data) for data in reports],
+        "reports": [serialization.report_to_dict(data) for data in reports],
         "differences": [
             {
-                "model": report.model_name(data),
-                "baseline": report.model_name(first),
+                "model": remarks.model_name(data),
+                "baseline": remarks.model_name(first),
                 **changes(data.total, first.total),
                 "parts": {
                     part: changes(data.parts.get(part, Row()), first.parts.get(part, Row()))
@@ -81,63 +87,66 @@ def to_dict(reports: list[ReportData]) -> dict[str, Any]:
     }
 
 
-def _difference_rows(name: str, changes: list[dict[str, Any]]) -> list[list[Cell]]:
+def _difference_rows(name: str, pairs: list[tuple[Row, Row, Column]]) -> list[list[Cell]]:
+    """Two rows, absolute and relative. Each cell compares a row with its baseline in a column."""
     absolute, relative = [Cell(name)], [Cell(f"{name} in %")]
-    for change in changes:
-        value, ratio = change["absolute"], change["relative"]
-        absolute.append(number(value, "+" * (value > 0)))
+    for row, baseline, column in pairs:
+        change = _change(row, baseline, column)
+        value, ratio = change["absolute"] or 0, change["relative"]
+        absolute.append(number(column, value, "+" * (value > 0)))
         relative.append(Cell("") if ratio is None else Cell(f"{ratio:+.1%}", ratio))
     return [absolute, relative]
 
 
-def _parts_table(reports: list[ReportData], metric: str) -> Table:
+def _parts_table(reports: list[ReportData], column: Column) -> Table:
+    names = _part_names(reports)
     parts = {
-        label: [data.parts.get(part, Row()) for part in _PARTS]
+        label: [data.parts.get(part, Row()) for part in names]
         for label, data in zip(labels(reports), reports, strict=True)
         if data.parts
     }
     rows = [
-        [Cell(label), *(number(_figure(row, metric)) for row in own)]
+        [Cell(label), *(number(column, row.mean(column)) for row in own)]
         for label, own in parts.items()
     ]
     for label in list(parts)[1:] if "A" in parts else ():
         pairs = zip(parts[label], parts["A"], strict=True)
-        rows += _difference_rows(f"{label} - A", [_change(*pair, metric) for pair in pairs])
-    name = _COLUMNS[metric]
-    return Table(f"{name} by part", [name, *map(str.capitalize, _PARTS)], rows)
+        rows += _difference_rows(f"{label} - A", [(*pair, column) for pair in pairs])
+    return Table(f"{column.heading} by part", [column.heading, *map(str.capitalize, names)], rows)
 
 
 def _records(data: ReportData, first: ReportData) -> list[dict[str, Any]]:
     records = []
     for part, row in {"": data.total, **data.parts}.items():
-        record = report.record(data, "part" if part else "total", part, row)
+        record = cost_tables.record(data, "part" if part else "total", part, row)
         baseline = first.parts.get(part, Row()) if part else first.total
-        for metric in _COLUMNS:
-            difference = _change(row, baseline, metric)["absolute"]
-            record[f"{metric}_difference"] = difference if first.parts or not part else None
+        for column in _columns():
+            difference = _change(row, baseline, column)["absolute"]
+            record[f"{column.key}_difference"] = difference if first.parts or not part else None
         records.append(record)
     return records
 
 
 def _method(data: ReportData) -> str:
     stated = [f"{key}: {data.method[key]}" for key in ("data", "weights") if key in data.method]
-    return "; ".join([report.conditions(data), *stated])
+    return "; ".join([remarks.conditions(data), *stated])
 
 
 def document(reports: list[ReportData]) -> Document:
     named, first = list(zip(labels(reports), reports, strict=True)), reports[0]
     rows = [
-        [Cell(f"{label}: {report.model_name(data)}")]
-        + [number(data.total[metric].mean, report.bound(data)) for metric in report.HEADLINE]
-        + [number(data.total.parameters)]
+        [Cell(f"{label}: {remarks.model_name(data)}")]
+        + [
+            number(column, data.total.mean(column), remarks.bound(data) * (column != PARAMETERS))
+            for column in _columns()
+        ]
         for label, data in named
     ]
     for label, data in named[1:]:
-        changes = [_change(data.total, first.total, metric) for metric in _COLUMNS]
-        rows += _difference_rows(f"{label} - A", changes)
-    tables = [Table("Mean cost of a sample", ["Model", *_COLUMNS.values()], rows)]
+        rows += _difference_rows(f"{label} - A", [(data.total, first.total, c) for c in _columns()])
+    tables = [Table("Mean cost of a sample", ["Model", *(c.heading for c in _columns())], rows)]
     if any(data.parts for data in reports):
-        tables += [_parts_table(reports, "macs"), _parts_table(reports, "parameters")]
+        tables += [_parts_table(reports, METRICS["macs"]), _parts_table(reports, PARAMETERS)]
     records = [record for data in reports for record in _records(data, first)]
     records[0]["warnings"] = " ".join([*mismatches(reports), records[0]["warnings"]]).strip()
     facts = [(label, _method(data)) for label, data in named]

@@ -5,7 +5,7 @@ from rich.padding import Padding
 
 from d2flops.render.document import listed
 from d2flops.render.text import draw, fact_grid, styled
-from d2flops.results.diagnosis import DiagnosisData, Finding, Reason
+from d2flops.results.diagnosis_data import DiagnosisData, Finding, Reason
 
 _MOST_MODULES = 8
 

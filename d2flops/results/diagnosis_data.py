@@ -1,9 +1,8 @@
-"""What `diagnose_parameters` returns."""
+"""The plain data behind a diagnosis of unused parameters."""
 
 import enum
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from d2flops.errors import InputError
 
@@ -41,6 +40,8 @@ class Finding:
 
 @dataclass
 class DiagnosisData:
+    """All that a diagnosis says."""
+
     num_batches: int
     #: Every parameter, in `named_parameters` order.
     names: list[str]
@@ -54,11 +55,13 @@ class DiagnosisData:
 
     @property
     def reasons(self) -> dict[str, Reason]:
+        """By parameter name, in the model's order."""
         found = {name: f.reason for f in self.findings for name in f.parameters if f.reason}
         return {name: found[name] for name in self.names if name in found}
 
     @property
     def breaks_ddp(self) -> list[str]:
+        """The parameters on which DDP fails, in its order."""
         failing = {name for f in self.findings if f.breaks_ddp for name in f.parameters}
         return [name for name in self.ddp_order if name in failing]
 
@@ -73,48 +76,3 @@ def names_at(ddp_order: list[str], indices: Iterable[int]) -> dict[int, str]:
             )
         names[index] = ddp_order[index]
     return names
-
-
-class ParameterDiagnosis:
-    """Which parameters do not train, why, and whether DistributedDataParallel fails on them."""
-
-    def __init__(self, data: DiagnosisData) -> None:
-        self._data = data
-
-    @property
-    def reasons(self) -> dict[str, Reason]:
-        """By parameter name. Healthy parameters are absent."""
-        return self._data.reasons
-
-    @property
-    def breaks_ddp(self) -> list[str]:
-        """The parameters on which DDP fails, with its default settings."""
-        return self._data.breaks_ddp
-
-    def names_at(self, indices: Iterable[int]) -> dict[int, str]:
-        """Names for DDP's "Parameter indices which did not receive grad"."""
-        return names_at(self._data.ddp_order, indices)
-
-    def to_dict(self) -> dict[str, Any]:
-        data = self._data
-        return {
-            "schema": 1,
-            "num_batches": data.num_batches,
-            "breaks_ddp": data.breaks_ddp,
-            "reasons": {name: reason.value for name, reason in data.reasons.items()},
-            "findings": [
-                {**asdict(finding), "reason": finding.reason.value if finding.reason else None}
-                for finding in data.findings
-            ],
-            "indices": {str(index): name for index, name in data.indices.items()},
-            "method": dict(data.method),
-            "notes": list(data.notes),
-        }
-
-    def __str__(self) -> str:
-        from d2flops.render.diagnosis import diagnosis_text
-
-        return diagnosis_text(self._data)
-
-    def __repr__(self) -> str:
-        return str(self)

@@ -1,0 +1,172 @@
+"""The objects that the Python API returns. Each is a view of plain data from `results/`."""
+
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+
+from d2flops.errors import UnknownNameError, suggestion
+from d2flops.render import comparison_tables, render_comparison, render_diagnosis, render_report
+from d2flops.results import serialization
+from d2flops.results.cost_data import ReportData, Row
+from d2flops.results.diagnosis_data import DiagnosisData, Reason, names_at
+from d2flops.results.metrics import METRICS
+from d2flops.results.summary import Summary
+
+Figure = TypeVar("Figure", int, Summary)
+
+
+class _Printable:
+    """Shows as text in a terminal, and as HTML in a notebook."""
+
+    def _render(self, format: str) -> str:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return self._render("text")
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self._render("notebook")
+
+
+class CostReport(_Printable, Generic[Figure]):
+    """What `Report` and `DatasetReport` share. They differ in the type of a figure."""
+
+    def __init__(self, data: ReportData) -> None:
+        self._data = data
+
+    def _figure(self, summary: Summary) -> Figure:
+        raise NotImplementedError
+
+    def _column(self, rows: dict[str, Row], metric: str) -> dict[str, Figure]:
+        if metric not in METRICS:
+            raise UnknownNameError(f"Unknown metric {metric!r}. Use one of: {', '.join(METRICS)}.")
+        return {name: self._figure(row[metric]) for name, row in rows.items()}
+
+    def total(self, metric: str = "macs", module: str = "") -> Figure:
+        """One metric of one module with its descendants; by default, of the whole model."""
+        modules = self._data.modules
+        name = module if module in modules else self._data.aliases.get(module)
+        if name is None:
+            hint = suggestion(str(module), modules) or " `by_module()` lists the names."
+            raise UnknownNameError(f"The model has no module {module!r}.{hint}")
+        return self._column({name: modules[name]}, metric)[name]
+
+    def by_module(self, metric: str = "macs") -> dict[str, Figure]:
+        """Each module with its descendants, by its name in `named_modules`."""
+        return self._column(self._data.modules, metric)
+
+    def by_operator(self, metric: str = "macs") -> dict[str, Figure]:
+        """Each operator that adds to the metric."""
+        rows = self._data.operators
+        figures = self._column(rows, metric)
+        return {name: figure for name, figure in figures.items() if rows[name][metric].max}
+
+    @property
+    def macs(self) -> Figure:
+        """The multiply-accumulates of convolutions, matrix products and other contractions."""
+        return self.total("macs")
+
+    @property
+    def activations(self) -> Figure:
+        """The elements that contractions put out in the forward pass."""
+        return self.total("activations")
+
+    @property
+    def value_dependent_macs(self) -> Figure:
+        """The work done after the pixels first decided a shape or a branch."""
+        return self.total("value_dependent_macs")
+
+    @property
+    def parameters(self) -> int:
+        """The elements of all parameters. Tied weights count once."""
+        return self._data.total.parameters
+
+    @property
+    def trainable_parameters(self) -> int:
+        """The elements of the parameters that require a gradient."""
+        return self._data.total.trainable_parameters
+
+    @property
+    def uncounted(self) -> dict[str, int]:
+        """Operators that may be costly and have no rule, with their calls over all samples."""
+        return dict(self._data.uncounted)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole report, ready for `json.dump`."""
+        return serialization.report_to_dict(self._data)
+
+    def _render(self, format: str) -> str:
+        return render_report(self._data, format)
+
+
+class Report(CostReport[int]):
+    """The cost of one call, as exact integers for the whole batch."""
+
+    def _figure(self, summary: Summary) -> int:
+        return summary.max
+
+
+class DatasetReport(CostReport[Summary]):
+    """The cost of a call over many samples. Each per-sample figure is a `Summary`."""
+
+    def _figure(self, summary: Summary) -> Summary:
+        return summary
+
+    @property
+    def num_samples(self) -> int:
+        """How many samples the figures cover."""
+        return self._data.num_samples
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "DatasetReport":
+        """Read what `to_dict` or `--format json` wrote, in this release or an earlier one."""
+        return cls(serialization.report_from_dict(saved))
+
+
+class Comparison(_Printable):
+    """The costs of several models, with each one's difference from the first."""
+
+    def __init__(self, reports: list[ReportData]) -> None:
+        self._reports = reports
+
+    @property
+    def reports(self) -> list[DatasetReport]:
+        """Each model's own report, in the order given."""
+        return [DatasetReport(data) for data in self._reports]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The reports, their differences and the warnings, ready for `json.dump`."""
+        return comparison_tables.to_dict(self._reports)
+
+    def _render(self, format: str) -> str:
+        return render_comparison(self._reports, format)
+
+
+class ParameterDiagnosis(_Printable):
+    """Which parameters do not train, why, and whether DistributedDataParallel fails on them."""
+
+    def __init__(self, data: DiagnosisData) -> None:
+        self._data = data
+
+    @property
+    def reasons(self) -> dict[str, Reason]:
+        """By parameter name. Healthy parameters are absent."""
+        return self._data.reasons
+
+    @property
+    def breaks_ddp(self) -> list[str]:
+        """The parameters on which DDP fails, with its default settings."""
+        return self._data.breaks_ddp
+
+    def names_at(self, indices: Iterable[int]) -> dict[int, str]:
+        """Names for DDP's "Parameter indices which did not receive grad"."""
+        return names_at(self._data.ddp_order, indices)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole diagnosis, ready for `json.dump`."""
+        return serialization.diagnosis_to_dict(self._data)
+
+    def _render(self, format: str) -> str:
+        return render_diagnosis(self._data, format)
