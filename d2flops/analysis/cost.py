@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from d2flops.analysis.counter import counting
 from d2flops.analysis.progress import progress
+from d2flops.analysis.sample_counter import counting
 from d2flops.errors import InputError
 from d2flops.reports import DatasetReport, Report
 from d2flops.runtime.call import as_call

@@ -5,8 +5,9 @@ from functools import cache
 
 from torch import nn
 
+from d2flops.anatomy import Anatomy, ancestors
 from d2flops.results.cost_data import Row
-from d2flops.runtime.guard import PARALLEL_WRAPPERS
+from d2flops.runtime.wrappers import bare_names
 
 # The first layout whose backbone exists applies: (backbone, neck). The rest is the head.
 _LAYOUTS = [
@@ -17,13 +18,8 @@ _LAYOUTS = [
     (r"(model\.)?pixel_level_module\.encoder", r"(model\.)?pixel_level_module"),
     (r"(model\.)?backbone", r"(model\.)?(neck|fpn|encoder|(encoder_)?input_proj(ection)?)"),
 ]
+_ROI_HEAD = re.compile(r"(.*\.)?roi_heads?\.(box_(head|predictor)(\.\d+)?|(mask|keypoint)_head)")
 _CLASSIFIER_HEAD = re.compile(r"fc|classifier|heads?(_dist)?")
-
-
-def ancestors(name: str) -> list[str]:
-    """A module's name and those of all above it, innermost first."""
-    parts = name.split(".") if name else []
-    return [".".join(parts[:end]) for end in range(len(parts), -1, -1)]
 
 
 class Structure:
@@ -33,11 +29,14 @@ class Structure:
         first_names = {id(module): name for name, module in model.named_modules()}
         every = dict(model.named_modules(remove_duplicate=False))
         self.aliases = {name: first_names[id(module)] for name, module in every.items()}
-        bare = _without_wrappers(every)
+        bare = bare_names(model)
         for name, bare_name in bare.items():
             self.aliases.setdefault(bare_name, self.aliases[name])
         self.aliases = {alias: name for alias, name in self.aliases.items() if alias != name}
         self.part_of = _parts({name: bare[name] for name in self.names})
+        self.anatomy = Anatomy(
+            box_heads=[n for n in bare.values() if _ROI_HEAD.fullmatch(n)], known_inputs=["sem_seg"]
+        )
         self._model = model
         self._parameters: dict[str, tuple[int, bool]] = {}
 
@@ -63,17 +62,6 @@ class Structure:
                 row.parameters += size
                 row.trainable_parameters += size * trainable
         return modules, parts
-
-
-def _without_wrappers(modules: dict[str, nn.Module]) -> dict[str, str]:
-    """Each name as it would be without DataParallel, DDP and `torch.compile`."""
-    bare = {"": ""}
-    for name in filter(None, modules):
-        parent, _, child = name.rpartition(".")
-        wraps = isinstance(modules.get(parent), PARALLEL_WRAPPERS) or child == "_orig_mod"
-        above = bare.get(parent, parent)
-        bare[name] = above if wraps else f"{above}.{child}".lstrip(".")
-    return bare
 
 
 def _parts(bare_names: dict[str, str]) -> dict[str, str]:

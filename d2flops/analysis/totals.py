@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from d2flops.analysis.structure import Structure
-from d2flops.recording.entries import BoxCount, Charge, Entry, Gap, InputSize
+from d2flops.costs import Charge
+from d2flops.recording.entries import BoxCount, Entry, Gap, InputSize
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.metrics import stored_metrics
 from d2flops.results.summary import Moments

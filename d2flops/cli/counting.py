@@ -12,8 +12,8 @@ from typing import NamedTuple, TextIO
 
 import torch
 
-from d2flops.analysis.counter import SampleCounter, counting
 from d2flops.analysis.progress import progress
+from d2flops.analysis.sample_counter import SampleCounter, counting
 from d2flops.analysis.totals import Totals
 from d2flops.cli.failures import naming
 from d2flops.cli.forks import forked, processes_for

@@ -9,9 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from d2flops.costs import Cost
-from d2flops.recording.entries import Charge, Gap
+from d2flops.anatomy import Anatomy
+from d2flops.costs import Charge, Cost
+from d2flops.recording.entries import Entry, Gap
+from d2flops.recording.ledger import Ledger
 from d2flops.recording.recorder import Recorder
+from d2flops.recording.run import Observer
+from d2flops.recording.scopes import Scope
 from d2flops.runtime.call import Call, first_float_weight
 from d2flops.runtime.guard import borrowed
 from d2flops.runtime.objects import tensors_in
@@ -29,37 +33,40 @@ class Layer(NamedTuple):
 
     @property
     def input(self) -> torch.Tensor:
+        """The first tensor among its arguments."""
         return tensors_in(self.args)[0]
 
     @property
     def macs(self) -> int:
+        """Those of its own contractions."""
         return sum(cost.macs for cost in self.own)
 
     @property
     def macs_with_bias(self) -> int:
+        """The same, plus one for each bias addition."""
         return sum(cost.macs + cost.bias for cost in self.own)
 
 
-class _Walker(Recorder):
-    def __init__(self, model: nn.Module, visit: Any, is_opaque: Any, watching: Any) -> None:
-        super().__init__(model, training=False)
+class _Walker(Observer):
+    """Visits each module as its call ends, with the charges that its children have not taken."""
+
+    def __init__(self, visit: Any, is_opaque: Any, watching: Any) -> None:
         self._visit, self._is_opaque, self._watching = visit, is_opaque, watching
         self._opaque_depth = 0
 
-    def run_module(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        entries, start = self.ledger.entries, len(self.ledger.entries)
-        opaque = self._is_opaque(module)
+    def around_module(self, scope: Scope, run: Callable[[], Any], ledger: Ledger) -> Any:
+        start, opaque = len(ledger), self._is_opaque(scope.module)
         self._opaque_depth += opaque
         try:
-            with nullcontext() if name else self._watching:
-                output = super().run_module(name, module, forward, args, kwargs)
+            with nullcontext() if scope.name else self._watching:
+                output = run()
         finally:
             self._opaque_depth -= opaque
         if not self._opaque_depth:
-            # Its children have taken their charges off the books by now.
-            own = [entry.cost for entry in entries[start:] if type(entry) is Charge]
-            entries[start:] = [e for e in entries[start:] if type(e) is Gap and not opaque]
-            self._visit(Layer(name, module, (*args, *kwargs.values()), output, own))
+            taken = ledger.take_back(start, lambda entry: opaque or type(entry) is not Gap)
+            own = [entry.cost for entry in taken if type(entry) is Charge]
+            args = (*scope.args, *scope.kwargs.values())
+            self._visit(Layer(scope.name, scope.module, args, output, own))
         return output
 
 
@@ -74,14 +81,17 @@ def walk(
 
     Nothing inside an opaque module is visited. `watching` is entered around the forward pass.
     """
+    observe(model, call, _Walker(visit, is_opaque, watching or nullcontext()))
+
+
+def observe(model: nn.Module, call: Call, observer: Observer) -> list[Entry]:
+    """Run the model in eval mode under an observer, and warn of what stays uncounted."""
     with borrowed(model, training=False):
-        warn_of_gaps(_Walker(model, visit, is_opaque, watching or nullcontext()).record(call))
-
-
-def warn_of_gaps(entries: Sequence[Any]) -> None:
+        entries = Recorder(model, False, Anatomy(), observer=observer).record(call)
     if names := sorted({entry.operator for entry in entries if type(entry) is Gap}):
         message = f"The count is a lower bound: d2flops.register_rule can price {', '.join(names)}."
         warnings.warn(message, stacklevel=4)
+    return entries
 
 
 def blank_input(

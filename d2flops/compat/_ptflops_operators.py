@@ -6,34 +6,31 @@ from typing import Any
 
 from torch import nn
 
-from d2flops.compat._layers import warn_of_gaps
-from d2flops.costs import Cost
-from d2flops.recording.entries import Charge, Gap
-from d2flops.recording.recorder import Recorder
+from d2flops.compat._layers import observe
+from d2flops.costs import Charge, Cost
+from d2flops.recording.entries import Gap
+from d2flops.recording.ledger import Ledger
+from d2flops.recording.run import Observer
 from d2flops.runtime.call import Call
-from d2flops.runtime.guard import borrowed
 from d2flops.runtime.operators import Operator
 
 
-class _ByOperator(Recorder):
+class _ByOperator(Observer):
+    """Books each kernel again under its own name, by the user's hook if there is one."""
+
     whole_calls = False
 
-    def __init__(
-        self, model: nn.Module, ignored: Collection[Any], hooks: Mapping[Any, Any]
-    ) -> None:
-        super().__init__(model, training=False)
+    def __init__(self, ignored: Collection[Any], hooks: Mapping[Any, Any]) -> None:
         self._ignored, self._hooks = ignored, hooks
         self.unpriced: dict[str, None] = {}
 
-    def operator(self, operator: Operator, args: Any, kwargs: Any) -> Any:
-        entries, start = self.ledger.entries, len(self.ledger.entries)
-        result = super().operator(operator, args, kwargs)
+    def after_kernel(
+        self, operator: Operator, args: Any, result: Any, ledger: Ledger, start: int, module: str
+    ) -> None:
         packet = getattr(operator.overload, "overloadpacket", operator.overload)
-        macs = sum(e.cost.macs + e.cost.bias for e in entries[start:] if type(e) is Charge)
         is_users = packet in self._ignored or packet in self._hooks
-        entries[start:] = [
-            entry for entry in entries[start:] if type(entry) is Gap and not is_users
-        ]
+        taken = ledger.take_back(start, lambda entry: is_users or type(entry) is not Gap)
+        macs = sum(entry.cost.macs + entry.cost.bias for entry in taken if type(entry) is Charge)
         if packet in self._ignored:
             macs = 0
         elif packet in self._hooks:
@@ -43,21 +40,18 @@ class _ByOperator(Recorder):
         elif not macs:
             self.unpriced[str(packet)] = None
         if macs:
-            self.ledger.charge([Cost(str(packet), macs)], None)
-        return result
+            ledger.add(Charge(module, Cost(str(packet), macs)))
 
 
 def count(
     model: nn.Module, call: Call, ignored: Collection[Any], hooks: Mapping[Any, Callable[..., int]]
 ) -> tuple[dict[str, Counter[str]], list[str]]:
     """Counts by operator for "Global" and each child, and the operators that counted nothing."""
-    with borrowed(model, training=False):
-        recorder = _ByOperator(model, ignored, hooks)
-        entries = recorder.record(call)
-    warn_of_gaps(entries)
+    observer = _ByOperator(ignored, hooks)
+    entries = observe(model, call, observer)
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter, Global=Counter())
     for entry in entries:
         if type(entry) is Charge and entry.cost.macs:
             for name in filter(None, ("Global", entry.module.partition(".")[0])):
                 counts[name][entry.cost.operator] += entry.cost.macs + entry.cost.bias
-    return counts, list(recorder.unpriced)
+    return counts, list(observer.unpriced)

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from torch import nn
 
-from d2flops.analysis.structure import ancestors
+from d2flops.anatomy import ancestors
 from d2flops.compat import _ptflops_layers, _ptflops_operators
 from d2flops.compat._layers import blank_input
 from d2flops.errors import InputError

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from d2flops.analysis.counter import counting
+from d2flops.analysis.sample_counter import counting
 from d2flops.compat._layers import blank_input
 from d2flops.errors import Error, MissingDependencyError
 from d2flops.render.remarks import warnings

@@ -1,46 +1,62 @@
 """Tracing backward work to the forward call that caused it.
 
-Autograd numbers its nodes in order, so each call owns a range of numbers. A priced call is charged
-its formula's gradient cost when the first of its nodes runs, whichever kernels then do the work.
+Autograd numbers its nodes in the order that it makes them, so each forward call owns a range of
+numbers. A call's formula also gives the cost of its gradients. That cost is charged when the first
+of the call's nodes runs, whichever kernels then do the work.
 """
 
 from bisect import bisect_right
+from typing import NamedTuple
 
-from d2flops.costs import Cost
-from d2flops.recording.entries import Charge
+from d2flops.costs import Charge, Cost
 from d2flops.runtime import private
 
 
-class NodeOwners:
+class Place(NamedTuple):
+    """Where in a run some work happens."""
+
+    module: str
+    value_dependent: bool
+
+
+class Backward:
+    """Knows which forward call made each autograd node, and what its gradients cost."""
+
     def __init__(self) -> None:
-        self._starts = [0]
-        self._scopes = [("", False)]
-        self._owed: dict[int, list[Charge]] = {}
+        #: The forward pass has ended.
+        self.has_started = False
+        # The nodes from `_first_nodes[i]` up to the next entry were made at `_places[i]`.
+        self._first_nodes = [0]
+        self._places = [Place("", False)]
+        self._gradient_charges: dict[int, list[Charge]] = {}
 
-    def scope_changed(self, module: str, value_dependent: bool) -> None:
-        self._starts.append(private.next_node_number())
-        self._scopes.append((module, value_dependent))
+    def moved_to(self, place: Place) -> None:
+        """The nodes made from now on belong to this place."""
+        self._first_nodes.append(private.next_node_number())
+        self._places.append(place)
 
-    def owe(self, first_node: int, charges: list[Charge]) -> None:
+    def expect_gradients(self, first_node: int, charges: list[Charge]) -> None:
         """The nodes made since `first_node` belong to one call with these forward charges."""
         gradients = [
             charge._replace(cost=Cost(charge.cost.operator, charge.cost.backward), backward=True)
             for charge in charges
             if charge.cost.backward
         ]
-        self._owed.update(dict.fromkeys(range(first_node, private.next_node_number()), gradients))
+        nodes = range(first_node, private.next_node_number())
+        self._gradient_charges.update(dict.fromkeys(nodes, gradients))
 
-    def running_is_priced(self) -> bool:
-        return private.running_node_number() in self._owed
+    def running_node_is_priced(self) -> bool:
+        """Whether a formula covers the running node, so that its kernels must not be charged."""
+        return private.running_node_number() in self._gradient_charges
 
-    def collect(self) -> list[Charge]:
-        """What the running node's call owes, the first time that it is asked."""
+    def take_gradient_charges(self) -> list[Charge]:
+        """The gradients' cost for the call that made the running node, the first time only."""
         node = private.running_node_number()
-        owed = [] if node is None else self._owed.get(node, [])
-        charges = owed.copy()
-        owed.clear()
+        shared = [] if node is None else self._gradient_charges.get(node, [])
+        charges = shared.copy()
+        shared.clear()  # the call's other nodes hold the same list
         return charges
 
-    def running_scope(self) -> tuple[str, bool]:
-        """The module that made the running node, and whether the pixels had decided by then."""
-        return self._scopes[bisect_right(self._starts, private.running_node_number() or 0) - 1]
+    def place_of_running_node(self) -> Place:
+        node = private.running_node_number() or 0
+        return self._places[bisect_right(self._first_nodes, node) - 1]

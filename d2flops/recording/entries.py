@@ -42,7 +42,3 @@ Entry = Charge | Gap | InputSize | BoxCount | Guess
 
 def is_work(entry: Entry) -> bool:
     return type(entry) is Gap or (type(entry) is Charge and entry.cost.macs > 0)
-
-
-def total_macs(entries: list[Entry]) -> int:
-    return sum(entry.cost.macs for entry in entries if type(entry) is Charge)

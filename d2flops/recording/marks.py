@@ -1,16 +1,17 @@
 """Which memory derives from the pixels. A mark sits on the storage, so views share it."""
 
 import enum
-import re
 import weakref
 from typing import Any
 
 import torch
 
-from d2flops.runtime.objects import Path, memory_of
+from d2flops.runtime.objects import memory_of
 
 
 class Mark(enum.IntEnum):
+    """What is known of a tensor that derives from the pixels."""
+
     #: Derived from the pixels. In capacity mode its memory means nothing.
     UNKNOWN = 1
     # The others are for capacity mode.
@@ -32,6 +33,8 @@ HOLDS_VALUES = (Mark.ASSUMED, Mark.COUNT, Mark.LIMITED)
 
 
 class Marks:
+    """The mark of each storage that has one. A tensor without a mark is real."""
+
     def __init__(self) -> None:
         #: By the id of a storage, for as long as it lives.
         self.by_key: dict[int, Mark] = {}
@@ -56,20 +59,3 @@ class Marks:
         self.caps.pop(key, None)
         self.by_key.pop(key, None)
         self._watchers.pop(key, None)
-
-
-_DESCRIBES_THE_INPUT = re.compile(
-    r"(.*_)?(sizes?|shapes?|scales?|factors?|info|len(gth)?s?|masks?|height|width|hw|wh)"
-)
-_GROUND_TRUTH = re.compile(r"targets?|(.*_)?labels?|instances|gt_.*|annotations|sem_seg")
-
-
-def holds_pixels(tensor: torch.Tensor, path: Path) -> bool:
-    """Whether an input is image content, as opposed to a size, a padding mask or a target."""
-    names = [part.lower() for part in path if isinstance(part, str)]
-    if names and _DESCRIBES_THE_INPUT.fullmatch(names[-1]):
-        return False
-    if any(map(_GROUND_TRUTH.fullmatch, names)) or tensor.dtype is torch.bool:
-        return False
-    least_dimensions = 2 if tensor.dtype is torch.uint8 else 3
-    return tensor.is_floating_point() or tensor.is_complex() or tensor.ndim >= least_dimensions

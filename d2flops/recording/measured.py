@@ -1,65 +1,55 @@
 """Measured mode: operators run for real, and we note when the pixels first decide anything."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from d2flops.recording.entries import Entry
-from d2flops.recording.marks import Marks, holds_pixels
+from d2flops.recording.decisions import MASK_TYPES, Decisions
+from d2flops.recording.ledger import Ledger
+from d2flops.recording.marks import Marks
+from d2flops.recording.pixels import PixelInputs
 from d2flops.runtime.call import Call
 from d2flops.runtime.objects import Path, map_tensors, memory_of, private_copy, tensors_in
 from d2flops.runtime.operators import Operator, flat_tensors, is_nms
 
+#: Called as `handler(function, args, kwargs)`, in place of a torch function.
 Handler = Callable[[Any, Any, Any], Any]
-MASK_TYPES = (torch.bool, torch.uint8)
 
 
 class Measured:
-    """Carries out operators for the recorder. Capacity mode overrides how."""
+    """Carries out the operators of one run. Capacity mode overrides how."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.marks = Marks()
-        self.entries: list[Entry] = []
-        #: Something derived from the pixels has decided a shape or a branch.
-        self.decided = False
-        #: The pixels are, or have been, out of torch's sight. Any contraction may hold them.
-        self.lost = False
-        self._running: tuple[Any, Any] | None = None
-        self._argument_names = _positional_names(model)
-        #: Torch functions that reach values in ways that the dispatcher does not show.
-        self.handlers: dict[Any, Handler] = {
+    def __init__(self, marks: Marks | None = None) -> None:
+        self.marks = marks or Marks()
+        self.ledger = Ledger()
+        self.decisions = Decisions()
+
+    def handlers(self) -> dict[Any, Handler]:
+        """For the torch functions that reach values in ways that the dispatcher does not show."""
+        indexing = (Tensor.__getitem__, Tensor.__setitem__, functional.one_hot)
+        return {
             **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__), self._export),
             **dict.fromkeys((torch.tensor, torch.as_tensor, Tensor.new_tensor), self._gather),
             **dict.fromkeys((torch.isnan, Tensor.isnan, torch.isinf, Tensor.isinf), self._health),
-            Tensor.__deepcopy__: self._copy,
             **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._health),
-            **dict.fromkeys(
-                (Tensor.__getitem__, Tensor.__setitem__, functional.one_hot), self.call
-            ),
+            **dict.fromkeys(indexing, self.decisions.run_indexing),
+            Tensor.__deepcopy__: self._copy,
         }
 
-    def begin(self, call: Call) -> Call:
-        """Start a run. Returns the model's own copy of the inputs."""
-        self.entries, self.decided, self.lost = [], False, True
+    def own_inputs(self, call: Call, pixels: PixelInputs) -> Call:
+        """A copy of the inputs that the model may change, with the pixels marked."""
 
         def convert(tensor: Tensor, path: Path) -> Tensor:
-            if not self.is_pixels(tensor, path):
+            if not pixels.holds_pixels(tensor, path):
                 return private_copy(tensor)
-            self.lost = False
+            self.decisions.pixels_lost = False
             return self._own_pixels(tensor)
 
         args, kwargs = map_tensors((call.args, call.kwargs), convert)
         return Call(*args, **kwargs)
-
-    def is_pixels(self, tensor: Tensor, path: Path) -> bool:
-        """`path` leads to the tensor from the pair of a call's arguments and keywords."""
-        if path[0] == 0 and path[1] < len(self._argument_names):
-            path = (self._argument_names[path[1]], *path[2:])
-        return holds_pixels(tensor, path)
 
     def _own_pixels(self, tensor: Tensor) -> Tensor:
         twin = private_copy(tensor)
@@ -80,46 +70,28 @@ class Measured:
                 del outputs[1:]  # the batch sizes follow from the lengths
             for output in outputs:
                 self.marks.set(output)
-            if operator.decides and not self.decided:
-                self.decided = self._is_decision(operator, args)
+            if operator.decides and not self.decisions.decided:
+                self.decisions.decided = self._is_decision(operator, args)
         return result
 
     def _touches_pixels(self, operator: Operator, keys: list[int]) -> bool:
         if not self.marks.by_key.keys().isdisjoint(keys):
             return True
-        return self.lost and operator.formula is not None
+        return self.decisions.pixels_lost and operator.formula is not None
 
     def _is_decision(self, operator: Operator, args: Any) -> bool:
         if operator.name == "aten::index":
             masks = (index for index in flat_tensors(args[1:]) if index.dtype in MASK_TYPES)
             return any(map(self.marks.of, masks))
-        return operator.name != "aten::_local_scalar_dense" or not self.reads_an_index()
-
-    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """Run a function inside which torch may read a value just to use it as an index."""
-        self._running = function, args
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self._running = None
-
-    def reads_an_index(self) -> bool:
-        """Whether torch is reading a value only to pick an element or to check its range."""
-        if self._running is None:
-            return False
-        function, args = self._running
-        if function is functional.one_hot:
-            return len(args) < 2 or args[1] != -1
-        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-        bounds = [(p.start, p.stop, p.step) for p in parts if isinstance(p, slice)]
-        flags = [p for p in parts if isinstance(p, Tensor) and p.dtype in MASK_TYPES]
-        return not flat_tensors(bounds) and not flags
+        return (
+            operator.name != "aten::_local_scalar_dense" or not self.decisions.is_reading_an_index()
+        )
 
     def run_foreign(self, name: str, run: Callable[[], Any], inputs: Any, context: Any) -> Any:
         """Carry out an autograd function or an extension's operator, which may hide its work."""
         result = run()
         if is_nms(name) and self.any_marked(inputs):
-            self.decided = True
+            self.decisions.decided = True
         return result
 
     def run_foreign_backward(self, name: str, run: Callable[[], Any], context: Any) -> Any:
@@ -129,8 +101,8 @@ class Measured:
         return any(map(self.marks.of, tensors_in(value)))
 
     def inherit(self, result: Any, inputs: Any) -> None:
-        """Code out of our sight made `result` from `inputs`."""
-        if self.lost or self.any_marked(inputs):
+        """Mark `result` as `inputs` are marked, since code that we cannot see connects them."""
+        if self.decisions.pixels_lost or self.any_marked(inputs):
             given = {id(memory_of(tensor)) for tensor in tensors_in(inputs)}
             for tensor in tensors_in(result):
                 if id(memory_of(tensor)) not in given and not self.marks.of(tensor):
@@ -138,8 +110,8 @@ class Measured:
 
     def _export(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self.marks.of(args[0]):
-            self.decided = True
-            self.lost |= function is not Tensor.tolist
+            self.decisions.decided = True
+            self.decisions.pixels_lost |= function is not Tensor.tolist
         return function(*args, **kwargs)
 
     def _gather(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -166,11 +138,3 @@ class Measured:
         """The run's inputs and outputs are gone, and the model is restored."""
         for key in list(self.marks.by_key):
             self.marks.forget(key)
-
-
-def _positional_names(model: nn.Module) -> list[str]:
-    try:
-        parameters = inspect.signature(model.forward).parameters.values()
-    except (TypeError, ValueError, AttributeError):
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

@@ -1,18 +1,17 @@
 """The two torch modes through which the recorder sees a run."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from d2flops.recording.measured import Handler
 from d2flops.runtime import private
 from d2flops.runtime.operators import Operator, flat_tensors, operator_named, operator_of
-
-if TYPE_CHECKING:
-    from d2flops.recording.recorder import Recorder
 
 # Operators whose lowered form loses their name or their cost, or varies with the backend.
 _PRICED_WHOLE = """
@@ -20,7 +19,7 @@ _PRICED_WHOLE = """
     scaled_dot_product_attention lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell
     rnn_relu_cell adaptive_avg_pool2d instance_norm
 """.split()
-# Python functions of torch that call those.
+# Python functions of torch that call the ones above, so the mode stays on inside them.
 _LOOKED_INTO = (
     torch.einsum,
     torch.tensordot,
@@ -34,6 +33,21 @@ _EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.data_ptr, Tens
 _OPERATOR_TYPES = (private.OperatorPacket, private.OperatorOverload)
 
 
+class Listener(Protocol):
+    """What the modes hand each call to. It carries the call out, and returns the result."""
+
+    def kernel(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """An operator that torch lowers no further."""
+
+    def whole_operator(
+        self, operator: Operator, args: Any, kwargs: Any, run: Callable[[], Any]
+    ) -> Any:
+        """An operator seen before it is lowered. `run` lowers it, with the modes still on."""
+
+    def exported(self, tensor: Tensor) -> None:
+        """A tensor's values are about to leave torch."""
+
+
 @cache
 def _whole_functions() -> dict[Any, Operator | None]:
     functions = {private.native_function(name): name for name in _PRICED_WHOLE}
@@ -44,9 +58,9 @@ def _whole_functions() -> dict[Any, Operator | None]:
 class OperatorMode(private.DispatchMode):
     """Sees what runs, after torch has lowered it."""
 
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, listener: Listener) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._listener = listener
 
     def dispatch(self, overload: Any, args: Any, kwargs: Any) -> Any:
         operator = operator_of(overload)
@@ -57,32 +71,35 @@ class OperatorMode(private.DispatchMode):
                 with self:
                     return private.decompose(overload, args, kwargs)
 
-            return self._recorder.whole_operator(operator, args, kwargs, lower)
+            return self._listener.whole_operator(operator, args, kwargs, lower)
         if operator.is_view and not operator.mutates:
             return overload(*args, **kwargs)
-        return self._recorder.operator(operator, args, kwargs)
+        return self._listener.kernel(operator, args, kwargs)
 
 
 class FunctionMode(TorchFunctionMode):
     """Sees calls as the model wrote them."""
 
-    def __init__(self, recorder: "Recorder", whole_calls: bool) -> None:
+    def __init__(self, listener: Listener, handlers: dict[Any, Handler], whole_calls: bool) -> None:
         super().__init__()
-        self._recorder = recorder
-        self._execution = recorder.execution
-        self._handlers = dict(self._execution.handlers)
-        self._handlers.update(dict.fromkeys(_EXPORTS, self._export))
+        self._listener, self._handlers = listener, handlers
+        # Unbound methods: bound ones would form a cycle, which would keep the model alive.
+        self._methods: dict[Any, Any] = dict.fromkeys(handlers, FunctionMode._handle)
+        self._methods |= dict.fromkeys(_EXPORTS, FunctionMode._export)
         if whole_calls:
-            self._handlers.update(dict.fromkeys(_whole_functions(), self._whole))
-            self._handlers.update(dict.fromkeys(_LOOKED_INTO, self._look_into))
+            self._methods |= dict.fromkeys(_whole_functions(), FunctionMode._whole)
+            self._methods |= dict.fromkeys(_LOOKED_INTO, FunctionMode._look_into)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = self._handlers.get(func)
-        if handler is None:
+        method = self._methods.get(func)
+        if method is None:
             if not isinstance(func, _OPERATOR_TYPES):
                 return func(*args, **kwargs) if kwargs else func(*args)
-            handler = self._registered
-        return handler(func, args, kwargs or {})
+            method = FunctionMode._registered
+        return method(self, func, args, kwargs or {})
+
+    def _handle(self, function: Any, args: Any, kwargs: Any) -> Any:
+        return self._handlers[function](function, args, kwargs)
 
     def _look_into(self, function: Any, args: Any, kwargs: Any) -> Any:
         with self:
@@ -93,7 +110,7 @@ class FunctionMode(TorchFunctionMode):
     ) -> Any:
         operator = operator or _whole_functions()[function]
         assert operator is not None
-        return self._recorder.whole_operator(
+        return self._listener.whole_operator(
             operator, args, kwargs, lambda: function(*args, **kwargs)
         )
 
@@ -107,6 +124,6 @@ class FunctionMode(TorchFunctionMode):
         return self._whole(function, args, kwargs, operator)
 
     def _export(self, function: Any, args: Any, kwargs: Any) -> Any:
-        self._recorder.exported(args[0])
-        handler = self._execution.handlers.get(function)
+        self._listener.exported(args[0])
+        handler = self._handlers.get(function)
         return handler(function, args, kwargs) if handler else function(*args, **kwargs)

@@ -18,8 +18,7 @@ from d2flops.runtime.call import require_module
 from d2flops.runtime.objects import map_tensors
 from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot, WriteWatch
-
-PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+from d2flops.runtime.wrappers import PARALLEL_WRAPPERS, is_compiled, unwrapped
 
 # Random generators and the wrapped autograd functions belong to the whole process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -60,7 +59,7 @@ def borrowed(model: nn.Module, training: bool | None) -> Iterator[Snapshot]:
             for module in model.modules():
                 if isinstance(module, PARALLEL_WRAPPERS):
                     vars(module)["forward"] = partial(_forward_alone, module)
-                elif _is_compiled(module):
+                elif is_compiled(module):
                     vars(module)["forward"] = next(module.children()).__call__
             yield snapshot
         finally:
@@ -75,17 +74,6 @@ def _set_mode(model: nn.Module, training: bool | None) -> None:
         model.train(training)
     except NotImplementedError:
         pass  # an exported graph has its mode built in
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return type(module).__name__ == "OptimizedModule"
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside DistributedDataParallel, DataParallel and `torch.compile`."""
-    while isinstance(model, PARALLEL_WRAPPERS) or _is_compiled(model):
-        model = next(model.children())
-    return model
 
 
 def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,11 +1,10 @@
 """Stepping in around the `forward` of modules and of autograd functions."""
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,6 +16,8 @@ AroundFunction = Callable[[type, Callable[..., Any], Any], Any]
 
 
 class _Method:
+    """Stands where a module's `forward` stood, and otherwise looks like it."""
+
     __slots__ = ("__wrapped__", "_around", "_module", "_name")
 
     def __init__(self, name: str, module: nn.Module, method: Any, around: AroundModule) -> None:
@@ -42,32 +43,6 @@ def intercept_modules(model: nn.Module, around: AroundModule) -> None:
     for name, module in model.named_modules():
         if hasattr(module, "forward"):
             vars(module)["forward"] = _Method(name, module, module.forward, around)
-
-
-def intercept_methods(model: nn.Module, around: AroundModule) -> None:
-    """The same for the other methods that a model's own classes give its composite modules."""
-    for name, module in model.named_modules():
-        if next(module.children(), None) is not None and not isinstance(
-            module, torch.jit.ScriptModule
-        ):
-            for method in _own_methods(cast(Any, type(module))) - vars(module).keys():
-                bound = getattr(module, method)
-                vars(module)[method] = _Method(f"{name}.{method}()", module, bound, around)
-
-
-@functools.cache
-def _own_methods(cls: Any) -> frozenset[str]:
-    """Those written beside its `forward`, which leaves out a library's base classes."""
-    home = getattr(getattr(cls, "forward", None), "__module__", "torch.")
-    bases = [
-        base for base in cls.__mro__ if base.__module__ == home and not home.startswith("torch.")
-    ]
-    names = {name for base in bases for name in vars(base) if not hasattr(nn.Module, name)}
-    return frozenset(
-        n
-        for n in names
-        if inspect.isfunction(inspect.getattr_static(cls, n)) and not n.startswith("__")
-    )
 
 
 def _subclasses(cls: Any) -> Iterator[type]:

@@ -1,6 +1,5 @@
 """Every private torch API that d2flops needs, each behind one small function."""
 
-import itertools
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
-_UNIQUE = itertools.count(-1, -1)
 
 #: The types of `torch.ops.aten.mm` and of `torch.ops.aten.mm.default`.
 OperatorPacket = torch._ops.OpOverloadPacket
@@ -164,11 +162,6 @@ def run_backward(outputs: list[torch.Tensor], gradients: list[torch.Tensor]) -> 
             allow_unreachable=True,
             accumulate_grad=True,
         )
-
-
-def version(tensor: torch.Tensor) -> int:
-    """It rises with each write in place. An inference tensor has none, and never matches."""
-    return next(_UNIQUE) if tensor.is_inference() else tensor._version
 
 
 def stored_elements(sparse: torch.Tensor) -> int:

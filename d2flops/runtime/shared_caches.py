@@ -26,6 +26,8 @@ def _changed(before: dict[Any, Any], now: Any) -> list[Any]:
 
 
 class SharedCaches:
+    """The dicts, lists and `lru_cache`s that a model's classes and their files hold."""
+
     def __init__(self, model: nn.Module) -> None:
         classes = {base for cls in set(map(type, model.modules())) for base in cls.__mro__}
         classes = {cls for cls in classes if cls.__module__.partition(".")[0] != "torch"} - {object}
@@ -36,8 +38,6 @@ class SharedCaches:
             for name, value in vars(owner).items()
             if not name.startswith("__")
         ]
-        #: A run has changed one of them, so a module may depend on more than it shows.
-        self.were_written = False
         self._memoized = [value for value in values if type(value) is _LRU_CACHE]
         self._lists = [value for value in values if type(value) is list]
         self._dicts = [v for v in values if issubclass(type(v), dict) and len(v) <= _LARGEST_DICT]
@@ -80,7 +80,6 @@ class SharedCaches:
     def _undo(self, before: dict[Any, Any], now: Any, put: Any, remove: Any) -> None:
         # Python itself keeps dunder names here, such as its record of warnings.
         changed = [key for key in _changed(before, now) if not str(key).startswith("__")]
-        self.were_written |= bool(changed)
-        # All of them, since a key or a flag beside the tensor says that it is there.
+        # Undo every change, not only the tensors: a flag beside one may say that it is cached.
         for key in changed if changed and tensors_in([now[key] for key in changed]) else ():
             put(key, before[key]) if key in before else remove(key)

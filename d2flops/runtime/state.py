@@ -123,13 +123,6 @@ class Snapshot:
             if not nn.parameter.is_lazy(buffer) and buffer.numel() <= _LARGEST_EAGER_COPY:
                 self.before_write(buffer)
 
-    @property
-    def saw_writes(self) -> bool:
-        return bool(self._copies)
-
-    def owns(self, tensor: torch.Tensor) -> bool:
-        return id(memory_of(tensor)) in self._owned
-
     def before_write(self, tensor: torch.Tensor) -> None:
         memory = memory_of(tensor)
         if id(memory) in self._owned and id(memory) not in self._copies:

@@ -11,8 +11,8 @@ from torch import nn
 
 from d2flops.errors import InputError
 from d2flops.runtime.call import as_call, require_module
-from d2flops.runtime.guard import PARALLEL_WRAPPERS
 from d2flops.runtime.objects import map_tensors, tensors_in
+from d2flops.runtime.wrappers import PARALLEL_WRAPPERS
 from d2flops.tracing.flatten import Schema, flatten_at
 
 

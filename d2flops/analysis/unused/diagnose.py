@@ -14,7 +14,8 @@ from d2flops.reports import ParameterDiagnosis
 from d2flops.results.diagnosis_data import DiagnosisData
 from d2flops.runtime import private
 from d2flops.runtime.call import as_call, require_module
-from d2flops.runtime.guard import borrowed, unwrapped
+from d2flops.runtime.guard import borrowed
+from d2flops.runtime.wrappers import unwrapped
 
 
 def diagnose_parameters(

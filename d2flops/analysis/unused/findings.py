@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from d2flops.analysis.structure import ancestors
 from d2flops.analysis.unused.cuts import Cut
 from d2flops.analysis.unused.probe import Outcome
+from d2flops.anatomy import ancestors
 from d2flops.results.diagnosis_data import Finding, Reason
 
 _OR_FREEZE = "or freeze it with requires_grad_(False)."

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from d2flops.analysis.structure import ancestors
 from d2flops.analysis.unused.cuts import Cut, CutTracer
+from d2flops.anatomy import ancestors
 from d2flops.errors import InputError
 from d2flops.runtime import private
 from d2flops.runtime.call import Call

@@ -1,9 +1,12 @@
 """The values that Python gets when it reads an unknown tensor, and where it read them."""
 
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from d2flops.errors import CapacityError
-from d2flops.recording.entries import Entry, Guess, GuessKind, is_work
+from d2flops.recording.entries import Guess, GuessKind
+from d2flops.recording.ledger import Ledger
 from d2flops.runtime.source_lines import SourceLine, running_line
 
 # A loop over a detector's boxes reads one line thousands of times; an endless one does not stop.
@@ -18,22 +21,23 @@ def cannot_go_on(line: SourceLine, reason: str) -> CapacityError:
     )
 
 
+@dataclass(frozen=True)
+class Variation:
+    """How one run's made-up values differ from the usual ones."""
+
+    #: Lines whose condition reads as false, because true leads to an exception.
+    negated: frozenset[SourceLine] = frozenset()
+    #: Lines that get another value, to see whether the count depends on it.
+    varied: Mapping[SourceLine, int] = field(default_factory=dict)
+    #: Filters keep nothing, to see whether that could cost more.
+    starved: bool = False
+
+
 class Guesses:
-    def __init__(self) -> None:
-        #: Lines whose condition reads as false, because true leads to an exception.
-        self.negated: set[SourceLine] = set()
-        #: Lines that get another value in this run, to see whether the count depends on it.
-        self.varied: dict[SourceLine, int] = {}
-        #: Filters keep nothing in this run, to see whether that could cost more.
-        self.starved = False
-        self.begin([])
+    """Makes up the values of one run, and notes each in the ledger."""
 
-    @property
-    def is_probing(self) -> bool:
-        return bool(self.varied) or self.starved
-
-    def begin(self, entries: list[Entry]) -> None:
-        self._entries = entries
+    def __init__(self, ledger: Ledger, variation: Variation) -> None:
+        self._ledger, self._variation = ledger, variation
         self.first_filter: SourceLine | None = None
         self._reads: Counter[SourceLine] = Counter()
         self._reads_around_work: Counter[SourceLine] = Counter()
@@ -41,10 +45,10 @@ class Guesses:
 
     def note(self, kind: GuessKind) -> SourceLine:
         line = running_line()
-        worked = any(map(is_work, self._entries[self._last_read.get(line, 0) :]))
+        worked = self._ledger.has_work_since(self._last_read.get(line, 0))
         if worked or line not in self._last_read:
-            self._entries.append(Guess(line, kind))
-        self._last_read[line] = len(self._entries)
+            self._ledger.add(Guess(line, kind))
+        self._last_read[line] = len(self._ledger)
         self._reads[line] += 1
         self._reads_around_work[line] += worked
         most = _MOST_READS // 50 if "(`while " in str(line) else _MOST_READS
@@ -55,19 +59,19 @@ class Guesses:
     def kept(self, most: int) -> int:
         """How many elements a filter on unknown values lets through."""
         self.first_filter = self.first_filter or running_line()
-        return 0 if self.starved else most
+        return 0 if self._variation.starved else most
 
     def condition(self, value: bool = True) -> bool:
         line = self.note("condition")
-        return value ^ (line in self.negated) ^ (line in self.varied)
+        return value ^ (line in self._variation.negated) ^ (line in self._variation.varied)
 
     def count(self, value: float) -> float:
         """How many elements passed a filter. The other extreme is none."""
-        return type(value)(0) if self.note("count") in self.varied else value
+        return type(value)(0) if self.note("count") in self._variation.varied else value
 
     def groups(self) -> int:
         """How many distinct values a loop sees. In one group, a mask for it keeps everything."""
-        return 2 if self.note("groups") in self.varied else 1
+        return 2 if self.note("groups") in self._variation.varied else 1
 
     def number(self, value: float) -> float:
-        return type(value)(self.varied.get(self.note("number"), value))
+        return type(value)(self._variation.varied.get(self.note("number"), value))

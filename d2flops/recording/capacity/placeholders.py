@@ -16,6 +16,8 @@ _CPU = torch.device("cpu")
 
 
 class Spec(NamedTuple):
+    """All that an operator needs to know of a dense tensor, apart from its values."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -60,16 +62,12 @@ def lazy_zeros(spec: Spec) -> Tensor:
 
 
 class Placeholders:
-    """Each has its own storage object, to carry a mark, but all lie over the same zeros.
+    """Makes placeholders. Each has its own storage, to carry a mark, over the same zeros.
 
     Code that reads one behind the dispatcher's back therefore finds zeros, never garbage.
     """
 
     def __init__(self) -> None:
-        self.renew()
-
-    def renew(self) -> None:
-        """Start from fresh zeros, in case an extension wrote to the old ones."""
         self._pages = _zero_pages(_LEAST_BYTES)
         self._on_devices: dict[torch.device, Any] = {}
 

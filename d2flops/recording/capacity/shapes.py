@@ -10,7 +10,7 @@ from torch import Tensor
 from d2flops.recording.capacity.placeholders import Spec, dense_spec, spec_of
 from d2flops.runtime.operators import Operator, flat_tensors
 
-MOST_REMEMBERED = 50_000
+_MOST_REMEMBERED = 50_000
 _NUMBERS = (int, float, bool)
 
 
@@ -50,6 +50,8 @@ def _is_row_major(tensor: Tensor) -> bool:
 
 
 class ShapeInference:
+    """Asks the meta device, and remembers its answers from one run to the next."""
+
     def __init__(self) -> None:
         self._known: dict[Any, Any] = {}
         self._patterns: dict[Any, Any] = {}
@@ -59,7 +61,7 @@ class ShapeInference:
         key = operator, _key(args, operator.is_pointwise), _key(kwargs.items(), False)
         known = self._known.get(key)
         if known is None:
-            if len(self._known) >= MOST_REMEMBERED:
+            if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
             known = self._by_pattern(operator, args, kwargs) or self._infer(operator, args, kwargs)
             self._known[key] = known

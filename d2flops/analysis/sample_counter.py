@@ -11,7 +11,7 @@ import d2flops
 from d2flops.analysis.structure import Structure
 from d2flops.analysis.totals import Totals
 from d2flops.errors import InputError
-from d2flops.recording.capacity.recorder import CapacityRecorder
+from d2flops.recording.capacity.bounded_recorder import BoundedRecorder
 from d2flops.recording.entries import Entry
 from d2flops.recording.recorder import Recorder
 from d2flops.results.cost_data import ReportData
@@ -19,7 +19,6 @@ from d2flops.runtime.call import Call
 from d2flops.runtime.guard import borrowed, randomness
 from d2flops.runtime.interrupts import uninterrupted
 
-_RECORDERS = {"measured": Recorder, "capacity": CapacityRecorder}
 _MOST_REMEMBERED_RUNS = 256
 
 
@@ -27,9 +26,12 @@ class SampleCounter:
     def __init__(self, model: nn.Module, mode: str, training: bool) -> None:
         self._mode, self._training = mode, training
         self._structure = Structure(model)
-        self._recorder = _RECORDERS[mode](model, training)
+        recorder = Recorder(
+            model, training, self._structure.anatomy, self._structure.count_parameters
+        )
+        self._recorder = BoundedRecorder(recorder) if mode == "capacity" else recorder
         self._totals = Totals()
-        self.unknown_branches = self._recorder.unknown_branches
+        self.unknown_branches = getattr(self._recorder, "unknown_branches", [])
         # At capacity many samples give the same run, which is added up once, at the end.
         self._runs: dict[tuple[Entry, ...], int] = {}
         self._run_of: dict[Hashable, int] = {}
@@ -38,8 +40,8 @@ class SampleCounter:
     def add(self, call: Call, times: int = 1) -> None:
         """Count a sample, or `times` samples like it."""
         recorder = self._recorder
-        if not isinstance(recorder, CapacityRecorder):
-            entries = recorder.record(call, self._structure.count_parameters)
+        if not isinstance(recorder, BoundedRecorder):
+            entries = recorder.record(call)
             with uninterrupted():
                 self._totals.add(entries, self._structure, times)
             return
@@ -47,7 +49,7 @@ class SampleCounter:
         number = self._run_of.get(signature)
         if number is None:
             drawn = randomness()
-            run = tuple(recorder.record(call, self._structure.count_parameters))
+            run = tuple(recorder.record(call))
             if len(self._runs) >= _MOST_REMEMBERED_RUNS:
                 self._add_up_runs()
             number = self._runs.setdefault(run, len(self._runs))
@@ -63,10 +65,6 @@ class SampleCounter:
             for memory in (self._runs, self._run_of, self._times):
                 memory.clear()
 
-    def release(self) -> None:
-        """Break the recorder's reference cycles, so that `del model` frees its memory at once."""
-        vars(self._recorder).clear()
-
     def totals(self) -> Totals:
         """The samples finished so far."""
         self._add_up_runs()
@@ -75,7 +73,8 @@ class SampleCounter:
     def report(self, totals: Totals | None = None) -> ReportData:
         data = (totals or self.totals()).to_data(self._structure, self._mode, self._training)
         data.unknown_branches = list(self.unknown_branches)
-        data.notes = self._recorder.finish()
+        if isinstance(self._recorder, BoundedRecorder):
+            data.notes = self._recorder.finish()
         if self._mode == "capacity" and self._training and data.boxes:
             data.notes.append(
                 "At capacity every sampled proposal counts as foreground, which overstates mask "
@@ -109,11 +108,7 @@ def _without_gradients(data: ReportData) -> list[str]:
 
 @contextmanager
 def counting(model: nn.Module, mode: str, training: bool) -> Iterator[SampleCounter]:
-    if mode not in _RECORDERS:
+    if mode not in ("measured", "capacity"):
         raise InputError(f"Unknown mode {mode!r}. Use 'measured' or 'capacity'.")
     with borrowed(model, training):
-        counter = SampleCounter(model, mode, training)
-        try:
-            yield counter
-        finally:
-            counter.release()
+        yield SampleCounter(model, mode, training)

@@ -1,32 +1,12 @@
-"""Noticing work done behind the dispatcher's back: an operand that no visible operator read."""
+"""Following a tensor, to learn whether any visible operator computes with it."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
 
 from d2flops.runtime.objects import memory_of, tensors_in
 from d2flops.runtime.operators import Operator, flat_tensors
-
-
-def is_matrix(tensor: torch.Tensor) -> bool:
-    return nn.parameter.is_lazy(tensor) or sum(size > 1 for size in tensor.shape) >= 2
-
-
-def own_matrices(module: nn.Module) -> list[torch.Tensor]:
-    """The weight matrices that a module's own code is expected to use."""
-    weights = list(module.parameters(recurse=False))
-    for child in module.children():
-        if isinstance(child, nn.ParameterList | nn.ParameterDict):
-            weights += child.parameters()
-    return list(filter(is_matrix, weights))
-
-
-def hidden_operators(script: torch.jit.ScriptModule) -> list[str]:
-    """The contractions that `optimize_for_inference` has taken out of the dispatcher."""
-    return re.findall(r"prim::mkldnn_convolution", str(getattr(script, "graph", "")))
 
 
 class Watch:
@@ -37,13 +17,15 @@ class Watch:
         self.memories: dict[int, Any] = {}
 
     def explains(self, result: Any) -> bool:
-        """Whether it was read in plain sight, or is simply handed back."""
+        """Whether a visible operator read it, or it is simply returned as part of `result`."""
         return self.read or any(id(memory_of(t)) in self.memories for t in tensors_in(result))
 
 
 class Watches:
+    """The watches that are still waiting for their tensor to be read."""
+
     def __init__(self) -> None:
-        #: Those that are not yet read, by the id of each memory that they follow.
+        #: By the id of each memory that they follow.
         self.by_key: dict[int, list[Watch]] = {}
 
     def start(self, tensor: torch.Tensor) -> Watch:
@@ -71,6 +53,7 @@ class Watches:
     def note(
         self, operator: Operator, tensors: list[torch.Tensor], keys: list[int], result: Any
     ) -> None:
+        """An operator has run on a watched tensor."""
         if operator.allocates:
             return
         # A product that outgrows both operands is the first half of a matmul written by hand.
@@ -83,6 +66,7 @@ class Watches:
                 self._was_read(watch)
 
     def note_priced(self, inputs: Any) -> None:
+        """A call that has a price has accounted for these inputs."""
         for tensor in tensors_in(inputs) if self.by_key else ():
             for watch in self.by_key.get(id(memory_of(tensor)), ()):
                 self._was_read(watch)

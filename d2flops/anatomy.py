@@ -1,0 +1,27 @@
+"""What a family tells the counting core about a model. Plain data, with no torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """A model's parts, its box heads, and which of its inputs are pixels.
+
+    Modules have their names in `named_modules()`, as they would be without DataParallel, DDP and
+    `torch.compile`. The name "" is the whole model.
+    """
+
+    #: Each part's modules, in the order that reports list the parts. A module belongs to the part
+    #: that names it, or else to the part that names the nearest module above it.
+    parts: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: Modules that are called with one row for each box. Reports say how many boxes they got.
+    box_heads: Sequence[str] = ()
+    #: Arguments and keys under which nothing is pixels, such as the ground truth.
+    known_inputs: Sequence[str] = ()
+
+
+def ancestors(name: str) -> list[str]:
+    """A module's name and those of all above it, innermost first."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:end]) for end in range(len(parts), -1, -1)]

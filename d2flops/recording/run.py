@@ -1,0 +1,210 @@
+"""One run of a model: hands each call to the objects that carry it out, price it and check it."""
+
+import threading
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from d2flops.costs import Formula
+from d2flops.errors import InputError
+from d2flops.recording.backward import Backward
+from d2flops.recording.hidden_work import HiddenWork, operators_hidden_in
+from d2flops.recording.landmarks import Landmarks
+from d2flops.recording.ledger import Ledger
+from d2flops.recording.measured import Measured
+from d2flops.recording.modes import FunctionMode, OperatorMode
+from d2flops.recording.pricing import Pricing
+from d2flops.recording.scopes import Scope, Scopes
+from d2flops.recording.weights import Weights
+from d2flops.runtime import private, rules
+from d2flops.runtime.call import Call
+from d2flops.runtime.gradients import differentiable_results
+from d2flops.runtime.interception import intercept_functions, takes_context
+from d2flops.runtime.objects import memory_of
+from d2flops.runtime.operators import Operator, flat_tensors
+from d2flops.runtime.state import Snapshot
+
+
+class Observer:
+    """Lets `compat/` count by another tool's rules. This base class changes nothing."""
+
+    #: Price `linear`, `einsum` and the like as written, and not as the kernels behind them.
+    whole_calls = True
+
+    def around_module(self, scope: Scope, run: Callable[[], Any], ledger: Ledger) -> Any:
+        return run()
+
+    def after_kernel(
+        self, operator: Operator, args: Any, result: Any, ledger: Ledger, start: int, module: str
+    ) -> None:
+        """The kernel ran in `module`, and its entries are those from `start` on."""
+
+
+class Run:
+    """Listens to one call of a model, and to its backward pass if there is one."""
+
+    def __init__(
+        self,
+        execution: Measured,
+        training: bool,
+        snapshot: Snapshot,
+        weights: Weights,
+        box_heads: Collection[str],
+        observer: Observer | None,
+    ) -> None:
+        self._execution, self._ledger = execution, execution.ledger
+        self._snapshot, self._weights, self._observer = snapshot, weights, observer
+        self._whole_calls = observer is None or observer.whole_calls
+        self._thread = threading.get_ident()
+        self._scopes = Scopes()
+        self._backward = Backward() if training else None
+        self._pricing = Pricing(self._ledger, self._scopes, execution.decisions, self._backward)
+        self._hidden_work = HiddenWork(self._ledger, self._scopes, weights)
+        self._landmarks = Landmarks(self._ledger, self._scopes, box_heads)
+
+    def call(self, model: nn.Module, call: Call) -> None:
+        with (
+            intercept_functions(self._autograd_forward, self._autograd_backward),
+            FunctionMode(self, self._execution.handlers(), self._whole_calls),
+            OperatorMode(self),
+        ):
+            output = model(*call.args, **call.kwargs)
+            if self._backward:
+                self._back_propagate(output, self._backward)
+
+    def _back_propagate(self, output: Any, backward: Backward) -> None:
+        results = differentiable_results(output)
+        if not results:
+            raise InputError(
+                "`training=True` needs a backward pass, but no output of the model requires a "
+                "gradient. Unfreeze a parameter, and pass the targets that its loss needs."
+            )
+        seeds = [self._execution.seed_gradient(result) for result in results]
+        backward.has_started = True
+        private.run_backward(results, seeds)
+
+    # ---- modules
+
+    def module(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            self._hidden_work.saw_other_thread(name, module)
+            return forward(*args, **kwargs)
+        scope = Scope(name, module, args, kwargs)
+        if not self._pricing.in_backward:
+            self._landmarks.before_entering(scope)
+        self._scopes.enter(scope)
+        self._pricing.scope_changed()
+        try:
+            if self._observer is None:
+                return self._price_module(scope, forward)
+            run = partial(self._price_module, scope, forward)
+            return self._observer.around_module(scope, run, self._ledger)
+        finally:
+            self._landmarks.before_leaving()
+            self._scopes.leave()
+            self._pricing.scope_changed()
+
+    def _price_module(self, scope: Scope, forward: Any) -> Any:
+        module, run = scope.module, partial(forward, *scope.args, **scope.kwargs)
+        if (formula := rules.rule_for_class(type(module))) is not None:
+            inputs = rules.in_signature_order(forward, scope.args, scope.kwargs)
+            result = self._pricing.charge_as_one_call(formula, inputs, run, module)
+            self._execution.inherit(result, inputs)
+            return result
+        if isinstance(module, torch.jit.ScriptModule):
+            for operator in operators_hidden_in(module):
+                self._pricing.report_gap(operator)
+            # Function modes do not see into a script, so its operators must reach us whole.
+            with nullcontext() if torch.is_grad_enabled() else private.unlowered():
+                return run()
+        result, hid_work = self._hidden_work.run_module(scope, run)
+        if hid_work:
+            self._pricing.report_gap(type(module).__name__)
+            self._execution.inherit(result, (scope.args, scope.kwargs))
+        return result
+
+    # ---- operators
+
+    def kernel(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        if operator.may_write:
+            for tensor in operator.at_risk(args, kwargs):
+                self._snapshot.before_write(tensor)
+            if operator.is_view:
+                return operator.overload(*args, **kwargs)
+        start = len(self._ledger) if self._observer else 0
+        tensors = flat_tensors((*args, *kwargs.values()) if kwargs else args)
+        keys = [id(memory_of(tensor)) for tensor in tensors]
+        result = self._execution.run(operator, args, kwargs, tensors, keys)
+        self._hidden_work.saw_kernel(operator, tensors, keys, result)
+        if self._backward:
+            self._pricing.charge_gradients()
+        if operator.formula is not None or not operator.is_free:
+            inputs, owner = operator.bind(args, kwargs), self._scripted_owner(tensors)
+            self._pricing.charge_kernel(operator.name, operator.formula, inputs, result, owner)
+        if self._observer:
+            module = scope.name if (scope := self._scopes.innermost) else ""
+            self._observer.after_kernel(operator, args, result, self._ledger, start, module)
+        return result
+
+    def whole_operator(
+        self, operator: Operator, args: Any, kwargs: Any, run: Callable[[], Any]
+    ) -> Any:
+        formula = operator.formula if self._whole_calls and not private.under_vmap() else None
+        if operator.is_composite and not operator.name.startswith("aten::"):
+            formula = formula or ((lambda _: ()) if operator.is_free else None)
+            return self._foreign(operator.name, formula, operator.bind(args, kwargs), run)
+        if formula is None:
+            return run()
+        inputs, owner = operator.bind(args, kwargs), self._scripted_owner(flat_tensors(args))
+        return self._pricing.charge_as_one_call(formula, inputs, run, owner=owner)
+
+    def exported(self, tensor: torch.Tensor) -> None:
+        self._hidden_work.saw_export(tensor)
+
+    def _scripted_owner(self, operands: list[torch.Tensor]) -> str:
+        """Calls within a scripted module are invisible, so the weight tells whose work it is."""
+        scope = self._scopes.innermost
+        if scope is None or not isinstance(scope.module, torch.jit.ScriptModule):
+            return ""
+        inside = f"{scope.name}." if scope.name else ""
+        owners = (self._weights.owners.get(id(memory_of(tensor)), "") for tensor in operands)
+        return next((owner for owner in owners if owner and owner.startswith(inside)), "")
+
+    # ---- autograd functions and extensions
+
+    def _autograd_forward(self, cls: Any, forward: Callable[..., Any], args: Any) -> Any:
+        inputs = rules.in_signature_order(cls.forward, args, {})[takes_context(cls) :]
+        name, formula = rules.function_name(cls), rules.function_formula(cls)
+        context = args[0] if takes_context(cls) else None
+        return self._foreign(name, formula, inputs, partial(forward, *args), context)
+
+    def _autograd_backward(self, cls: type, backward: Callable[..., Any], args: Any) -> Any:
+        self._pricing.charge_gradients()
+        name = rules.function_name(cls)
+        return self._execution.run_foreign_backward(name, partial(backward, *args), args[0])
+
+    def _foreign(
+        self,
+        name: str,
+        formula: Formula | None,
+        inputs: list[Any],
+        run: Callable[[], Any],
+        context: Any = None,
+    ) -> Any:
+        """Run code that may compute through raw pointers, which no mode sees."""
+        run = partial(self._execution.run_foreign, name, run, inputs, context)
+        if formula is not None:
+            is_function = name.startswith("autograd::")
+            result = self._pricing.charge_as_one_call(formula, inputs, run, has_node=is_function)
+            self._hidden_work.saw_priced_call(inputs)
+            self._execution.inherit(result, inputs)
+            return result
+        result, hid_work = self._hidden_work.run_function(inputs, run)
+        if hid_work:
+            self._pricing.report_gap(name.removeprefix("autograd::"))
+            self._execution.inherit(result, inputs)
+        return result

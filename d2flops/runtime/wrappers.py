@@ -1,0 +1,28 @@
+"""Looking through DataParallel, DistributedDataParallel and `torch.compile`."""
+
+from torch import nn
+
+PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DistributedDataParallel, DataParallel and `torch.compile`."""
+    while isinstance(model, PARALLEL_WRAPPERS) or is_compiled(model):
+        model = next(model.children())
+    return model
+
+
+def bare_names(model: nn.Module) -> dict[str, str]:
+    """Every name of every module, and what that name would be without the wrappers."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    bare = {"": ""}
+    for name in filter(None, modules):
+        parent, _, child = name.rpartition(".")
+        wraps = isinstance(modules.get(parent), PARALLEL_WRAPPERS) or child == "_orig_mod"
+        above = bare.get(parent, parent)
+        bare[name] = above if wraps else f"{above}.{child}".lstrip(".")
+    return bare
