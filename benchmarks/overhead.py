@@ -19,12 +19,12 @@ def contenders():
     import torch
 
     import d2flops
-    from d2flops.sources.models.resolve import load_subject
-    from d2flops.sources.models.subject import ModelOptions
+    from d2flops.families import BuildOptions
+    from d2flops.families.registry import build
 
     # With this scale random weights stay finite, and 1,000 proposals reach the box head.
-    options = ModelOptions(overrides=[("MODEL.PIXEL_STD", "[1000.0, 1000.0, 1000.0]")])
-    model = load_subject("COCO-Detection/faster_rcnn_R_50_FPN_1x", options).model.eval()
+    options = BuildOptions(overrides={"MODEL.PIXEL_STD": [1000.0] * 3})
+    model = build("COCO-Detection/faster_rcnn_R_50_FPN_1x", options).model.eval()
     inputs = [{"image": torch.randint(256, (3, 800, 1216), dtype=torch.uint8)}]
     return {
         "forward": torch.no_grad()(lambda: model(inputs)),

@@ -30,11 +30,11 @@ def trace_with_fvcore(name: str, annotations: str) -> None:
     import torch
 
     from d2flops import TracingAdapter
-    from d2flops.sources.data.resolve import load_dataset
-    from d2flops.sources.models.resolve import load_subject
-    from d2flops.sources.models.subject import ModelOptions
+    from d2flops.data.formats import load_dataset
+    from d2flops.families import BuildOptions
+    from d2flops.families.registry import build
 
-    subject = load_subject(name, ModelOptions())
+    subject = build(name, BuildOptions())
     pictures = load_dataset(annotations).pictures[:TRACED_IMAGES]
     start = time.perf_counter()
     for picture in pictures:

@@ -15,25 +15,26 @@ from pathlib import Path
 
 import torchvision
 
-from d2flops.cli.arguments import build_parser
+import d2flops
+from d2flops.cli.arguments import shape
 from d2flops.cli.console import quiet
-from d2flops.cli.plan import make_plan
-from d2flops.cli.reporting import count_subject
-from d2flops.cli.team import Team
-from d2flops.errors import Error, first_line
-from d2flops.sources.models.detectron2_config import zoo_folder
+from d2flops.errors import first_line
+from d2flops.families.detectron2.zoo import zoo_folder
 
-POINT_REND = [
+POINT_REND = d2flops.Model(
     "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x",
-    "--setup=detectron2.projects.point_rend:add_pointrend_config",
-    "--set=MODEL.ROI_MASK_HEAD.NAME=PointRendMaskHead",
-    "--set=MODEL.ROI_MASK_HEAD.POINT_HEAD_ON=True",
-    "--set=MODEL.ROI_MASK_HEAD.POOLER_TYPE=",
-    "--set=MODEL.ROI_BOX_HEAD.TRAIN_ON_PRED_BOXES=True",
-]
+    label="PointRend",
+    setup=["detectron2.projects.point_rend:add_pointrend_config"],
+    overrides={
+        "MODEL.ROI_MASK_HEAD.NAME": "PointRendMaskHead",
+        "MODEL.ROI_MASK_HEAD.POINT_HEAD_ON": True,
+        "MODEL.ROI_MASK_HEAD.POOLER_TYPE": "",
+        "MODEL.ROI_BOX_HEAD.TRAIN_ON_PRED_BOXES": True,
+    },
+)
 
 
-def zoo_models() -> Iterator[tuple[str, list[str]]]:
+def zoo_models() -> Iterator[d2flops.Model]:
     if (zoo := zoo_folder()) is None:
         return
     for path in sorted(zoo.rglob("*")):
@@ -41,18 +42,18 @@ def zoo_models() -> Iterator[tuple[str, list[str]]]:
         is_fragment = "Base-" in name or name.startswith("common/")
         if path.suffix in (".yaml", ".py") and not is_fragment:
             if "torchvision_imagenet" not in name:  # a classifier, with ImageNet's own loader
-                yield name, [name]
-    yield "PointRend", POINT_REND
+                yield d2flops.Model(name)
+    yield POINT_REND
 
 
-def torchvision_models() -> Iterator[tuple[str, list[str]]]:
+def torchvision_models() -> Iterator[d2flops.Model]:
     models = torchvision.models
     for family in (models.detection, models.segmentation, models):
         for name in models.list_models(family):
-            yield f"torchvision:{name}", [f"torchvision:{name}"]
+            yield d2flops.Model(f"torchvision:{name}")
 
 
-def transformers_models(folder: Path) -> Iterator[tuple[str, list[str]]]:
+def transformers_models(folder: Path) -> Iterator[d2flops.Model]:
     if importlib.util.find_spec("transformers") is None:
         return
     import transformers
@@ -67,49 +68,53 @@ def transformers_models(folder: Path) -> Iterator[tuple[str, list[str]]]:
         "Mask2Former": transformers.Mask2FormerConfig(),
     }.items():
         config.save_pretrained(folder / name)
-        yield f"transformers {name}", [f"hf:{folder / name}"]
+        yield d2flops.Model(f"hf:{folder / name}", label=f"transformers {name}")
 
 
-def row(name: str, words: list[str], options: argparse.Namespace) -> tuple[str, bool]:
+def row(model: d2flops.Model, options: argparse.Namespace) -> tuple[str, bool]:
     """The cells that follow a model's name, and whether they are a failure."""
     # A classifier keeps the size that it was made for.
     classifiers = torchvision.models.list_models(torchvision.models)
-    own_size = name.removeprefix("torchvision:") in classifiers
-    flags = ["--data=d2flops_synthetic", "-n1", f"--mode={options.mode}", "--no-estimate"]
-    flags += [f"--shape={options.shape}"] * (not own_size) + ["--training"] * options.training
-    arguments = build_parser().parse_args(["analyze", *words, *flags])
-    with quiet(verbose=False) as messages:
-        try:
-            plan = make_plan(arguments, arguments.models, local_rank=0)
-        except Error as error:
+    own_size = model.name.removeprefix("torchvision:") in classifiers
+    try:
+        with quiet(verbose=False):
+            report = d2flops.count(
+                model,
+                "d2flops_synthetic",
+                num_inputs=1,
+                shape=None if own_size else options.shape,
+                mode=options.mode,
+                training=options.training,
+                estimate=False,
+            )
+    except d2flops.Error as error:
+        if str(error).startswith(("Cannot build", "Cannot load")):
             return f"| | | cannot be built: {first_line(error).split(': ', 1)[-1]}", False
-        try:
-            data = count_subject(plan.subjects[0], plan, arguments, Team(), messages)
-        except Error as error:
-            return f"| | | FAILED: {error}", True
-    remarks = [f"uncounted: {operator}" for operator in data.uncounted]
-    remarks += [f"branches at {line.split()[0]}" for line in data.unknown_branches]
-    macs, dependent = (data.total[metric].mean / 1e9 for metric in ("macs", "value_dependent_macs"))
-    figures = f"{macs:,.2f} | {dependent:,.2f} | {data.total.parameters / 1e6:.2f}"
-    return f"{figures} | {'; '.join(remarks)}".strip(), bool(data.uncounted)
+        return f"| | | FAILED: {error}", True
+    remarks = [f"uncounted: {operator}" for operator in report.uncounted]
+    remarks += [f"branches at {line.split()[0]}" for line in report.to_dict()["unknown_branches"]]
+    macs, dependent = report.macs.mean / 1e9, report.value_dependent_macs.mean / 1e9
+    figures = f"{macs:,.2f} | {dependent:,.2f} | {report.parameters / 1e6:.2f}"
+    return f"{figures} | {'; '.join(remarks)}".strip(), bool(report.uncounted)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("filters", nargs="*", help="only models whose name holds one of these")
     parser.add_argument("--mode", default="capacity")
-    parser.add_argument("--shape", default="800x1216")
+    parser.add_argument("--shape", type=shape, default="800x1216")
     parser.add_argument("--training", action="store_true")
     options, failures = parser.parse_args(), 0
     alike: dict[str, list[str]] = {}
     with tempfile.TemporaryDirectory() as folder:
-        for name, words in [
+        for model in [
             *zoo_models(),
             *transformers_models(Path(folder)),
             *torchvision_models(),
         ]:
+            name = model.label or model.name
             if any(part in name for part in options.filters or [""]):
-                cells, failed = row(name, words, options)
+                cells, failed = row(model, options)
                 gc.collect()  # or a few hundred models would pile up
                 failures += failed
                 alike.setdefault(cells, []).append(name)

@@ -3,34 +3,40 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from d2flops.version import __version__
 
 # Names load on first use, so that `d2flops --help` does not wait for torch.
 _HOMES = {
     "errors": "Error",
     "results.summary": "Summary",
     "results.diagnosis_data": "Reason",
-    "reports": "Report DatasetReport ParameterDiagnosis",
+    "reports": "Report DatasetReport Comparison ParameterDiagnosis",
     "runtime.call": "Call",
     "runtime.rules": "register_rule",
+    "families.base": "Family",
     "tracing.flatten": "flatten_to_tuple register_type",
     "tracing.adapter": "TracingAdapter",
     "tracing.fvcore_classes": "FlopCountAnalysis ActivationCountAnalysis flop_count_operators "
     "activation_count_operators",
     "tracing.parameters": "parameter_count parameter_count_table",
-    "analysis.cost": "analyze analyze_dataset",
-    "analysis.unused.diagnose": "diagnose_parameters find_unused_parameters",
+    "runs.settings": "Model",
+    "runs.by_name": "count compare",
+    "runs.own_inputs": "analyze analyze_dataset",
+    "runs.diagnosing": "diagnose_parameters find_unused_parameters",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 __all__ = sorted(_HOME_OF)  # noqa: PLE0605
 
 if TYPE_CHECKING:
-    from d2flops.analysis.cost import analyze, analyze_dataset
-    from d2flops.analysis.unused.diagnose import diagnose_parameters, find_unused_parameters
     from d2flops.errors import Error
-    from d2flops.reports import DatasetReport, ParameterDiagnosis, Report
+    from d2flops.families.base import Family
+    from d2flops.reports import Comparison, DatasetReport, ParameterDiagnosis, Report
     from d2flops.results.diagnosis_data import Reason
     from d2flops.results.summary import Summary
+    from d2flops.runs.by_name import compare, count
+    from d2flops.runs.diagnosing import diagnose_parameters, find_unused_parameters
+    from d2flops.runs.own_inputs import analyze, analyze_dataset
+    from d2flops.runs.settings import Model
     from d2flops.runtime.call import Call
     from d2flops.runtime.rules import register_rule
     from d2flops.tracing.adapter import TracingAdapter

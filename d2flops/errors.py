@@ -1,7 +1,14 @@
-"""The exceptions that d2flops raises itself. A model's own exceptions pass through unchanged."""
+"""The exceptions that d2flops raises itself.
+
+A message names a setting as a Python caller writes it, in backticks: `data=`, `training=True`,
+`mode="capacity"`. The command line shows these as its flags.
+"""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
 
 
 class Error(Exception):
@@ -31,6 +38,22 @@ class CapacityError(Error, RuntimeError):
     """Capacity mode cannot go on without real values."""
 
 
+class ModelError(InputError):
+    """The model raised on inputs that d2flops made for it. `__cause__` is its exception."""
+
+
+class WorkerError(Error, RuntimeError):
+    """Another process of the same run has failed or died."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during a count. `report` covers the samples finished by then."""
+
+    def __init__(self, report: Any) -> None:
+        super().__init__("The `report` attribute of this exception has the samples so far.")
+        self.report = report
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names nearest to a mistyped one, or nothing."""
     near = difflib.get_close_matches(name, list(known), n=3, cutoff=0.5)
@@ -41,3 +64,15 @@ def first_line(error: BaseException) -> str:
     """Another library's exception, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def require(package: str, purpose: str, install: str) -> ModuleType:
+    """Import an optional library, or say what needs it and how to install it."""
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        raise MissingDependencyError(
+            f"{purpose} needs {package}, which is not installed. {install}"
+        ) from error

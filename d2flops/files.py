@@ -46,11 +46,11 @@ def read_json(path: Path) -> Any:
 def check_writable(path: Path) -> None:
     """Fail before the work is done, not after."""
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --output a file name.")
+        raise InputError(f"{path} is a folder. Name a file.")
     if not path.parent.is_dir():
         raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"Cannot write {path}: permission denied. Choose another --output.")
+        raise InputError(f"Cannot write {path}: permission denied. Choose another place.")
 
 
 def check_is_no_input(output: Path, inputs: list[Path]) -> None:

@@ -121,7 +121,7 @@ class DatasetReport(CostReport[Summary]):
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "DatasetReport":
-        """Read what `to_dict` or `--format json` wrote, in this release or an earlier one."""
+        """Read a report's JSON, from this release or an earlier one."""
         return cls(serialization.report_from_dict(saved))
 
 

@@ -34,12 +34,12 @@ def torch_macs(model, *args, **kwargs):
 
 def detectron2_model(name, **overrides):
     """A config of ours or of the zoo, with random weights. `A__B=1` sets the key A.B."""
-    from d2flops.sources.models.resolve import load_subject
-    from d2flops.sources.models.subject import ModelOptions
+    from d2flops.families import BuildOptions
+    from d2flops.families.registry import build
 
-    pairs = [(key.replace("__", "."), str(value)) for key, value in overrides.items()]
+    values = {key.replace("__", "."): str(value) for key, value in overrides.items()}
     path = str(CONFIGS / name) if (CONFIGS / name).exists() else name
-    return load_subject(path, ModelOptions(overrides=pairs)).model.eval()
+    return build(path, BuildOptions(overrides=values)).model.eval()
 
 
 def image_inputs(height, width):

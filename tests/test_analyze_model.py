@@ -20,7 +20,7 @@ def listed(text, heading):
 def test_the_script_on_a_zoo_config_over_a_dataset_on_disk(tmp_path):
     from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 
-    from d2flops.sources.models.detectron2_config import zoo_folder
+    from d2flops.families.detectron2.zoo import zoo_folder
 
     (tmp_path / "coco" / "annotations").mkdir(parents=True)
     write_coco(tmp_path / "coco" / "val2017", [(32, 48)]).rename(

@@ -1,6 +1,8 @@
 """`d2flops analyze` and `d2flops compare`: options, modes and exit statuses."""
 
+import csv
 import json
+import random
 import statistics
 
 import numpy as np
@@ -57,6 +59,31 @@ def test_shape_count_and_overrides(cli, coco):
     assert result["macs"]["max"] == 2 * tiny_macs(6, 7)
 
 
+@pytest.mark.parametrize("mode", ["measured", "capacity"])
+@pytest.mark.parametrize("seed", [0, 7])
+def test_each_image_is_seeded_by_the_seed_and_its_position(cli, tmp_path, mode, seed):
+    words = ("--data", write_coco(tmp_path, [(1000, 1)] * 3), f"--mode={mode}", f"--seed={seed}")
+    result = cli("analyze", f"{MODELS}:random_rows", *words, "--format=json").json
+    rows = [random.Random(seed + position).randint(1, 1000) for position in range(3)]
+    assert [point["macs"] for point in result["distribution"]] == sorted(3 * k for k in rows)
+    assert result["method"]["run"].endswith(f"seed {seed}")
+
+
+@pytest.mark.parametrize(
+    ("depth", "modules"),
+    [
+        (0, []),
+        (1, ["backbone", "head"]),
+        (2, ["backbone", "head", "head.0", "head.1"]),
+        (9, ["backbone", "head", "head.0", "head.1", "head.1.1"]),
+    ],
+)
+def test_depth(cli, depth, modules):
+    done = cli("analyze", f"{MODELS}:two_stage", "--shape=4x4", f"--depth={depth}", "--format=csv")
+    rows = csv.DictReader(done.out.splitlines())
+    assert [row["name"] for row in rows if row["section"] == "module"] == modules
+
+
 def test_the_default_data_is_named(cli):
     assert "built-in synthetic scenes" in cli("analyze", TINY, "-n1").out
 
@@ -91,6 +118,7 @@ def test_the_whole_dataset_estimate(cli, tmp_path):
     margin = 4.302653 * statistics.stdev(sampled) / 3**0.5 * (1 - 3 / 6) ** 0.5  # t with 2 degrees
     assert (estimate["num_images"], estimate["fixed_mean"]) == (6, 780)
     assert (estimate["mean"], estimate["high"]) == pytest.approx((mean, mean + margin))
+    assert cli(*words, "-n3", "--no-estimate").json["estimate"] is None
     assert cli(*words, "-n1").json["estimate"]["high"] is None
     assert cli(*words, "-n", "all").json["estimate"] is None
 

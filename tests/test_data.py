@@ -9,8 +9,8 @@ import pytest
 from helpers import SIZES, TINY, edit_json, photo, tiny_macs, write_coco
 from PIL import Image
 
-from d2flops.sources.data import synthetic
-from d2flops.sources.data.pictures import Picture
+from d2flops.data import synthetic
+from d2flops.data.pictures import Picture
 
 
 @pytest.fixture

@@ -3,7 +3,18 @@
 import pytest
 import torch
 import transformers
-from helpers import CONFIGS, torch_macs, write_coco
+from helpers import (
+    CONFIGS,
+    TESTS,
+    TINY,
+    detectron2_model,
+    image_inputs,
+    small_torchvision_mask_rcnn,
+    torch_macs,
+    write_coco,
+)
+
+import d2flops
 
 
 @pytest.fixture
@@ -67,6 +78,25 @@ TRANSFORMERS = {
 }
 
 
+def never_trained(name):
+    """By plain backward passes: what gets no gradient with one object, or with none."""
+    config, missed = TRANSFORMERS[name](), set()
+    if name == "mask2former":
+        model = transformers.Mask2FormerForUniversalSegmentation(config).train()
+    else:
+        model = transformers.AutoModelForObjectDetection.from_config(config).train()
+    for objects in (1, 0):
+        classes = torch.zeros(objects, dtype=torch.int64)
+        if name == "mask2former":
+            labels = {"class_labels": [classes], "mask_labels": [torch.ones(objects, 64, 96)]}
+        else:
+            labels = {"labels": [{"class_labels": classes, "boxes": torch.full((objects, 4), 0.5)}]}
+        model.zero_grad()
+        model(torch.rand(1, 3, 64, 96), **labels).loss.backward()
+        missed |= {n for n, w in model.named_parameters() if w.requires_grad and w.grad is None}
+    return [name for name, _ in model.named_parameters() if name in missed]
+
+
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformers(cli, count, tmp_path, name):
     TRANSFORMERS[name]().save_pretrained(tmp_path / name)
@@ -81,7 +111,59 @@ def test_transformers(cli, count, tmp_path, name):
         training["backward_macs"]["mean"] > training["forward_macs"]["mean"]
         and not training["uncounted"]
     )
-    assert cli("unused", model, "--shape=64x96").status in (0, 1)
+    done = cli("unused", model, "--shape=64x96", "--format=json")
+    assert (done.status, done.json["breaks_ddp"]) == (
+        bool(never_trained(name)),
+        never_trained(name),
+    )
+
+
+@pytest.mark.parametrize("mode", [None, "measured"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(str(CONFIGS / "mask_rcnn_small.yaml"), marks=pytest.mark.detectron2),
+        pytest.param(str(CONFIGS / "retinanet_small.py"), marks=pytest.mark.detectron2),
+        "torchvision:ssdlite320_mobilenet_v3_large",
+        "timm:resnet18",
+        "hf:detr",
+        TINY,
+    ],
+)
+def test_the_command_equals_count(cli, tmp_path, monkeypatch, name, mode):
+    monkeypatch.chdir(tmp_path)
+    TRANSFORMERS["detr"]().save_pretrained("detr")
+    coco = write_coco(tmp_path / "data", [(120, 160), (90, 60)])
+    flags = ["--data", coco, "-n1", "--format=json", *([f"--mode={mode}"] if mode else [])]
+    report = d2flops.count(name, coco, num_inputs=1, mode=mode)
+    assert report.to_dict() == cli("analyze", name, *flags).json
+
+
+BUILT_BY_HAND = {
+    "detectron2": lambda: (detectron2_model("mask_rcnn_small.yaml"), image_inputs(64, 96)),
+    "torchvision": lambda: (small_torchvision_mask_rcnn(), [torch.rand(3, 64, 96)]),
+    "transformers": lambda: (
+        transformers.Mask2FormerForUniversalSegmentation(TRANSFORMERS["mask2former"]()),
+        torch.rand(1, 3, 64, 96),
+    ),
+}
+
+
+def built_by_hand(family):
+    return BUILT_BY_HAND[family]()[0]
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param("detectron2", marks=pytest.mark.detectron2), "torchvision", "transformers"],
+)
+def test_analyze_finds_the_family_that_the_command_does(cli, family):
+    name = f"{TESTS / 'test_families.py'}:built_by_hand"
+    command = cli("analyze", name, f"--set=family={family}", "--shape=64x96", "--format=json").json
+    own = d2flops.analyze(*BUILT_BY_HAND[family](), mode="capacity").to_dict()
+    assert own | {"method": None} == command | {"method": None}
+    assert {"backbone", "head"} <= own["parts"].keys()
+    assert len(own["boxes"]) == (0 if family == "transformers" else 2)
 
 
 def test_a_transformers_folder_brings_its_weights_and_processor(count, tmp_path):

@@ -1,6 +1,9 @@
 """The package's layers, and its public names."""
 
 import ast
+import graphlib
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,32 +12,94 @@ from helpers import python
 import d2flops
 
 PACKAGE = Path(d2flops.__file__).parent
+FILES = sorted(PACKAGE.rglob("*.py"))
 # Each imports only those before it.
-LAYERS = """errors files costs results render reports runtime tracing recording analysis sources
-    compat hooks cli __main__""".split()
+LAYERS = """version errors files anatomy costs results render reports runtime recording analysis
+    data families tracing runs compat hooks __init__ cli __main__""".split()
+CORE = ("anatomy", "results", "render", "reports", "runtime", "recording", "analysis")
+LIBRARIES = {"detectron2", "torchvision", "timm", "transformers"}
 
 
-def imports(layer):
-    for path in [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]:
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield node.module
+def layer_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    names = set(imports(layer))
-    ours = {name.split(".")[1] for name in names if name.startswith("d2flops.")}
-    packages = {name.partition(".")[0] for name in names}
-    allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - (
-        {"tracing"} if layer == "recording" else set()
+def nodes(path):
+    """At any depth, so that imports in functions and under TYPE_CHECKING count too."""
+    return ast.walk(ast.parse(path.read_text("utf-8")))
+
+
+def file_of(module):
+    place = PACKAGE.parent.joinpath(*module.split("."))
+    return next(
+        (path for path in (place.with_suffix(".py"), place / "__init__.py") if path in FILES), None
     )
-    assert ours <= allowed
-    assert "detectron2" not in packages or layer in ("sources", "hooks")
-    assert "torch" not in packages or layer not in ("costs", "results", "render")
+
+
+def imports(path):
+    for node in nodes(path):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                yield submodule if file_of(submodule) else node.module
+
+
+def own_imports(path):
+    return set(filter(None, map(file_of, imports(path))))
+
+
+@pytest.mark.parametrize("layer", sorted(set(map(layer_of, FILES))))
+def test_imports_point_one_way(layer):
+    files = [path for path in FILES if layer_of(path) == layer]
+    ours = {layer_of(other) for path in files for other in own_imports(path)}
+    packages = {name.partition(".")[0] for path in files for name in imports(path)}
+    assert ours <= set(LAYERS[: LAYERS.index(layer) + 1])
+    assert packages.isdisjoint(LIBRARIES) or layer in ("data", "families", "hooks")
+    assert "torch" not in packages or layer not in ("costs", "results", "render", "reports", "cli")
     assert packages.isdisjoint({"ptflops", "classy_vision", "thop"})
+    assert "argparse" not in packages or layer == "cli"
+    if layer == "cli":
+        assert ours.isdisjoint({"runtime", "recording", "analysis", "data", "families"})
+
+
+def test_no_import_circles():
+    graph = {path: own_imports(path) for path in FILES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+def test_the_core_names_no_family():
+    names = re.compile("|".join([*LIBRARIES, "roi_head", "bottom_up", "pixel_level", "sem_seg"]))
+    core = [path for path in FILES if layer_of(path) in CORE]
+    assert [path.name for path in core if names.search(path.read_text("utf-8"))] == []
+
+
+def test_only_the_command_line_speaks_of_flags():
+    below = [path for path in FILES if layer_of(path) not in ("cli", "__init__")]
+    assert [path.name for path in below if re.search(r"--[a-z]", path.read_text("utf-8"))] == []
+
+
+def test_file_names_are_distinct():
+    """Hooks and families go by their library's name, and so may share one."""
+    names = Counter(path.name for path in FILES if layer_of(path) != "hooks")
+    assert [name for name, count in names.items() if count > 1] == ["__init__.py"]
+
+
+def test_classes_and_public_properties_have_docstrings():
+    def needs_one(node):
+        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
+            return any("property" in ast.unparse(d) for d in node.decorator_list)
+        return isinstance(node, ast.ClassDef)
+
+    bare = [
+        f"{path.name}: {node.name}"
+        for path in FILES
+        for node in nodes(path)
+        if needs_one(node) and not ast.get_docstring(node)
+    ]
+    assert bare == []
 
 
 def test_the_public_names():
@@ -42,7 +107,8 @@ def test_the_public_names():
         """analyze analyze_dataset diagnose_parameters register_rule register_type Call Error Report
         DatasetReport Summary ParameterDiagnosis Reason TracingAdapter flatten_to_tuple
         FlopCountAnalysis ActivationCountAnalysis flop_count_operators activation_count_operators
-        parameter_count parameter_count_table find_unused_parameters""".split()
+        parameter_count parameter_count_table find_unused_parameters
+        count compare Model Comparison Family""".split()
     )
     assert all(getattr(d2flops, name) for name in d2flops.__all__)
 

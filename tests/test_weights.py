@@ -11,7 +11,14 @@ from helpers import TINY, detectron2_model
 from safetensors.torch import save_file
 from user_models import tiny
 
-from d2flops.sources.models.weights import load_weights
+from d2flops.families.checkpoints import read_checkpoint
+from d2flops.families.registry import adopt
+
+
+def load_weights(model, path):
+    subject = adopt(model)
+    subject.load(read_checkpoint(path, trusted=False))
+    return subject.weights
 
 
 def as_pkl(protocol):
@@ -49,7 +56,7 @@ def with_extras(state, path, **settings):
 def test_formats(tmp_path, name, save):
     state, model = tiny().state_dict(), tiny()
     save(state, tmp_path / name)
-    weights = load_weights(model, tmp_path / name, trusted=False, is_detectron2=False)
+    weights = load_weights(model, tmp_path / name)
     assert weights.trained and "4 of 4 keys matched" in weights.description
     assert all(map(torch.equal, model.state_dict().values(), state.values()))
 
@@ -93,8 +100,8 @@ def test_detectron2s_checkpoints(tmp_path):
     model = detectron2_model("retinanet_small.yaml")
     torch.save({"model": model.state_dict(), "cfg": get_cfg()}, tmp_path / "a.pth")
     before = [value.clone() for value in model.state_dict().values()]
-    assert load_weights(model, tmp_path / "a.pth", trusted=False, is_detectron2=True).trained
+    assert load_weights(model, tmp_path / "a.pth").trained
     assert all(map(torch.equal, before, model.state_dict().values()))
     (tmp_path / "b.pkl").write_bytes(pickle.dumps({"conv1_w": np.ones((16, 3, 7, 7), np.float32)}))
-    assert not load_weights(model, tmp_path / "b.pkl", trusted=False, is_detectron2=True).trained
+    assert not load_weights(model, tmp_path / "b.pkl").trained
     assert model.backbone.bottom_up.stem.conv1.weight.eq(1).all()

@@ -1,7 +1,9 @@
 """Models as a user would name them on the command line: `user_models.py:function`."""
 
 import os
+import random
 import signal
+import time
 
 import torch
 from torch import nn
@@ -47,6 +49,36 @@ def failing(height):
 
 def dying(height):
     return _at_height(height, lambda: os._exit(9))
+
+
+def signing(log, seconds):
+    def sign(*_):
+        with open(log, "a") as file:
+            print(os.getpid(), file=file)
+        time.sleep(seconds)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    model = tiny()
+    model.register_forward_pre_hook(sign)
+    return model
+
+
+class RandomRows(nn.Conv2d):
+    """Costs 3 MACs for each pixel of its first k rows, where k is drawn from 1 to 1,000."""
+
+    def forward(self, images):
+        return super().forward(images[:, :, : random.randint(1, 1000)])
+
+
+def random_rows():
+    return RandomRows(3, 1, 1)
+
+
+def two_stage():
+    """A detector small enough to price by hand: see test_golden.py."""
+    model = Filtering()
+    model.head = nn.Sequential(nn.Linear(4, 6), nn.Sequential(nn.ReLU(), nn.Linear(6, 2)))
+    return model
 
 
 def noisy():

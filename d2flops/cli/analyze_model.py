@@ -8,9 +8,10 @@ from typing import TextIO
 from d2flops.cli import arguments as flags
 from d2flops.cli.commands import INTERRUPTED, Result
 from d2flops.cli.main import execute
-from d2flops.cli.team import Team
+from d2flops.cli.requests import models_of, settings_of
 from d2flops.render import cost_tables, remarks
 from d2flops.results.cost_data import ReportData
+from d2flops.runs.distributed import Team
 
 TASKS = ("flop", "activation", "parameter", "structure")
 _TABLE_DEPTH = 3
@@ -38,6 +39,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     flags.add_counting_flags(parser, "measured")
     parser.set_defaults(mode="measured", output=None, format="text")
     arguments = parser.parse_intermixed_args(argv)
+    arguments.models = [arguments.config_file]
     # Overrides that directly follow the tasks have been read as more tasks.
     words = arguments.tasks
     end = next((at for at, word in enumerate(words) if word not in TASKS), len(words))
@@ -93,37 +95,23 @@ def _activation_lines(data: ReportData) -> list[str]:
 
 
 def _run_tasks(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
-    from d2flops.cli.counting import Count
-    from d2flops.cli.plan import load_models, make_plan
-    from d2flops.cli.reporting import RANDOM_HEADS, count_subject
     from d2flops.render.text import draw, fact_grid
+    from d2flops.runs.detectron2_tool import count_on_own_data, structure_only
+    from d2flops.runs.tally import Tally
     from d2flops.tracing.parameters import parameter_count_table
 
-    names, data, at_capacity = [arguments.config_file], None, None
-    if {"flop", "activation"}.isdisjoint(arguments.tasks):
-        (subject,), _ = load_models(arguments, names, structure_only=True)
+    (named,), settings, tasks = models_of(arguments), settings_of(arguments), arguments.tasks
+    if "flop" in tasks or "activation" in tasks:
+        counts = count_on_own_data(named, settings, Tally(team, messages), "flop" in tasks)
     else:
-        plan = make_plan(arguments, names, team.local_rank, insist_on_own_data=True)
-        (subject,) = plan.subjects
-        plan = replace(plan, reason="by default" if plan.mode == "measured" else plan.reason)
-        data = count_subject(subject, plan, arguments, team, messages)
-        if plan.mode == "measured" and not subject.weights.trained and not data.partial:
-            if RANDOM_HEADS not in data.notes:
-                data.notes.append(
-                    "The heads have random weights; this model's MACs do not depend on them."
-                )
-            count = Count(
-                subject, plan.dataset, "capacity", arguments.num_inputs, arguments, team, messages
-            )
-            at_capacity = count.run(may_fail=True) if "flop" in arguments.tasks else None
-            if at_capacity is not None and at_capacity.partial:
-                at_capacity = None
+        counts = structure_only(named, settings)
+    model, data, at_capacity = counts
     lines = []
     for task in arguments.tasks:
         if task == "parameter":
-            lines += ["Parameter Count:", parameter_count_table(subject.model, max_depth=5)]
+            lines += ["Parameter Count:", parameter_count_table(model, max_depth=5)]
         elif task == "structure":
-            lines += ["Model Structure:", str(subject.model)]
+            lines += ["Model Structure:", str(model)]
         elif data is not None:
             flop = task == "flop"
             lines += (

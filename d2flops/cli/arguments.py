@@ -25,10 +25,13 @@ MODEL is one of:
   COCO-Detection/faster_rcnn_R_50_FPN_1x    a name in detectron2's zoo
   torchvision:NAME, timm:NAME, hf:REPO_OR_FOLDER
   file.py:function, package.module:function a function that returns an nn.Module
+  PREFIX:NAME                               a model of an installed plug-in family
 """
 
 
 class Parser(argparse.ArgumentParser):
+    """Takes no abbreviations, and reports a mistake in two lines."""
+
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(
@@ -159,8 +162,15 @@ def add_counting_flags(parser: argparse.ArgumentParser, default_mode: str) -> No
     group.add_argument("--training", action="store_true", help="count forward and backward")
     group.add_argument(
         "--no-estimate",
-        action="store_true",
+        dest="estimate",
+        action="store_false",
         help="in measured mode, skip the estimate for the whole dataset",
+    )
+    group.add_argument(
+        "--workers",
+        type=positive,
+        metavar="N",
+        help="processes that share the images on a CPU; default: as many as speed up capacity mode",
     )
     group = parser.add_argument_group("several processes (torchrun needs none of these)")
     group.add_argument(
@@ -221,7 +231,6 @@ def build_parser() -> argparse.ArgumentParser:
                 metavar="INDEX",
                 help="name the parameter indices in DDP's error message",
             )
-            command.set_defaults(mode="measured", training=True, num_gpus=1, num_machines=1)
             _add_output_flags(command, ["text", "json"])
             continue
         add_counting_flags(command, "measured with trained weights and real images, else capacity")

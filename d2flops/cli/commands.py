@@ -1,13 +1,10 @@
-"""What each command does. Each returns its result, and leaves the printing to `main`."""
+"""What each command asks of the library. Each returns its text, and `main` prints it."""
 
 import argparse
-from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from d2flops.cli.arguments import output_format
-from d2flops.cli.team import Team
-from d2flops.errors import InputError
-from d2flops.files import read_json
+from d2flops.cli.requests import models_of, settings_of
 from d2flops.render import (
     comparison_tables,
     remarks,
@@ -15,69 +12,29 @@ from d2flops.render import (
     render_diagnosis,
     render_report,
 )
-from d2flops.results import serialization
-from d2flops.results.cost_data import ReportData
+from d2flops.runs.by_name import cost_reports, require_several
+from d2flops.runs.distributed import Team
 
 INTERRUPTED = 130
-_COUNTING_FLAGS = ("data", "shape", "mode", "training", "set", "weights", "pretrained")
 
 
 class Result(NamedTuple):
+    """What a command prints, and its exit status."""
+
     text: str
     warnings: list[str]
     status: int = 0
 
 
-def _is_saved_report(name: str) -> bool:
-    return name.lower().endswith(".json")
-
-
-def _saved_reports(name: str) -> list[ReportData]:
-    saved = read_json(Path(name).expanduser())
-    several = saved.get("reports") if isinstance(saved, dict) else None
-    reports = [
-        serialization.report_from_dict(one, name)
-        for one in (several if isinstance(several, list) and several else [saved])
-    ]
-    for data in reports:
-        data.method.setdefault("model", name)
-    return reports
-
-
-def _reports(
-    arguments: argparse.Namespace, team: Team, messages: TextIO
-) -> tuple[list[ReportData], int]:
-    """One for each MODEL, read or counted, and the exit status. After Ctrl-C, those so far."""
-    saved = {name: _saved_reports(name) for name in arguments.models if _is_saved_report(name)}
-    names = [name for name in arguments.models if name not in saved]
-    if not names:
-        if flags := [flag for flag in _COUNTING_FLAGS if getattr(arguments, flag)]:
-            raise InputError(f"--{flags[0]} cannot change a saved report. Name the model instead.")
-        return [data for name in arguments.models for data in saved[name]], 0
-    from d2flops.cli.plan import make_plan
-    from d2flops.cli.reporting import count_subject
-
-    plan = make_plan(arguments, names, team.local_rank)
-    subjects, reports = iter(plan.subjects), []
-    for name in arguments.models:
-        if name in saved:
-            reports += saved[name]
-            continue
-        reports.append(count_subject(next(subjects), plan, arguments, team, messages))
-        if reports[-1].partial:
-            return reports, INTERRUPTED
-    return reports, 0
-
-
 def cost(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
     """`analyze` and `compare`."""
-    first, *others = arguments.models
-    if arguments.command == "compare" and not others and not _is_saved_report(first):
-        raise InputError("compare needs two or more models or reports. For one, use analyze.")
-    reports, status = _reports(arguments, team, messages)
+    models = models_of(arguments)
+    if arguments.command == "compare":
+        require_several(models)
+    reports, interrupted = cost_reports(models, settings_of(arguments), team, messages)
+    status, format = INTERRUPTED if interrupted else 0, output_format(arguments)
     if team.rank:
         return Result("", [], status)
-    format = output_format(arguments)
     if len(reports) == 1:
         text = render_report(reports[0], format, getattr(arguments, "depth", 1), arguments.columns)
         return Result(text, remarks.warnings(reports[0]), status)
@@ -86,8 +43,10 @@ def cost(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
 
 
 def unused(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
-    from d2flops.cli.unused import diagnose_model
+    from d2flops.runs.diagnosing import diagnose_on_data  # it imports torch
 
-    data = diagnose_model(arguments, messages)
+    (model,) = models_of(arguments)
+    indices = [index for group in arguments.indices for index in group]
+    data = diagnose_on_data(model, settings_of(arguments), indices=indices, terminal=messages)
     text = render_diagnosis(data, output_format(arguments), arguments.columns)
     return Result(text, [], int(bool(data.breaks_ddp)))

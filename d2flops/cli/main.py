@@ -14,11 +14,12 @@ from typing import NoReturn, TextIO
 from d2flops.cli import commands
 from d2flops.cli.arguments import build_parser, output_format
 from d2flops.cli.console import quiet, streams_are_joined
-from d2flops.cli.failures import explain
-from d2flops.cli.team import Team, TeamError, launch
-from d2flops.errors import Error
+from d2flops.cli.requests import cluster_of, with_flags
+from d2flops.errors import Error, ModelError, WorkerError
 from d2flops.files import check_is_no_input, check_writable, write_atomically
 from d2flops.render.document import one_line
+from d2flops.runs.distributed import Team, launch
+from d2flops.runs.failures import explain
 
 BAD_INPUT = 2
 
@@ -37,7 +38,7 @@ def execute(command: Command, arguments: argparse.Namespace) -> int:
             check_writable(arguments.output)
             inputs = [*arguments.models, arguments.data, *arguments.weights]
             check_is_no_input(arguments.output, [Path(name) for name in inputs if name])
-        return launch(partial(_in_one_process, command), arguments)
+        return launch(partial(_in_one_process, command, arguments), cluster_of(arguments))
     except Error as error:
         return _fail(error, arguments)
 
@@ -55,7 +56,7 @@ def _in_one_process(
             try:
                 result = command(arguments, team, messages)
                 team.gather(None)
-            except TeamError:
+            except WorkerError:
                 raise
             except (Exception, KeyboardInterrupt) as error:
                 team.report_failure(explain(error))
@@ -88,14 +89,17 @@ def _deliver(result: commands.Result, arguments: argparse.Namespace) -> None:
 def _fail(error: Exception, arguments: argparse.Namespace) -> int:
     if arguments.verbose:
         traceback.print_exception(error)
-    print(f"d2flops: error: {one_line(explain(error))}", file=sys.stderr)
+    message = with_flags(one_line(explain(error)))
+    if not arguments.verbose and (isinstance(error, ModelError) or not isinstance(error, Error)):
+        message += " --verbose shows the traceback."
+    print(f"d2flops: error: {message}", file=sys.stderr)
     return BAD_INPUT
 
 
 def run(program: Callable[[], int] = main) -> NoReturn:
     """Run as a whole process."""
-    # Importing torch makes a million lasting objects. Sweeping them while they are made, and again
-    # at exit, would take a third of a short run.
+    # Importing torch makes a million objects that never become garbage. Collecting while they are
+    # made, and again at exit, would take a third of a short run.
     gc.set_threshold(100_000, 50, 100)
     status = program()
     gc.freeze()

@@ -11,6 +11,7 @@ from torch import nn
 
 from d2flops.anatomy import Anatomy
 from d2flops.costs import Charge, Cost
+from d2flops.families.registry import isolated_libraries
 from d2flops.recording.entries import Entry, Gap
 from d2flops.recording.ledger import Ledger
 from d2flops.recording.recorder import Recorder
@@ -87,7 +88,9 @@ def walk(
 def observe(model: nn.Module, call: Call, observer: Observer) -> list[Entry]:
     """Run the model in eval mode under an observer, and warn of what stays uncounted."""
     with borrowed(model, training=False):
-        entries = Recorder(model, False, Anatomy(), observer=observer).record(call)
+        entries = Recorder(model, False, Anatomy(), isolated_libraries, observer=observer).record(
+            call
+        )
     if names := sorted({entry.operator for entry in entries if type(entry) is Gap}):
         message = f"The count is a lower bound: d2flops.register_rule can price {', '.join(names)}."
         warnings.warn(message, stacklevel=4)

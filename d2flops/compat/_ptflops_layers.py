@@ -75,6 +75,8 @@ def _extras(layer: Layer) -> int:
 
 
 class _Functionals(TorchFunctionMode):
+    """Counts the element-wise functions that ptflops patches."""
+
     def __init__(self) -> None:
         super().__init__()
         self.total = 0

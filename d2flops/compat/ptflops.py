@@ -20,6 +20,8 @@ __all__ = ["FLOPS_BACKEND", "flops_to_string", "get_model_complexity_info", "par
 
 
 class FLOPS_BACKEND(enum.Enum):  # noqa: N801
+    """Count by layer class, or by operator."""
+
     PYTORCH = "pytorch"
     ATEN = "aten"
 

@@ -9,6 +9,8 @@ from d2flops.costs.table import formula
 
 
 class _Operand(NamedTuple):
+    """A tensor of an einsum, with its size for each of its letters."""
+
     sizes: dict[str, int]
     requires_grad: bool
 

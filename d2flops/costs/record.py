@@ -13,6 +13,7 @@ class Shape(tuple[int, ...]):
 
     @property
     def numel(self) -> int:
+        """The number of elements, were it dense."""
         return prod(self)
 
 

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from d2flops.analysis.cost import analyze_dataset
-from d2flops.analysis.unused.diagnose import diagnose_parameters
-from d2flops.runtime.guard import same_randomness_after
-from d2flops.sources.models.detectron2_models import INSTALL
-from d2flops.sources.models.subject import require
+from d2flops.errors import require
+from d2flops.families.detectron2.zoo import INSTALL
+from d2flops.runs.diagnosing import diagnose_parameters
+from d2flops.runs.own_inputs import analyze_dataset
+from d2flops.runs.settings import Mode
+from d2flops.runtime.randomness import same_randomness_after
 
 require("detectron2", "d2flops.hooks.detectron2", INSTALL)
 
@@ -37,7 +38,7 @@ class CostHook(HookBase):
         samples: Iterable[Any],
         *,
         num_inputs: int | None = 100,
-        mode: str = "capacity",
+        mode: Mode = "capacity",
         diagnose: Iterable[Any] | None = None,
     ) -> None:
         self._samples, self._num_inputs, self._mode = samples, num_inputs, mode

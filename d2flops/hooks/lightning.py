@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from d2flops.analysis.sample_counter import counting
 from d2flops.compat._layers import blank_input
 from d2flops.errors import Error, MissingDependencyError
+from d2flops.families.registry import isolated_libraries
 from d2flops.render.remarks import warnings
+from d2flops.runs.own_inputs import count_inputs
 from d2flops.runtime.call import Call, as_call
 from d2flops.runtime.guard import borrowed, isolated
 from d2flops.runtime.objects import map_tensors, private_copy
@@ -42,7 +43,7 @@ def _callback_classes() -> list[Any]:
 
 
 class UnknownProfilerError(Error, NotImplementedError):
-    pass
+    """A profiler other than fvcore and DeepSpeed was asked for."""
 
 
 def _require_deepspeed() -> None:
@@ -93,7 +94,7 @@ def _deepspeed_macs(model: nn.Module, call: Call, detailed: bool = False) -> int
         call, profiler = map_tensors(call, private_copy), FlopsProfiler(model)
         profiler.start_profile()
         try:
-            with isolated(SharedCaches(model)), torch.no_grad():
+            with isolated(SharedCaches(model), isolated_libraries), torch.no_grad():
                 model(*call.args, **call.kwargs)
             if detailed:
                 profiler.print_model_profile(detailed=True)
@@ -159,9 +160,7 @@ class FlopCount(*_callback_classes()):  # type: ignore[misc]
         if "deepspeed" in self.profilers:
             figures["GMACs"] = _deepspeed_macs(module, call) / 1e9
         if "fvcore" in self.profilers:
-            with counting(module, "measured", training=False) as counter:
-                counter.add(call)
-                data = counter.report()
+            data = count_inputs(module, [call], "measured", training=False)
             for warning in warnings(data):
                 _logger.warning("%s", warning)
             figures["GMACs"] = data.total["fvcore"].mean / 1e9

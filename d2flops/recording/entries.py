@@ -37,7 +37,13 @@ class Guess(NamedTuple):
     kind: GuessKind
 
 
-Entry = Charge | Gap | InputSize | BoxCount | Guess
+class UnknownBranch(NamedTuple):
+    """A line where another value than the made-up one may cost more."""
+
+    line: SourceLine
+
+
+Entry = Charge | Gap | InputSize | BoxCount | Guess | UnknownBranch
 
 
 def is_work(entry: Entry) -> bool:

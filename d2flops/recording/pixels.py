@@ -1,26 +1,26 @@
 """Telling the inputs that are image content from sizes, padding masks and ground truth."""
 
-import inspect
 import re
 
 import torch
 from torch import nn
 
 from d2flops.anatomy import Anatomy
+from d2flops.runtime.call import argument_names
 from d2flops.runtime.objects import Path
 from d2flops.runtime.wrappers import unwrapped
 
 _DESCRIBES_THE_INPUT = re.compile(
     r"(.*_)?(sizes?|shapes?|scales?|factors?|info|len(gth)?s?|masks?|height|width|hw|wh)"
 )
-_GROUND_TRUTH = re.compile(r"targets?|(.*_)?labels?|instances|gt_.*|annotations")
+_GROUND_TRUTH = re.compile(r"targets?|(.*_)?labels?|gt_.*|annotations")
 
 
 class PixelInputs:
     """Says which of a model's input tensors hold pixels."""
 
     def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
-        self._argument_names = _positional_names(unwrapped(model))
+        self._argument_names = argument_names(unwrapped(model))
         self._known_inputs = frozenset(anatomy.known_inputs)
 
     def holds_pixels(self, tensor: torch.Tensor, path: Path) -> bool:
@@ -36,11 +36,3 @@ class PixelInputs:
             return False
         least_dimensions = 2 if tensor.dtype is torch.uint8 else 3
         return tensor.is_floating_point() or tensor.is_complex() or tensor.ndim >= least_dimensions
-
-
-def _positional_names(model: nn.Module) -> list[str]:
-    try:
-        parameters = inspect.signature(model.forward).parameters.values()
-    except (TypeError, ValueError, AttributeError):
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

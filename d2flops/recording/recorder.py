@@ -14,7 +14,7 @@ from d2flops.recording.run import Observer, Run
 from d2flops.recording.weights import Weights
 from d2flops.runtime.call import Call
 from d2flops.runtime.gradients import substitute_parameters
-from d2flops.runtime.guard import isolated
+from d2flops.runtime.guard import Isolation, isolated
 from d2flops.runtime.interception import intercept_modules
 from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot
@@ -46,10 +46,11 @@ class Recorder:
         model: nn.Module,
         training: bool,
         anatomy: Anatomy,
+        libraries: Isolation,
         after_run: Callable[[], None] | None = None,
         observer: Observer | None = None,
     ) -> None:
-        self._model, self._training = model, training
+        self._model, self._training, self._libraries = model, training, libraries
         self._after_run, self._observer = after_run, observer
         self.pixels = PixelInputs(model, anatomy)
         outermost = {bare: name for name, bare in reversed(bare_names(model).items())}
@@ -74,7 +75,7 @@ class Recorder:
         )
         try:
             self._switch.run = run
-            with isolated(self.caches), torch.set_grad_enabled(self._training):
+            with isolated(self.caches, self._libraries), torch.set_grad_enabled(self._training):
                 run.call(self._model, execution.own_inputs(call, self.pixels))
             if self._after_run:
                 self._after_run()

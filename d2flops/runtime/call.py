@@ -1,5 +1,6 @@
 """How a sample becomes a model's arguments."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -27,6 +28,15 @@ def as_call(inputs: Any) -> Call:
     return Call(*inputs) if type(inputs) is tuple else Call(inputs)
 
 
+def argument_names(model: nn.Module) -> list[str]:
+    """Those that its `forward` takes by position. None are known for some scripted models."""
+    try:
+        parameters = inspect.signature(model.forward).parameters.values()
+    except (TypeError, ValueError, AttributeError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
 def first_float_weight(model: nn.Module) -> torch.Tensor:
     """Inputs take their device and dtype from it. Without one, they take torch's defaults."""
     weights = (weight for weight in model.parameters() if weight.is_floating_point())
@@ -37,5 +47,5 @@ def require_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(
             f"The model must be a torch.nn.Module, not {type(model).__name__}. "
-            "Pass an instance, or wrap a function in one."
+            "Pass an instance, or wrap a function in one. d2flops.count takes a model's name."
         )

@@ -1,47 +1,28 @@
 """Borrowing a model: whatever happens meanwhile, it and the process are left as found."""
 
-import random
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from d2flops.runtime import private
 from d2flops.runtime.call import require_module
 from d2flops.runtime.objects import map_tensors
+from d2flops.runtime.randomness import same_randomness_after
 from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot, WriteWatch
 from d2flops.runtime.wrappers import PARALLEL_WRAPPERS, is_compiled, unwrapped
 
+#: Gives a context in which a run cannot reach the state that libraries keep, such as their logs.
+Isolation = Callable[[], AbstractContextManager[Any]]
+
 # Random generators and the wrapped autograd functions belong to the whole process.
 _ONE_AT_A_TIME = threading.RLock()
-
-
-def randomness() -> tuple[Any, ...]:
-    """Equal at two times only if no generator was drawn from in between."""
-    numpy_state: Any = np.random.get_state()
-    with private.no_function_modes(), private.no_dispatch():
-        torch_state = torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch_state
-
-
-@contextmanager
-def same_randomness_after() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices=list(gpus)):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 @contextmanager
@@ -85,16 +66,15 @@ def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def isolated(caches: SharedCaches) -> Iterator[None]:
+def isolated(caches: SharedCaches, libraries: Isolation) -> Iterator[None]:
     """One run of a model: eager, in this process alone, and logging to no one."""
     with ExitStack() as stack:
         stack.enter_context(caches.rolled_back())
+        stack.enter_context(libraries())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.jit.optimized_execution(False))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if events := sys.modules.get("detectron2.utils.events"):
-            stack.enter_context(events.EventStorage())
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             # Synchronised norms and losses then take their single-process path.
             stack.callback(setattr, dist.GroupMember, "WORLD", dist.GroupMember.WORLD)

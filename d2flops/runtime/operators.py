@@ -76,6 +76,7 @@ class Operator:
 
     @property
     def formula(self) -> Formula | None:
+        """Looked up each time, since the user may register a rule at any moment."""
         return FORMULAS.get(self.name)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -18,6 +18,8 @@ _NOT_THE_MODEL = (
 
 
 class SourceLine(NamedTuple):
+    """A line of a file. It prints with its code."""
+
     file: str
     number: int
 

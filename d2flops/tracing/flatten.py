@@ -13,6 +13,8 @@ from d2flops.runtime.call import Call
 
 
 class _Codec(NamedTuple):
+    """How one kind of container is taken apart and put together again."""
+
     #: object -> (children by the suffix that they add to a path, context)
     split: Callable[[Any], tuple[dict[str, Any], Any]]
     #: (class, children in that order, context) -> object

@@ -28,6 +28,8 @@ Analysis = TypeVar("Analysis", bound="_OverAdapter")
 
 
 class _OverAdapter(JitModelAnalysis):
+    """fvcore's analysis, over a `TracingAdapter` and with our formulas."""
+
     _stats: Statistics | None
 
     def __init__(self, model: nn.Module, inputs: Any) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from d2flops.costs import FORMULAS, Cost, Record, Shape, Unpriceable
 from d2flops.costs.free import is_free, is_free_composite
 from d2flops.errors import Error, TraceError, first_line
+from d2flops.families.registry import isolated_libraries
 from d2flops.runtime import private, rules
 from d2flops.runtime.guard import borrowed, isolated
 from d2flops.runtime.interception import intercept_modules
@@ -19,6 +20,8 @@ from d2flops.runtime.shared_caches import SharedCaches
 
 
 class Trace(NamedTuple):
+    """A traced call of a model."""
+
     graph: Any
     #: The calls of modules that have a rule: the modules then running, outermost first.
     ruled_calls: list[tuple[list[str], tuple[Cost, ...]]]
@@ -46,7 +49,10 @@ def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Trace:
             ruled_calls.append(([*running, name], price(formula, given, result, module) or ()))
         return result
 
-    with borrowed(model, training=None) as snapshot, isolated(SharedCaches(model)):
+    with (
+        borrowed(model, training=None) as snapshot,
+        isolated(SharedCaches(model), isolated_libraries),
+    ):
         snapshot.copy_everything()  # a mode that watched for writes would blind the tracer
         intercept_modules(model, around)
         copies = tuple(map(private_copy, inputs))

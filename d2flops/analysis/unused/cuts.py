@@ -16,14 +16,16 @@ from d2flops.runtime.objects import memory_of
 from d2flops.runtime.operators import flat_tensors
 from d2flops.runtime.source_lines import SourceLine, running_line
 
-# They take a shape or dtype from the argument, and nothing of its values.
+# These functions take a shape or a dtype from their argument, and none of its values.
 _NOT_A_USE = re.compile(r"new(_\w+)?|\w+_like|grad|is(nan|inf|finite)|backward|requires_grad_")
-_SECOND_IS_A_MODEL = re.compile(r"to|\w+_as")
+_SECOND_IS_A_TEMPLATE = re.compile(r"to|\w+_as")
 _COMPARISON = re.compile(r"_*(eq|ne|[gl][et]|greater\w*|less\w*)_*")
 _TO_PYTHON = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__int__"})
 
 
 class Cut(NamedTuple):
+    """A place where a value lost its gradient."""
+
     line: SourceLine
     #: Completes "cut off from the loss ...".
     how: str
@@ -57,7 +59,7 @@ class CutTracer(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", "")
         outputs = flat_tensors(args[:1] if name == "__setitem__" else [result])
         if (outputs or name in _TO_PYTHON) and not _NOT_A_USE.fullmatch(name):
-            given = args[:1] if _SECOND_IS_A_MODEL.fullmatch(name) else args
+            given = args[:1] if _SECOND_IS_A_TEMPLATE.fullmatch(name) else args
             self._note(name, flat_tensors((*given, *(kwargs or {}).values())), outputs)
         return result
 

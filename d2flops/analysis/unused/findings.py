@@ -34,6 +34,8 @@ class History:
 
 
 class _Cause(NamedTuple):
+    """The fields of a `Finding` that its parameters have in common."""
+
     reason: Reason | None
     cause: str
     advice: str

@@ -15,7 +15,7 @@ from d2flops.errors import InputError
 from d2flops.runtime import private
 from d2flops.runtime.call import Call
 from d2flops.runtime.gradients import losses_in, substitute_parameters
-from d2flops.runtime.guard import isolated
+from d2flops.runtime.guard import Isolation, isolated
 from d2flops.runtime.interception import intercept_modules
 from d2flops.runtime.objects import map_tensors, private_copy
 from d2flops.runtime.shared_caches import SharedCaches
@@ -36,10 +36,12 @@ class Outcome:
 
 
 class Probe:
-    """Make it inside `borrowed`, which undoes what it does to the model."""
+    """Runs training steps. Make it inside `borrowed`, which undoes its changes to the model."""
 
-    def __init__(self, model: nn.Module, loss: Callable[[Any], Any] | None) -> None:
-        self._model, self._loss = model, loss
+    def __init__(
+        self, model: nn.Module, loss: Callable[[Any], Any] | None, libraries: Isolation
+    ) -> None:
+        self._model, self._loss, self._libraries = model, loss, libraries
         self._leaves = substitute_parameters(model)
         self._ran: dict[str, bool] = {}
         intercept_modules(model, self._module)
@@ -56,7 +58,7 @@ class Probe:
         self._ran.clear()
         with ExitStack() as stack:
             stack.callback(self._snapshot.restore)
-            stack.enter_context(isolated(self._caches))
+            stack.enter_context(isolated(self._caches, self._libraries))
             stack.enter_context(torch.enable_grad())
             for name, leaves in self._leaves.items():
                 for leaf in leaves:
@@ -83,7 +85,7 @@ class Probe:
             shape = f" of shape {tuple(output.shape)}" if isinstance(output, Tensor) else ""
             raise InputError(
                 f"{source} returned no loss on {batch}, but a {type(output).__name__}{shape}. "
-                "Give the model its targets, or pass loss=, a function from its output to a scalar."
+                "Give the model its targets, or pass `loss=`, a function from output to scalar."
             )
         for name, term in losses.items() if require_finite else ():
             if not torch.isfinite(term).all():

@@ -52,12 +52,13 @@ class BoundCheck:
     """Finds the lines at which another value could change the count."""
 
     def __init__(self) -> None:
-        self.named: list[str] = []
         self._examined: set[SourceLine] = set()
         self._tried_closed_filters = False
         self._trials_left = 0
 
-    def examine(self, entries: list[Entry], first_filter: SourceLine | None, trial: Trial) -> None:
+    def examine(
+        self, entries: list[Entry], first_filter: SourceLine | None, trial: Trial
+    ) -> list[SourceLine]:
         first_filter = None if self._tried_closed_filters else first_filter
         macs = _macs(entries)
         lines, variations = _sort_out(entries, self._examined)
@@ -70,7 +71,7 @@ class BoundCheck:
             self._tried_closed_filters = True
             if not lines and _macs(trial({}, True)[0]) > macs:
                 lines.append(first_filter)
-        self.named += [text for text in dict.fromkeys(map(str, lines)) if text not in self.named]
+        return lines
 
     def _differs(self, trial: Trial, varied: _Variation, macs: int, known: set[SourceLine]) -> bool:
         self._trials_left -= 1

@@ -12,7 +12,7 @@ from d2flops.recording.capacity.bound_check import BoundCheck
 from d2flops.recording.capacity.execution import Capacity
 from d2flops.recording.capacity.guesses import Variation, cannot_go_on
 from d2flops.recording.capacity.shapes import ShapeInference
-from d2flops.recording.entries import Entry, Guess, is_work
+from d2flops.recording.entries import Entry, Guess, UnknownBranch, is_work
 from d2flops.recording.marks import Marks
 from d2flops.recording.recorder import Recorder
 from d2flops.runtime.call import Call
@@ -24,14 +24,13 @@ _IDENTIFIERS = frozenset({"file_name", "image_id"})
 
 
 class BoundedRecorder:
-    """Records runs at capacity. `unknown_branches` has the lines where that is no upper bound."""
+    """Records runs at capacity. Each names the lines where it is no upper bound."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._marks, self._shapes = Marks(), ShapeInference()
         self._negated: frozenset[SourceLine] = frozenset()
         self._check = BoundCheck()
-        self.unknown_branches = self._check.named
 
     def signature(self, call: Call) -> Hashable:
         """Equal for two samples that must cost the same. None if there is no telling."""
@@ -52,8 +51,10 @@ class BoundedRecorder:
         try:
             run = self._record_past_guards(call)
             entries = run.ledger.since(0)
-            self._check.examine(entries, run.guesses.first_filter, partial(self._trial, call))
-            return entries
+            lines = self._check.examine(
+                entries, run.guesses.first_filter, partial(self._trial, call)
+            )
+            return [*entries, *map(UnknownBranch, lines)]
         finally:
             if self._marks.by_key:
                 self._recorder.caches.evict(self._marks.of)

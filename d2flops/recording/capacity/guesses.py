@@ -15,10 +15,7 @@ _MOST_READS_AROUND_WORK = 2_500
 
 
 def cannot_go_on(line: SourceLine, reason: str) -> CapacityError:
-    return CapacityError(
-        f"Capacity mode cannot go on at {line}: {reason}. "
-        'Use measured mode (mode="measured", or --mode measured).'
-    )
+    return CapacityError(f'Capacity mode cannot go on at {line}: {reason}. Use `mode="measured"`.')
 
 
 @dataclass(frozen=True)

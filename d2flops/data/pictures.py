@@ -1,0 +1,131 @@
+"""One image of a dataset, whose pixels may or may not be at hand."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from d2flops.errors import InputError, first_line
+
+Size = tuple[int, int]  # height, width
+
+MOST_PIXELS = 150_000_000
+LONGEST_SIDE = 65_535
+SUFFIXES = frozenset(
+    ".jpg .jpeg .jfif .png .bmp .tif .tiff .webp .ppm .pgm .gif .avif .jp2".split()
+)
+_TURNED_ON_ITS_SIDE = (5, 6, 7, 8)
+
+
+class UnreadableImage(InputError):  # noqa: N818
+    """An image is missing or damaged. The user may ask to skip such images."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(f"Cannot read image {name}: {cause}.")
+
+
+def check_size(size: Size, name: str) -> Size:
+    if max(size) > LONGEST_SIDE or size[0] * size[1] > MOST_PIXELS:
+        raise _too_large(f"{name} is {size[0]}x{size[1]},")
+    return size
+
+
+def _too_large(subject: str) -> InputError:
+    return InputError(
+        f"{subject} over the limit of {MOST_PIXELS // 10**6} megapixels and {LONGEST_SIDE:,} "
+        "pixels a side. Cut it into tiles, or scale it down."
+    )
+
+
+@dataclass(slots=True)
+class Thing:
+    """An annotated object, in the image's pixels."""
+
+    box: tuple[float, float, float, float]  # left, top, right, bottom
+    label: int
+    polygons: list[list[float]] = field(default_factory=list)
+    keypoints: list[float] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Picture:
+    """An image: a file, a size alone, or a scene to be drawn."""
+
+    name: str
+    #: As the dataset states it.
+    stated_size: Size | None = None
+    path: str | None = None
+    #: Reads the annotations. None where the dataset has none.
+    things: Callable[[], list[Thing]] | None = None
+    #: Makes the pixels of a picture that has no file.
+    draw: Callable[[], Image.Image] | None = None
+
+    def size(self) -> Size:
+        """From the file's header if there is a file: upright, as its EXIF data says."""
+        if self.path is None and self.stated_size is not None:
+            return self.stated_size
+        with self._opened() as image:
+            stored = (image.height, image.width)
+            # Asking a PNG for EXIF data that is not in its header would decode it.
+            has_exif = image.format != "PNG" or "exif" in image.info
+            turned = (
+                has_exif and image.getexif().get(ExifTags.Base.Orientation) in _TURNED_ON_ITS_SIDE
+            )
+            # Pillow already gives a TIFF's size upright.
+            upright = stored[::-1] if turned and image.format != "TIFF" else stored
+        if self.stated_size not in (None, upright, upright[::-1] if turned else upright):
+            assert self.stated_size is not None
+            raise InputError(
+                f"{self.path} is {upright[0]}x{upright[1]} (height x width), but the dataset says "
+                f"{self.stated_size[0]}x{self.stated_size[1]}. Correct the annotations, or pass "
+                "the image folder as `data=`."
+            )
+        return upright
+
+    def pixels(self) -> Image.Image:
+        """Upright, 8-bit RGB."""
+        if self.draw is not None:
+            return self.draw()
+        self.size()
+        with self._opened() as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # converting 16 bits would clip them to white
+                image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            return image.convert("RGB")
+
+    @contextmanager
+    def _opened(self) -> Iterator[Image.Image]:
+        if self.path is None:
+            raise UnreadableImage(self.name, "no such file was found; `images=` names their folder")
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+                with Image.open(self.path) as image:
+                    check_size((image.height, image.width), self.path)
+                    yield image
+        except InputError:
+            raise
+        except Image.DecompressionBombError as error:
+            raise _too_large(f"{self.path} is") from error
+        except Image.UnidentifiedImageError as error:
+            raise UnreadableImage(self.path, "it is not an image, or it is damaged") from error
+        except (OSError, SyntaxError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or first_line(error)
+            raise UnreadableImage(self.path, cause) from error
+
+
+@dataclass
+class Dataset:
+    """The images to count over."""
+
+    description: str
+    #: In id order.
+    pictures: list[Picture] = field(default_factory=list)
+    #: Whether there are photographs, as opposed to sizes or drawn scenes.
+    has_pixels: bool = False
+    #: In place of pictures: a config's own loader of finished inputs.
+    loader: Iterable[Any] | None = None

@@ -1,0 +1,85 @@
+"""The protocol that a family of models implements."""
+
+import ast
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from d2flops.families.subject import Subject
+
+
+@dataclass
+class BuildOptions:
+    """What the user asked of a model, and what the run will need of it."""
+
+    #: Config keys or builder arguments. A value is a Python object, or text as it was typed.
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    #: A checkpoint that is loaded once the family has built the model.
+    weights: Path | None = None
+    trust_checkpoint: bool = False
+    #: Download the model's published weights. Without this, download none.
+    pretrained: bool = False
+    #: False if only shapes will be used, so that weights need be neither fetched nor drawn.
+    needs_values: bool = True
+    #: The count will be at capacity unless trained weights turn up.
+    random_means_capacity: bool = False
+    #: Not even a checkpoint that a config names is read.
+    structure_only: bool = False
+    training: bool = False
+    #: None leaves it to the config, and else to 0.
+    seed: int | None = None
+    #: The user's setup functions that take a config, to call before its file is merged in.
+    config_hooks: Sequence[Callable[[Any], Any]] = ()
+
+    def keywords(self) -> dict[str, Any]:
+        """The overrides, with text such as "8" or "true" read as the value that it spells."""
+        return {
+            key: _literal(value) if isinstance(value, str) else value
+            for key, value in self.overrides.items()
+        }
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text
+
+
+class Family:
+    """A library of models. Subclass it, and name the subclass in `d2flops.families` entry points.
+
+    Every count asks every family, so only `build` may import the library.
+    """
+
+    #: Models are named `prefix:NAME`.
+    prefix: str | None = None
+    #: The packages whose versions a report states. The first is where its classes come from.
+    libraries: Sequence[str] = ()
+    #: Its configs may name a dataset, to be used when the user names none.
+    names_datasets = False
+    #: Families are asked in rising order. One that takes whatever is left over has a high number.
+    order = 0
+
+    def owns(self, name: str) -> bool:
+        """Whether a file, or another name without a prefix, is one of this family's."""
+        return False
+
+    def build(self, name: str, options: BuildOptions) -> Subject | nn.Module:
+        """Build a model on the CPU, from its name without the prefix.
+
+        A bare module is treated as one that the user built.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no `build` method")
+
+    def adopt(self, model: nn.Module) -> Subject | None:
+        """The subject for a model that the user built, if it is one of this family's."""
+        return None
+
+    def isolated(self) -> AbstractContextManager[Any]:
+        """Entered around each run of any model, to keep it out of the library's global state."""
+        return nullcontext()

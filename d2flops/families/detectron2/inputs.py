@@ -1,0 +1,191 @@
+"""Feeding a detectron2 model: its resizing, its list of dicts and its ground truth."""
+
+import random
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from d2flops.anatomy import Anatomy
+from d2flops.data.pictures import Dataset, Size
+from d2flops.data.targets import Targets
+from d2flops.families.base import BuildOptions
+from d2flops.families.checkpoints import Checkpoint
+from d2flops.families.detectron2.config_files import Config
+from d2flops.families.detectron2.yacs_config import YacsConfig
+from d2flops.families.layouts import Layout, anatomy_by_names
+from d2flops.families.subject import Subject
+from d2flops.runtime.call import Call
+
+# The feature pyramid is built around the backbone, and takes its name.
+LAYOUTS = [Layout(backbone=r"backbone\.(bottom_up|net|body)", neck="backbone")]
+GROUND_TRUTH = ("instances", "sem_seg")
+_DEFAULT_PROPOSALS = 1000
+
+
+class Detectron2Subject(Subject):
+    """A model that takes `batched_inputs`. Without a config, detectron2's defaults apply."""
+
+    pixel_type = torch.uint8
+    takes_targets = True
+
+    def __init__(self, model: nn.Module, config: Config | None) -> None:
+        super().__init__(model)
+        if config is not None:
+            self._config = config
+            self.seed, self.device = config.seed, config.device
+        #: How many proposals it must be given, if it makes none itself.
+        self._proposals = 0
+        if getattr(model, "proposal_generator", ...) is None:
+            self._proposals = config.proposals if config else _DEFAULT_PROPOSALS
+            self.notes.append(
+                f"The model has no proposal generator, so it was given {self._proposals} made-up "
+                "proposals for each image."
+            )
+
+    @cached_property
+    def _config(self) -> Config:
+        return YacsConfig(None, BuildOptions())
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """The pyramid is the neck, and the proposal generator is part of the head."""
+        return anatomy_by_names(self.model, LAYOUTS, GROUND_TRUTH)
+
+    @cached_property
+    def _augmentations(self) -> list[Any]:
+        return self._config.augmentations()
+
+    def resizing_notes(self) -> list[str]:
+        if self._augmentations:
+            return []
+        return ["The config has no test-time resizing, so images keep their own size."]
+
+    def own_dataset(self, training: bool) -> Dataset | None:
+        return self._config.dataset(training)
+
+    def _augmented(self, image: np.ndarray, sizes_only: bool = False) -> np.ndarray:
+        from detectron2.data.transforms import AugInput, Augmentation, ResizeTransform
+
+        for step in self._augmentations:
+            if (
+                sizes_only
+                and isinstance(step, Augmentation)
+                and step.input_args in (None, ("image",))
+            ):
+                try:
+                    transform = step.get_transform(image)
+                except (NotImplementedError, TypeError):
+                    transform = None
+                if isinstance(transform, ResizeTransform):
+                    image = _blank((int(transform.new_h), int(transform.new_w)))
+                    continue
+            given = AugInput(np.ascontiguousarray(image))
+            given.apply_augmentations([step])
+            image = given.image
+        return image
+
+    def input_size(self, original: Size) -> Size:
+        height, width = self._augmented(_blank(original), sizes_only=True).shape[:2]
+        return height, width
+
+    @cached_property
+    def _only_rescales_instances(self) -> bool:
+        """Whether the image's original size is used for nothing but the final boxes and masks."""
+        cls = type(self.model)
+        is_detectron2s = cls.__module__.startswith("detectron2.modeling.")
+        return is_detectron2s and cls.__name__ in (
+            "GeneralizedRCNN",
+            "ProposalNetwork",
+            "RetinaNet",
+        )
+
+    def cost_key(self, original: Size) -> Hashable:
+        return self.input_size(original) if self._only_rescales_instances else original
+
+    def adjust(self, mode: str, shape: Size | None) -> None:
+        """At capacity, masks are not pasted into the image.
+
+        That step holds no contraction, and its size follows from the boxes, which are unknown.
+        """
+        if mode == "capacity" and self._only_rescales_instances:
+            if hasattr(self.model, "roi_heads"):
+                model: Any = self.model
+                vars(model)["inference"] = partial(model.inference, do_postprocess=False)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Backbones converted from Caffe2 and pycls match our names only by their endings."""
+        path, content, tensors = checkpoint.path, checkpoint.content, checkpoint.tensors
+        if isinstance(content, Mapping):
+            from_caffe2 = path.suffix == ".pkl" and content.get("__author__", "Caffe2") == "Caffe2"
+            from_caffe2 &= any(key.endswith("_w") for key in tensors)
+            if from_caffe2 or content.get("matching_heuristics") or path.suffix == ".pyth":
+                from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
+
+                tensors = align_and_update_state_dicts(
+                    self.model.state_dict(), tensors, from_caffe2
+                )
+        super().load(replace(checkpoint, tensors=tensors))
+
+    @property
+    def channels(self) -> int:
+        """One for a config that reads images in grey."""
+        return 1 if self._config.image_format == "L" else 3
+
+    def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
+        from detectron2.data.detection_utils import convert_PIL_to_numpy
+
+        pixels = convert_PIL_to_numpy(image, self._config.image_format)
+        pixels = self._augmented(pixels) if resize else pixels
+        return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+
+    def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
+        sample: dict[str, Any] = {"image": image, "height": original[0], "width": original[1]}
+        if self._proposals:
+            sample["proposals"] = _proposals((image.shape[1], image.shape[2]), self._proposals)
+        if targets is not None:
+            sample["instances"] = self._instances(targets)
+            if (head := getattr(self.model, "sem_seg_head", None)) is not None:
+                classes = getattr(getattr(head, "predictor", None), "out_channels", 1)
+                sample["sem_seg"] = targets.label_map(classes)
+        return Call([sample])
+
+    def _instances(self, targets: Targets) -> Any:
+        from detectron2 import structures
+
+        modules = dict(self.model.named_modules())
+        classes = [
+            m.num_classes
+            for m in modules.values()
+            if isinstance(getattr(m, "num_classes", None), int)
+        ]
+        instances = structures.Instances(targets.size)
+        instances.gt_classes = targets.labels(min(classes, default=1))
+        if any(getattr(module, "box_dim", 4) == 5 for module in modules.values()):
+            upright = nn.functional.pad(targets.centred_boxes(), (0, 1))
+            instances.gt_boxes = structures.RotatedBoxes(upright)
+        else:
+            instances.gt_boxes = structures.Boxes(targets.boxes())
+        if not self._only_rescales_instances or "roi_heads.mask_head" in modules:
+            instances.gt_masks = structures.BitMasks(targets.masks())
+        if (head := modules.get("roi_heads.keypoint_head")) is not None:
+            instances.gt_keypoints = structures.Keypoints(targets.keypoints(head.num_keypoints))
+        return instances
+
+
+def _blank(size: Size) -> np.ndarray:
+    return np.broadcast_to(np.uint8(0), (*size, 3))
+
+
+def _proposals(size: Size, count: int) -> Any:
+    from detectron2.structures import Boxes, Instances
+
+    draws = torch.rand(count, 4, generator=torch.Generator().manual_seed(random.getrandbits(32)))
+    corners = torch.cat([draws[:, :2] / 2, (draws[:, :2] + draws[:, 2:].clamp(min=0.1)) / 2], dim=1)
+    boxes = Boxes(corners * torch.tensor(size[::-1] * 2))
+    return Instances(size, proposal_boxes=boxes, objectness_logits=torch.zeros(count))

@@ -1,0 +1,156 @@
+"""detectron2's LazyConfigs."""
+
+import builtins
+import inspect
+import re
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from d2flops.data.catalog import DatasetNotHere, dataset_of_records, registered_dataset
+from d2flops.data.pictures import Dataset
+from d2flops.errors import InputError, first_line
+from d2flops.families.base import BuildOptions
+from d2flops.families.detectron2.config_files import opened, unknown_key
+from d2flops.families.detectron2.zoo import importable_model_zoo
+
+
+class LazyConfigFile:
+    """A Python config, or one dumped as YAML."""
+
+    weights_key = "train.init_checkpoint"
+
+    def __init__(self, path: Path, options: BuildOptions) -> None:
+        from detectron2.config import LazyConfig
+        from omegaconf import OmegaConf
+
+        with importable_model_zoo(), _reading_any_encoding():
+            self._cfg = LazyConfig.load(str(path))
+        if "model" not in self._cfg:
+            raise InputError(
+                f"{path} defines no `model`, so it is not a LazyConfig. "
+                f"For a function that returns a model, use {path}:FUNCTION."
+            )
+        for key, value in options.overrides.items():
+            self._check_key(key)
+            if isinstance(value, str | Path):
+                LazyConfig.apply_overrides(self._cfg, [f"{key}={_for_hydra(str(value))}"])
+            else:
+                OmegaConf.update(self._cfg, key, list(value) if type(value) is tuple else value)
+        self.weights = self._get("train.init_checkpoint") or ""
+        self.device, seed = self._get("train.device"), self._get("train.seed")
+        self.seed = seed if isinstance(seed, int) and seed >= 0 else None
+        self.image_format = self._get("dataloader.test.mapper.image_format") or "BGR"
+        self.proposals = self._get("dataloader.test.mapper.precomputed_proposal_topk") or 1000
+
+    def _get(self, key: str) -> Any:
+        from omegaconf import OmegaConf
+
+        return OmegaConf.select(self._cfg, key, default=None, throw_on_resolution_failure=False)
+
+    def _check_key(self, key: str) -> None:
+        """A key must exist, or be an argument that its `_target_` takes."""
+        from omegaconf import DictConfig, ListConfig
+
+        parent_key, _, name = key.replace("[", ".").replace("]", "").rpartition(".")
+        parent = self._get(parent_key) if parent_key else self._cfg
+        known: set[str] = set()
+        if key in ("train.init_checkpoint", "train.device", "train.seed"):
+            return
+        if isinstance(parent, DictConfig):
+            known = {*map(str, parent), *_arguments_of(parent.get("_target_"))}
+        elif isinstance(parent, ListConfig):
+            known = set(map(str, range(-len(parent), len(parent))))
+        elif parent is None:
+            self._check_key(parent_key)
+        if name not in known:
+            raise unknown_key(key, [f"{parent_key}.{other}".lstrip(".") for other in known])
+
+    def build_model(self) -> nn.Module:
+        from detectron2.config import instantiate
+
+        return instantiate(self._cfg.model)
+
+    def augmentations(self) -> list[Any]:
+        from detectron2.config import instantiate
+
+        mapper = "dataloader.test.mapper"
+        listed = self._get(f"{mapper}.augmentations") or self._get(f"{mapper}.augmentation")
+        return list(instantiate(listed or []))
+
+    def _target_is(self, key: str, name: str) -> bool:
+        target = self._get(f"{key}._target_")
+        return getattr(target, "__name__", str(target)).rpartition(".")[2] == name
+
+    def dataset(self, training: bool) -> Dataset | None:
+        from detectron2.config import instantiate
+
+        if self._get("dataloader.test") is None:
+            return None
+        names = self._get("dataloader.test.dataset.names")
+        is_plain = self._target_is("dataloader.test.mapper", "DatasetMapper")
+        if is_plain and self._target_is("dataloader.test.dataset", "get_detection_dataset_dicts"):
+            datasets = [
+                registered_dataset(n) for n in ([names] if isinstance(names, str) else names)
+            ]
+            pictures = [picture for dataset in datasets for picture in dataset.pictures]
+            description = ", ".join(dataset.description for dataset in datasets)
+            return Dataset(description, pictures, any(d.has_pixels for d in datasets))
+        key = "dataloader.train" if training else "dataloader.test"
+        try:
+            if is_plain:
+                records = instantiate(self._get("dataloader.test.dataset"))
+                return dataset_of_records(list(records), "dataloader.test")
+            if self._get(key) is None:
+                return None
+            if "num_workers" in self._get(key):
+                self._get(key).num_workers = 0
+            return Dataset(key, has_pixels=True, loader=instantiate(self._get(key)))
+        except (OSError, KeyError, RuntimeError, AssertionError) as error:
+            raise DatasetNotHere(
+                f"Cannot load {key}: {first_line(error)}. Pass `data=`."
+            ) from error
+
+
+def _for_hydra(text: str) -> str:
+    """Hydra's grammar has no tuples, and needs quotes around most paths."""
+    if text.startswith("(") and text.endswith(")"):
+        return f"[{text[1:-1].rstrip(', ')}]"
+    is_structured = text.startswith(tuple("[{'\"$"))
+    is_word = re.fullmatch(r"[\w.+-]+", text, re.ASCII)
+    return text if is_structured or is_word else f"'{text}'"
+
+
+def _arguments_of(target: Any) -> Iterator[str]:
+    from detectron2.utils.registry import locate
+
+    target = locate(target) if isinstance(target, str) else target
+    functions = (
+        [vars(c).get("__init__") for c in target.__mro__] if inspect.isclass(target) else [target]
+    )
+    for function in filter(inspect.isfunction, functions):
+        parameters = inspect.signature(function).parameters.values()
+        yield from (
+            p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+        )
+
+
+@contextmanager
+def _reading_any_encoding() -> Iterator[None]:
+    """LazyConfig reads a file and its imports as plain UTF-8, and fails on a byte-order mark."""
+    from detectron2.config import lazy
+
+    manager, original_import = lazy.PathManager, builtins.__import__
+    lazy.PathManager = types.SimpleNamespace(
+        open=lambda name, *_: opened(Path(manager.get_local_path(name))),
+        isfile=manager.isfile,
+    )
+    try:
+        yield
+    finally:
+        lazy.PathManager = manager
+        builtins.__import__ = original_import  # LazyConfig leaves its own there after an error

@@ -1,0 +1,113 @@
+"""The detectron2 family: from a config to a model with its weights."""
+
+import importlib.util
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import nn
+
+from d2flops.errors import Error, InputError, first_line, require
+from d2flops.families.base import BuildOptions, Family
+from d2flops.families.building import building, no_published_weights
+from d2flops.families.checkpoints import read_checkpoint
+from d2flops.families.detectron2.config_files import Config
+from d2flops.families.detectron2.inputs import Detectron2Subject
+from d2flops.families.detectron2.lazy_config import LazyConfigFile
+from d2flops.families.detectron2.yacs_config import YacsConfig
+from d2flops.families.detectron2.zoo import INSTALL, config_path, published_checkpoint
+from d2flops.families.subject import Subject
+from d2flops.files import read_text
+from d2flops.runtime.call import argument_names
+from d2flops.runtime.randomness import seed_everything
+
+
+class Detectron2(Family):
+    """Config files, and names in the zoo."""
+
+    libraries = ("detectron2", "torchvision")
+    names_datasets = True
+    order = 100  # nothing marks a config as detectron2's, so it gets those that no one else claims
+
+    def owns(self, name: str) -> bool:
+        return True
+
+    def build(self, name: str, options: BuildOptions) -> Subject:
+        path = config_path(name)
+        require("detectron2", f"The config {path}", INSTALL)
+        config = _load_config(path, options)
+        seed_everything(next(s for s in (options.seed, config.seed, 0) if s is not None))
+        skips_own_weights = options.weights or options.structure_only
+        checkpoint = None if skips_own_weights else _checkpoint(path, config, options)
+        with building(options, loads_weights=checkpoint is not None):
+            subject = Detectron2Subject(_build_model(path, config), config)
+        if checkpoint is not None:
+            subject.load(read_checkpoint(checkpoint, options.trust_checkpoint))
+        elif config.weights and not skips_own_weights:
+            why = f"{config.weights_key} is not downloaded unless you ask for pretrained weights"
+            subject.weights.description = f"random ({why})"
+        return subject
+
+    def adopt(self, model: nn.Module) -> Subject | None:
+        takes_dicts = "batched_inputs" in argument_names(model)
+        if takes_dicts and importlib.util.find_spec("detectron2"):
+            return Detectron2Subject(model, None)
+        return None
+
+    def isolated(self) -> AbstractContextManager[Any]:
+        """Its heads log to an `EventStorage` in training, and fail if there is none."""
+        events = sys.modules.get("detectron2.utils.events")
+        return events.EventStorage() if events else nullcontext()
+
+
+def _build_model(path: Path, config: Config) -> nn.Module:
+    try:
+        return config.build_model()
+    except Error:
+        raise
+    except Exception as error:
+        hint = " A function named in `setup=` can register it." if "registry" in str(error) else ""
+        raise InputError(f"Cannot build the model of {path}: {first_line(error)}{hint}") from error
+
+
+def _load_config(path: Path, options: BuildOptions) -> Config:
+    try:
+        is_lazy = path.suffix.lower() == ".py" or "_target_" in read_text(path)
+        return LazyConfigFile(path, options) if is_lazy else YacsConfig(path, options)
+    except Error:
+        raise
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error.__cause__, SyntaxError) else error
+        text = (
+            " ".join(str(cause).split()) if isinstance(cause, yaml.YAMLError) else first_line(cause)
+        )
+        if "Non-existent config key" in text:
+            key = text.strip("'").rpartition(" ")[2]
+            text = (
+                f"detectron2 has no key {key}. If a project adds it, pass its function, as in "
+                '`setup=["detectron2.projects.point_rend:add_pointrend_config"]`'
+            )
+        raise InputError(f"Cannot load the config {path}: {text[:400]}.") from error
+
+
+def _checkpoint(path: Path, config: Config, options: BuildOptions) -> Path | None:
+    """The config's own checkpoint. One that is not on disk is fetched only on request."""
+    location, asked = config.weights, config.weights_key in options.overrides
+    if options.pretrained and not asked:
+        location = published_checkpoint(path) or location
+        if not location:
+            raise no_published_weights(str(path))
+    if "://" not in location:
+        return Path(location.partition("?")[0]).expanduser() if location else None
+    if not (asked or options.pretrained):
+        return None
+    from detectron2.utils.file_io import PathManager
+
+    try:
+        return Path(PathManager.get_local_path(location.partition("?")[0]))
+    except Exception as error:
+        raise InputError(
+            f"Cannot download {location}: {first_line(error)}. Fetch it, and pass `weights=`."
+        ) from error

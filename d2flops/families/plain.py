@@ -1,0 +1,25 @@
+"""Models that no family adopts."""
+
+from functools import cached_property
+
+from d2flops.anatomy import Anatomy
+from d2flops.data.pictures import Size
+from d2flops.families.detectron2.inputs import GROUND_TRUTH
+from d2flops.families.detectron2.inputs import LAYOUTS as DETECTRON2_LAYOUTS
+from d2flops.families.layouts import anatomy_by_names
+from d2flops.families.subject import Subject
+from d2flops.families.torchvision import LAYOUTS as TORCHVISION_LAYOUTS
+from d2flops.families.transformers import LAYOUTS as TRANSFORMERS_LAYOUTS
+
+
+class PlainSubject(Subject):
+    """Research code mostly copies or wraps the large libraries' modules, so their names apply."""
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """By the first library's layout that fits."""
+        layouts = [*DETECTRON2_LAYOUTS, *TORCHVISION_LAYOUTS, *TRANSFORMERS_LAYOUTS]
+        return anatomy_by_names(self.model, layouts, GROUND_TRUTH)
+
+    def input_size(self, original: Size) -> Size:
+        return original

@@ -1,0 +1,123 @@
+"""Finding the family of a name or of a model, among ours and the installed plug-ins."""
+
+import importlib
+import importlib.metadata
+import os
+import pkgutil
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import NamedTuple
+
+from torch import nn
+
+from d2flops.errors import InputError, first_line
+from d2flops.families.base import BuildOptions, Family
+from d2flops.families.checkpoints import Weights, read_checkpoint
+from d2flops.families.plain import PlainSubject
+from d2flops.families.subject import Subject
+from d2flops.runtime.randomness import seed_everything
+from d2flops.runtime.wrappers import unwrapped
+
+ENTRY_POINT_GROUP = "d2flops.families"
+
+
+class _Installed(NamedTuple):
+    """The families, in the order that they are asked."""
+
+    families: list[Family]
+    #: Why a plug-in did not load, by the name of its entry point.
+    failures: dict[str, str]
+
+
+def _built_in() -> Iterator[Family]:
+    """Each module or package beside this file that defines `FAMILY`."""
+    for found in pkgutil.iter_modules([os.path.dirname(__file__)]):
+        module = importlib.import_module(f"{__package__}.{found.name}")
+        if hasattr(module, "FAMILY"):
+            yield module.FAMILY
+
+
+def _plug_in(entry: importlib.metadata.EntryPoint) -> Family:
+    loaded = entry.load()
+    family = loaded() if isinstance(loaded, type) else loaded
+    if not isinstance(family, Family):
+        raise TypeError("it must be a subclass of d2flops.Family, or an instance of one")
+    return family
+
+
+@cache
+def _installed() -> _Installed:
+    """One broken plug-in must not stop anyone from counting other models."""
+    plug_ins, failures = [], {}
+    for entry in sorted(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=str):
+        try:
+            plug_ins.append(_plug_in(entry))
+        except Exception as error:
+            failures[entry.name] = (
+                f"The model family {entry.name!r} ({entry.value}) does not load: "
+                f"{first_line(error)}. Repair or uninstall its package."
+            )
+            warnings.warn(failures[entry.name], stacklevel=1)
+    return _Installed(sorted([*plug_ins, *_built_in()], key=lambda family: family.order), failures)
+
+
+def family_named(name: str) -> tuple[Family, str]:
+    """The family that builds a model, and the model's name without the prefix."""
+    families, failures = _installed()
+    prefix, colon, rest = name.partition(":")
+    if colon and not os.path.exists(name):
+        for family in families:
+            if family.prefix == prefix:
+                return family, rest
+        if prefix in failures:
+            raise InputError(failures[prefix])
+    return next(family for family in families if family.owns(name)), name
+
+
+def build(name: str, options: BuildOptions) -> Subject:
+    """Build the model on the CPU, and load its weights."""
+    if options.weights is not None and not options.weights.is_file():
+        raise InputError(f"There is no checkpoint file {options.weights}. Check the path.")
+    family, own_name = family_named(name)
+    seed_everything(options.seed or 0)
+    subject = family.build(own_name, options)
+    if isinstance(subject, nn.Module):
+        subject = adopt(subject, built_by=name)
+    if options.weights is not None:
+        subject.load(read_checkpoint(options.weights, options.trust_checkpoint))
+    return subject
+
+
+def adopt(model: nn.Module, built_by: str = "the caller") -> Subject:
+    """The subject for a model that the user built. Families see it without its wrappers."""
+    inner = unwrapped(model)
+    offers = (family.adopt(inner) for family in _installed().families)
+    subject = next(filter(None, offers), None) or PlainSubject(inner)
+    subject.runnable = model
+    subject.weights = Weights(f"as {built_by} left them", from_user_code=True)
+    return subject
+
+
+@contextmanager
+def isolated_libraries() -> Iterator[None]:
+    """Every family's isolation, since any model may hold layers of any library."""
+    with ExitStack() as stack:
+        for family in _installed().families:
+            stack.enter_context(family.isolated())
+        yield
+
+
+def library_versions(model: nn.Module) -> dict[str, str]:
+    """Those of the families whose classes the model is made of."""
+    classes = {base for cls in set(map(type, model.modules())) for base in cls.__mro__}
+    packages = {cls.__module__.partition(".")[0] for cls in classes}
+    return {
+        name: str(getattr(sys.modules[name], "__version__", "unknown"))
+        for family in _installed().families
+        if packages.intersection(family.libraries[:1])
+        for name in family.libraries
+        if name in sys.modules
+    }

@@ -1,0 +1,95 @@
+"""A model to be counted, with all that its family knows about it."""
+
+from collections.abc import Hashable
+from functools import cached_property
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from d2flops.anatomy import Anatomy
+from d2flops.data.pictures import Dataset, Size
+from d2flops.data.targets import Targets
+from d2flops.families.checkpoints import Checkpoint, Weights, load_tensors
+from d2flops.families.layouts import anatomy_by_names
+from d2flops.runtime.call import Call
+from d2flops.runtime.objects import map_tensors
+
+
+class Subject:
+    """By default, a model that takes one batch of RGB images, in [0, 1], at their own size.
+
+    A family overrides what differs. The constructor must leave the model as it is.
+    """
+
+    #: The type of the tensor that `prepare` returns.
+    pixel_type = torch.float32
+    #: Whether the model returns a loss when `call` gives it targets.
+    takes_targets = False
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        #: What is called: the model, or the DDP or `torch.compile` wrapper that the user gave.
+        self.runnable = model
+        self.weights = Weights()
+        #: Remarks for the report, on how the model was built or is fed.
+        self.notes: list[str] = []
+        #: The seed and the device that its config asks for.
+        self.seed: int | None = None
+        self.device: str | None = None
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """Its parts, its box heads and its inputs. By default, going by the usual names."""
+        return anatomy_by_names(self.model)
+
+    # ---- from an image to the model's inputs
+
+    @property
+    def channels(self) -> int:
+        """Those of the tensor that `prepare` returns."""
+        return 3
+
+    def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
+        """An RGB image as a (C, H, W) tensor. Unless `resize` is true, it must keep its size."""
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous() / 255
+
+    def input_size(self, original: Size) -> Size:
+        """The size that `prepare` resizes an image to. Override it to work that out faster."""
+        height, width = self.prepare(Image.new("RGB", original[::-1]), resize=True).shape[1:]
+        return height, width
+
+    def resizing_notes(self) -> list[str]:
+        """Remarks for a report whose images were resized by `prepare`."""
+        return []
+
+    def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
+        """The model's arguments for a prepared image. `targets` are given for training."""
+        return Call(image[None])
+
+    def trainable_batch(self, call: Call) -> Call:
+        """Batch norm on a 1x1 map cannot train on one image, so add its mirror image."""
+        if self.takes_targets:
+            return call
+        return map_tensors(call, lambda images, _: torch.cat([images, images.flip(-1)]))
+
+    def own_dataset(self, training: bool) -> Dataset | None:
+        """The dataset that its config names."""
+        return None
+
+    # ---- running it
+
+    def adjust(self, mode: str, shape: Size | None) -> None:
+        """Change the model's attributes for one count. They are restored afterwards.
+
+        `shape` is the size that the user fixed, which the model must not resize.
+        """
+
+    def cost_key(self, original: Size) -> Hashable:
+        """Equal for two sizes only if the family vouches that they cost the same at capacity."""
+        return original
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Load a checkpoint into the model, and note how well it fitted."""
+        self.weights = load_tensors(self.model, checkpoint.tensors, checkpoint.path)

@@ -1,0 +1,180 @@
+"""`torchvision:NAME`."""
+
+import inspect
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from d2flops.anatomy import Anatomy
+from d2flops.data.pictures import Size
+from d2flops.data.targets import Targets
+from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
+from d2flops.families.base import BuildOptions, Family
+from d2flops.families.building import building
+from d2flops.families.checkpoints import Weights
+from d2flops.families.layouts import Layout, anatomy_by_names
+from d2flops.families.subject import Subject
+from d2flops.runtime.call import Call
+
+LAYOUTS = [
+    # The feature pyramid is built around the backbone, and takes its name.
+    Layout(backbone=r"backbone\.body", neck="backbone"),
+    Layout(backbone=r"backbone\.features", neck=r"backbone\.extra"),  # SSD
+]
+
+
+class TorchvisionDetector(Subject):
+    """A detector, which takes a list of images and resizes and pads them itself."""
+
+    takes_targets = True
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """The pyramid, or SSD's extra layers, is the neck."""
+        return anatomy_by_names(self.model, LAYOUTS, known_inputs=["targets"])
+
+    def input_size(self, original: Size) -> Size:
+        return original
+
+    def adjust(self, mode: str, shape: Size | None) -> None:
+        if shape is not None:
+            vars(self.model.get_submodule("transform"))["fixed_size"] = shape[::-1]
+
+    def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
+        if targets is None:
+            return Call([image])
+        modules: dict[str, Any] = dict(self.model.named_modules())
+        if "roi_heads.box_predictor.cls_score" in modules:
+            classes = modules["roi_heads.box_predictor.cls_score"].out_features
+        else:
+            head = modules.get("head.classification_head")
+            classes = getattr(head, "num_classes", getattr(head, "num_columns", 2))
+        labels = (targets.labels(classes - 1) + 1).clamp(max=classes - 1)  # 0 is the background
+        target = {"boxes": targets.boxes(), "labels": labels}
+        if "roi_heads.mask_head" in modules:
+            target["masks"] = targets.masks().byte()
+        if (predictor := modules.get("roi_heads.keypoint_predictor")) is not None:
+            target["keypoints"] = targets.keypoints(predictor.out_channels)
+        return Call([image], [target])
+
+    def trainable_batch(self, call: Call) -> Call:
+        if not any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules()):
+            return call
+        (image,), targets = call.args
+        return Call([image, image.flip(-1)], targets * 2)
+
+
+class WithPreset(Subject):
+    """A classifier or segmenter, with the transform that its weights were evaluated under."""
+
+    def __init__(self, model: nn.Module, preset: Any) -> None:
+        super().__init__(model)
+        self._preset = preset
+        self._sizes: dict[Size, Size] = {}
+
+    def input_size(self, original: Size) -> Size:
+        if hasattr(self._preset, "crop_size"):  # every image ends up one size
+            original = (256, 256)
+        if original not in self._sizes:
+            self._sizes[original] = super().input_size(original)
+        return self._sizes[original]
+
+    def cost_key(self, original: Size) -> Hashable:
+        return self.input_size(original)  # the model sees nothing of the original
+
+    def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
+        if resize:
+            return self._preset(image)
+        mean, std = (torch.tensor(v).view(3, 1, 1) for v in (self._preset.mean, self._preset.std))
+        return (super().prepare(image, resize) - mean) / std
+
+
+def _is_detector(model: nn.Module) -> bool:
+    return any(
+        cls.__name__ == "GeneralizedRCNNTransform"
+        for cls in type(getattr(model, "transform", None)).__mro__
+    )
+
+
+class Torchvision(Family):
+    """Its classifiers, detectors and segmenters."""
+
+    prefix = "torchvision"
+    libraries = ("torchvision",)
+
+    def build(self, name: str, options: BuildOptions) -> Subject:
+        from torchvision import models
+
+        known = [
+            n
+            for m in (models, models.detection, models.segmentation)
+            for n in models.list_models(m)
+        ]
+        if name.lower() not in known:
+            hint = suggestion(name, known) or " torchvision.models.list_models() has the names."
+            raise UnknownNameError(f"torchvision has no image model {name!r}.{hint}")
+        builder, published = models.get_model_builder(name), models.get_model_weights(name)
+        weights = getattr(published, "IMAGENET1K_V1", published.DEFAULT)
+        keywords = {"weights": weights if options.pretrained else None}
+        if "weights_backbone" in inspect.signature(builder).parameters:
+            keywords["weights_backbone"] = None
+        try:
+            with building(options):
+                model = builder(**{**keywords, **options.keywords()})
+        except (TypeError, ValueError, OSError) as error:
+            raise InputError(f"Cannot build torchvision's {name}: {first_line(error)}.") from error
+        _check_keywords(builder, model, options)
+        if _is_detector(model):
+            subject: Subject = TorchvisionDetector(model)
+            if not options.pretrained and not options.training:
+                subject.notes += _freeze_norms_as_published(builder, model)
+        else:
+            side = getattr(model, "image_size", None)  # the only size that a ViT takes
+            sizes = {"crop_size": side, "resize_size": side} if side else {}
+            subject = WithPreset(model, weights.transforms(**sizes))
+        if options.pretrained:
+            subject.weights = Weights(str(weights), trained=True)
+        return subject
+
+    def adopt(self, model: nn.Module) -> Subject | None:
+        return TorchvisionDetector(model) if _is_detector(model) else None
+
+
+def _check_keywords(builder: Callable[..., Any], model: nn.Module, options: BuildOptions) -> None:
+    """The detectors swallow keywords that they do not know."""
+    takers = [builder, *(vars(cls).get("__init__") for cls in type(model).__mro__)]
+    known = {
+        n
+        for taker in filter(inspect.isfunction, takers)
+        for n in inspect.signature(taker).parameters
+    }
+    for key in options.overrides:
+        if key not in known:
+            raise UnknownNameError(f"{builder.__name__} takes no {key!r}.{suggestion(key, known)}")
+
+
+def _freeze_norms_as_published(builder: Callable[..., Any], model: nn.Module) -> list[str]:
+    """Some builders freeze batch norm only when they load weights, which changes the count."""
+    from torchvision.ops import FrozenBatchNorm2d
+
+    function = inspect.unwrap(builder)
+    helpers = (function.__globals__.get(name) for name in function.__code__.co_names)
+    functions = [function, *filter(inspect.isfunction, helpers)]
+    if not any("FrozenBatchNorm2d if is_trained" in inspect.getsource(f) for f in functions):
+        return []
+    frozen = 0
+    for parent in model.get_submodule("backbone").modules():
+        for name, norm in parent.named_children():
+            if isinstance(norm, nn.BatchNorm2d):
+                setattr(parent, name, FrozenBatchNorm2d(norm.num_features))
+                frozen += 2 * norm.num_features
+    return [
+        f"Batch norm is frozen, as in the published model. Unfrozen, it adds {frozen:,} parameters."
+    ]
+
+
+FAMILY = Torchvision()

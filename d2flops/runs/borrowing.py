@@ -1,0 +1,31 @@
+"""Setting a subject up for the counting core, and leaving it as it was found."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from d2flops.analysis.sample_counter import SampleCounter
+from d2flops.analysis.unused.probe import Probe
+from d2flops.data.pictures import Size
+from d2flops.families.registry import isolated_libraries
+from d2flops.families.subject import Subject
+from d2flops.runtime.guard import borrowed
+
+
+@contextmanager
+def counter_for(
+    subject: Subject, mode: str, training: bool, shape: Size | None = None
+) -> Iterator[SampleCounter]:
+    anatomy = subject.anatomy
+    with borrowed(subject.runnable, training):
+        subject.adjust(mode, shape)
+        yield SampleCounter(subject.runnable, mode, training, anatomy, isolated_libraries)
+
+
+@contextmanager
+def probe_for(
+    subject: Subject, loss: Callable[[Any], Any] | None, shape: Size | None = None
+) -> Iterator[Probe]:
+    with borrowed(subject.runnable, training=True):
+        subject.adjust("measured", shape)
+        yield Probe(subject.runnable, loss, isolated_libraries)

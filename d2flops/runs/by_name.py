@@ -1,0 +1,154 @@
+"""`count` and `compare`: from models' names and a dataset to reports.
+
+Reading saved reports needs no torch, so the counting code is imported only when it is used.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
+
+from d2flops.errors import InputError, Interrupted
+from d2flops.reports import Comparison, CostReport, DatasetReport
+from d2flops.results.cost_data import ReportData
+from d2flops.results.serialization import report_from_dict
+from d2flops.runs.distributed import Team
+from d2flops.runs.saved import is_saved_report, refuse_counting_settings, saved_reports
+from d2flops.runs.settings import Mode, Model, PathName, Settings, as_model
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+
+def count(
+    model: "PathName | Model | nn.Module",
+    data: PathName | None = None,
+    *,
+    images: PathName | None = None,
+    shape: tuple[int, int] | None = None,
+    num_inputs: int | None = 100,
+    skip_unreadable: bool = False,
+    mode: Mode | None = None,
+    training: bool = False,
+    estimate: bool = True,
+    device: "str | torch.device | None" = None,
+    seed: int | None = None,
+    workers: int | None = 1,
+) -> DatasetReport:
+    """What a model costs over a dataset, as `d2flops analyze` reports it.
+
+    Args:
+        model: A name, a `Model`, an `nn.Module` or the path of a saved report. The model's
+            family resizes each image and makes the inputs.
+        data: A COCO JSON, an image, a folder or a registered dataset's name. By default the
+            config's dataset if it is on disk, and else the built-in scenes.
+        images: The folder that holds a COCO JSON's images.
+        shape: The (height, width) to give the model, in place of its own resizing.
+        num_inputs: How many images to count, from the first by id. None counts them all.
+        skip_unreadable: Leave out missing or damaged images, and say how many.
+        mode: By default "measured" with trained weights and real images, and else "capacity".
+        training: Count the forward and the backward pass.
+        estimate: In measured mode, also estimate the mean of the whole dataset.
+        device: By default the CPU at capacity, and else a GPU if there is one. An `nn.Module`
+            is counted where it is, or as a copy on the device that you name.
+        seed: By default the config's, or 0.
+        workers: How many processes share the images. None starts as many as are worth it.
+
+    Ctrl-C raises a `KeyboardInterrupt` whose `report` covers the samples finished by then.
+    """
+    settings = Settings.among(locals())
+    (first, *others), interrupted = cost_reports([model], settings)
+    if others:
+        raise InputError(f"{as_model(model).name} is a comparison. Open it with d2flops.compare.")
+    if interrupted:
+        raise Interrupted(DatasetReport(first))
+    return DatasetReport(first)
+
+
+def compare(
+    models: "Iterable[PathName | Model | nn.Module | CostReport[Any]]",
+    data: PathName | None = None,
+    *,
+    images: PathName | None = None,
+    shape: tuple[int, int] | None = None,
+    num_inputs: int | None = 100,
+    skip_unreadable: bool = False,
+    mode: Mode | None = None,
+    training: bool = False,
+    estimate: bool = True,
+    device: "str | torch.device | None" = None,
+    seed: int | None = None,
+    workers: int | None = 1,
+) -> Comparison:
+    """Count models on the same images in the same mode, as `d2flops compare` does.
+
+    Each of `models` is what `count` takes, or a report that it or `analyze` returned. The
+    differences are from the first. `count` describes the settings.
+    """
+    settings = Settings.among(locals())
+    # A name is iterable too, and so is an `nn.Sequential`.
+    is_one_model = isinstance(models, str) or callable(models) or not isinstance(models, Iterable)
+    listed = [models] if is_one_model else list(models)
+    require_several(listed)
+    reports, interrupted = cost_reports(listed, settings)
+    if interrupted:
+        raise Interrupted(Comparison(reports))
+    return Comparison(reports)
+
+
+def require_several(models: Sequence[Any]) -> None:
+    """One saved report will do, since it may be a whole comparison."""
+    if len(models) < 2 and not (models and is_saved_report(as_model(models[0]).source)):
+        raise InputError("A comparison needs two or more models or reports.")
+
+
+class Reports(NamedTuple):
+    """The result of a run over several models."""
+
+    reports: list[ReportData]
+    #: Ctrl-C ended the run. The last report is then partial, and later models have none.
+    interrupted: bool
+
+
+def cost_reports(
+    given: Sequence[Any],
+    settings: Settings,
+    team: Team | None = None,
+    terminal: TextIO | None = None,
+) -> Reports:
+    """A report for each model, read or counted. `terminal` is where progress shows."""
+    finished = [_finished_reports(model) for model in given]
+    to_count = [as_model(model) for model, found in zip(given, finished, strict=True) if not found]
+    if not to_count:
+        refuse_counting_settings(settings)
+    counted = iter(_count_each(to_count, settings, team or Team(), terminal) if to_count else [])
+    reports: list[ReportData] = []
+    for found in finished:
+        reports += found or [next(counted)]
+        if not found and reports[-1].partial:
+            return Reports(reports, interrupted=True)
+    return Reports(reports, interrupted=False)
+
+
+def _finished_reports(model: Any) -> list[ReportData]:
+    """Empty for a model that has yet to be counted."""
+    if isinstance(model, CostReport):
+        return [report_from_dict(model.to_dict())]
+    model = as_model(model)
+    return saved_reports(model) if is_saved_report(model.source) else []
+
+
+def _count_each(
+    models: list[Model], settings: Settings, team: Team, terminal: TextIO | None
+) -> list[ReportData]:
+    from d2flops.runs.costing import cost_report
+    from d2flops.runs.plan import make_plans
+    from d2flops.runs.tally import Tally
+    from d2flops.runtime.randomness import same_randomness_after
+
+    reports = []
+    with same_randomness_after():
+        for plan in make_plans(models, settings, team):
+            reports.append(cost_report(plan, Tally(team, terminal)))
+            if reports[-1].partial:
+                break
+    return reports

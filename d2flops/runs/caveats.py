@@ -1,0 +1,63 @@
+"""The notes that qualify a result. Every way of counting gives the same ones."""
+
+import torch
+
+from d2flops.families.registry import library_versions
+from d2flops.families.subject import Subject
+from d2flops.results.cost_data import ReportData
+from d2flops.runs.plan import Plan
+from d2flops.version import __version__
+
+RANDOM_HEADS = (
+    "The heads have random weights, so the boxes that they pass on, and the cost of those, are "
+    "not a trained model's. Load a trained checkpoint, or use capacity mode."
+)
+_UNKNOWN_HEADS = (
+    "Part of the cost depends on the weights. If they are random, it is not a trained model's: "
+    "load a trained checkpoint, or use capacity mode."
+)
+_ALL_FOREGROUND = (
+    "At capacity every sampled proposal counts as foreground, which overstates mask "
+    "and keypoint heads. Measured mode gives the cost of a real step."
+)
+
+
+def annotate(data: ReportData, subject: Subject) -> None:
+    """Add the notes that follow from the figures and the weights, and the libraries' versions."""
+    if data.mode == "capacity" and data.training and data.boxes:
+        data.notes.append(_ALL_FOREGROUND)
+    if data.training and (idle := _without_gradients(data)):
+        data.notes.append(
+            f"{idle[0]}{f' and {len(idle) - 1} more' * (len(idle) > 1)} ran, but the loss that "
+            "the model returned does not depend on it, so no backward pass is counted there."
+        )
+    depends_on_values = data.boxes or data.total["value_dependent_macs"].max
+    if data.mode == "measured" and depends_on_values and not subject.weights.trained:
+        data.notes.append(_UNKNOWN_HEADS if subject.weights.from_user_code else RANDOM_HEADS)
+    data.versions = {"d2flops": __version__, "torch": str(torch.__version__)}
+    data.versions |= library_versions(subject.model)
+
+
+def _without_gradients(data: ReportData) -> list[str]:
+    """The outermost trainable modules that did work in the forward pass only."""
+    idle = {
+        name: None
+        for name, row in data.modules.items()
+        if name
+        and row.trainable_parameters == row.parameters > 0
+        and row["forward_macs"].max
+        and not row["backward_macs"].max
+    }
+    return [name for name in idle if name.rpartition(".")[0] not in idle]
+
+
+def input_notes(plan: Plan) -> list[str]:
+    """What was guessed or made up to feed the model."""
+    subject, pictures = plan.subject, plan.dataset.pictures
+    notes = list(subject.notes)
+    if pictures and plan.settings.shape is None:
+        notes += subject.resizing_notes()
+    lacks_annotations = any(picture.things is None for picture in pictures)
+    if plan.settings.training and subject.takes_targets and lacks_annotations:
+        notes.append("The data has no annotations, so the ground truth was made up.")
+    return notes

@@ -1,0 +1,41 @@
+"""A model's exception as one short message."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from d2flops.errors import Error, ModelError, first_line
+
+# By a phrase in the model's own message.
+_ADVICE = {
+    "not supported on CPU": ' Without a GPU, its cost can still be counted with `mode="capacity"`.',
+    "more than 1 value per channel": " Its batch norm cannot train on one image: "
+    "call d2flops.analyze with a batch of two.",
+}
+
+
+def explain(error: BaseException) -> str:
+    """Our own message as it is. Any other with its type, and the user's line that raised it."""
+    if isinstance(error, Error):
+        return str(error)
+    place = ""
+    if "torch" in sys.modules:  # otherwise no model has run
+        from d2flops.runtime.source_lines import failing_line
+
+        line = failing_line(error)
+        is_ours = not line.number or os.path.basename(line.file).startswith(("d2flops", "<"))
+        place = "" if is_ours else f" at {line}"
+    return f"{type(error).__name__}{place}: {first_line(error).rstrip('.')}."
+
+
+@contextmanager
+def naming(sample: Callable[[], str]) -> Iterator[None]:
+    """Say which sample the model failed on."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        advice = "".join(text for phrase, text in _ADVICE.items() if phrase in str(error))
+        raise ModelError(f"The model failed on {sample()}: {explain(error)}{advice}") from error

@@ -1,0 +1,37 @@
+"""Saved JSON reports, which may stand wherever a model is named."""
+
+from pathlib import Path
+
+from d2flops.errors import InputError
+from d2flops.files import read_json
+from d2flops.results.cost_data import ReportData
+from d2flops.results.serialization import report_from_dict
+from d2flops.runs.settings import Model, Settings
+
+
+def is_saved_report(name: object) -> bool:
+    return isinstance(name, str) and name.lower().endswith(".json")
+
+
+def saved_reports(model: Model) -> list[ReportData]:
+    """One report, or all those of a saved comparison."""
+    _refuse(model.changes())
+    saved = read_json(Path(model.name).expanduser())
+    several = saved.get("reports") if isinstance(saved, dict) else None
+    reports = [
+        report_from_dict(one, model.name)
+        for one in (several if isinstance(several, list) and several else [saved])
+    ]
+    for data in reports:
+        data.method["model"] = model.label or data.method.get("model", model.name)
+    return reports
+
+
+def refuse_counting_settings(settings: Settings) -> None:
+    """For a run that has only finished reports, which no setting can change."""
+    _refuse([name for name in ("data", "shape", "mode", "training") if getattr(settings, name)])
+
+
+def _refuse(settings: list[str]) -> None:
+    if settings:
+        raise InputError(f"`{settings[0]}=` cannot change a saved report. Name the model instead.")

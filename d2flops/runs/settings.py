@@ -1,0 +1,125 @@
+"""What the user asks for: the models, and how to run them. Importing this loads no torch."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal
+
+from d2flops.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+Mode = Literal["measured", "capacity"]
+PathName = str | os.PathLike[str]
+Setup = str | Callable[..., Any]
+
+
+@dataclass
+class Model:
+    """A model, with what belongs to it alone. Nothing is built until it is counted.
+
+    `source` is a config file, a zoo name, a name such as "timm:resnet18" or "file.py:function",
+    or an `nn.Module`.
+    """
+
+    source: "PathName | nn.Module"
+    _: KW_ONLY
+    #: Its name in reports.
+    label: str | None = None
+    #: A checkpoint file.
+    weights: PathName | None = None
+    #: Download its published weights.
+    pretrained: bool = False
+    #: Load the checkpoint with pickle, which can run code.
+    trust_checkpoint: bool = False
+    #: Config keys or builder arguments, with their values.
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    #: Functions, or "module:function" names, that register a project's datasets, classes and keys.
+    setup: Sequence[Setup] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.source, os.PathLike):
+            self.source = os.fspath(self.source)
+        if isinstance(self.setup, str) or callable(self.setup):
+            self.setup = [self.setup]
+        if not isinstance(self.overrides, Mapping):
+            raise InputError('`overrides=` takes a dict, such as {"MODEL.MASK_ON": False}.')
+        if not isinstance(self.weights, str | os.PathLike | None):
+            raise InputError("`weights=` takes the path of a checkpoint file.")
+        if self.weights is not None and self.pretrained:
+            raise InputError("`weights=` and `pretrained=True` both name weights. Use one of them.")
+
+    @property
+    def name(self) -> str:
+        """The source as text: a module goes by its class."""
+        return self.source if isinstance(self.source, str) else type(self.source).__name__
+
+    def changes(self) -> list[str]:
+        """The names of the settings in use that change the model itself."""
+        return [name for name in ("overrides", "weights", "pretrained") if getattr(self, name)]
+
+
+def as_model(model: Any) -> Model:
+    return model if isinstance(model, Model) else Model(model)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all the models of one run share. `d2flops.count` describes each field."""
+
+    data: PathName | None = None
+    images: PathName | None = None
+    shape: tuple[int, int] | None = None
+    num_inputs: int | None = 100
+    skip_unreadable: bool = False
+    mode: Mode | None = None
+    training: bool = False
+    estimate: bool = True
+    device: "str | torch.device | None" = None
+    seed: int | None = None
+    workers: int | None = 1
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> "Settings":
+        """From a function's arguments or a command's flags, which have the same names."""
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, str | os.PathLike | None):
+            raise InputError(
+                f"`data=` takes a path or a dataset's name, not a {type(self.data).__name__}. "
+                "For inputs of your own, use d2flops.analyze_dataset."
+            )
+        if self.mode is not None:
+            check_mode(self.mode)
+        check_num_inputs(self.num_inputs)
+        if self.seed is not None:
+            if not _is_whole(self.seed, least=0):
+                raise InputError(f"`seed=` is {self.seed!r}. Use a whole number, 0 or more.")
+            object.__setattr__(self, "seed", int(self.seed))
+        if not (self.workers is None or _is_whole(self.workers, least=1)):
+            raise InputError(f"`workers=` is {self.workers!r}. Use 1 or more, or None to choose.")
+        if self.shape is not None:
+            sides = self.shape if isinstance(self.shape, tuple | list) else ()
+            if len(sides) != 2 or not all(_is_whole(side, least=1) for side in sides):
+                raise InputError(
+                    f"`shape=` is {self.shape!r}. Use (height, width), such as (800, 1216)."
+                )
+            object.__setattr__(self, "shape", tuple(map(int, sides)))
+
+
+def _is_whole(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def check_mode(mode: Any) -> None:
+    if mode not in ("measured", "capacity"):
+        raise InputError(f"Unknown mode {mode!r}. Use 'measured' or 'capacity'.")
+
+
+def check_num_inputs(count: Any) -> None:
+    if count is not None and (not hasattr(count, "__index__") or count < 1):
+        raise InputError(f"`num_inputs=` is {count!r}. Use 1 or more, or None for every sample.")

@@ -1,0 +1,139 @@
+"""Counting one model over its planned data: shared among processes, and interruptible."""
+
+import gc
+import io
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice, takewhile
+from typing import TextIO
+
+import torch
+
+from d2flops.analysis.totals import Totals
+from d2flops.errors import Error
+from d2flops.results.cost_data import ReportData
+from d2flops.runs.borrowing import counter_for
+from d2flops.runs.distributed import Team
+from d2flops.runs.jobs import Done, Job, count_job, jobs_of
+from d2flops.runs.plan import Plan
+from d2flops.runs.progress import progress
+from d2flops.runs.workers import can_fork, results_from_workers, workers_worth_starting
+from d2flops.runtime.call import first_float_weight
+from d2flops.runtime.interrupts import uninterrupted
+
+
+@dataclass
+class _Share:
+    """What one member of the team did."""
+
+    totals: Totals = field(default_factory=Totals)
+    skipped: int = 0
+    interrupted: bool = False
+    failed: bool = False
+
+
+@dataclass
+class Tally:
+    """Runs plans, as one member of a team."""
+
+    team: Team = field(default_factory=Team)
+    #: Where progress shows, if that is a terminal. None is stderr.
+    terminal: TextIO | None = None
+
+    def count(self, plan: Plan) -> ReportData:
+        """The figures over every member's share. After Ctrl-C they are marked as partial."""
+        data = self._count(plan, "Counting", may_fail=False)
+        assert data is not None
+        return data
+
+    def try_count(self, plan: Plan, label: str) -> ReportData | None:
+        """For a count that the report can do without: None if it fails or is interrupted."""
+        data = self._count(plan, label, may_fail=True)
+        return None if data is None or data.partial else data
+
+    def _count(self, plan: Plan, label: str, may_fail: bool) -> ReportData | None:
+        settings, own = plan.settings, _Share()
+        with ExitStack() as stack:
+            if plan.mode == "capacity":
+                stack.enter_context(_tuned_for_python())
+            counter = stack.enter_context(
+                counter_for(plan.subject, plan.mode, settings.training, settings.shape)
+            )
+            try:
+                self._count_share(plan, partial(count_job, plan, counter), label, own)
+            except KeyboardInterrupt:
+                own.interrupted = True
+                self.team.call_off()
+            except Error:
+                if not may_fail:
+                    raise
+                own.failed = True
+            shares = [own]
+            with suppress(KeyboardInterrupt), uninterrupted():  # our own work is done
+                shares = self.team.gather(own)
+            totals = Totals()
+            for share in shares:
+                totals.merge(share.totals)
+            data = counter.report(totals)
+        data.skipped_images = sum(share.skipped for share in shares)
+        data.partial = any(share.interrupted for share in shares)
+        return None if any(share.failed for share in shares) else data
+
+    def _count_share(
+        self, plan: Plan, work: Callable[[Job], Done], label: str, own: _Share
+    ) -> None:
+        team, jobs, expected = self.team, jobs_of(plan), None
+        if isinstance(jobs, list):
+            jobs = jobs[team.rank :: team.size]
+            expected = sum(map(len, jobs))
+        else:
+            jobs = islice(jobs, team.rank, None, team.size)
+        if team.size > 1:
+            label += f" (1 of {team.size} shares)"
+        terminal = io.StringIO() if team.rank else self.terminal
+        # The progress bar has a thread, so it starts after the workers have been forked.
+        with (
+            self._results(plan, work, jobs) as results,
+            progress(label, expected, terminal) as show,
+        ):
+            for done in results:
+                for figures, times in done.figures:
+                    own.totals.add(figures, times)
+                own.skipped += done.skipped
+                show(done.size)
+
+    @contextmanager
+    def _results(
+        self, plan: Plan, work: Callable[[Job], Done], jobs: Iterable[Job]
+    ) -> Iterator[Iterator[Done]]:
+        if isinstance(jobs, list) and (workers := self._workers(plan, len(jobs))) > 1:
+            # The first run loads much of torch's shape code, which the workers then inherit.
+            # A backward pass is left to them: it may start threads that cannot be forked.
+            first = [] if plan.settings.training else [work(jobs[0])]
+            with results_from_workers(work, jobs[len(first) :], workers) as others:
+                yield chain(first, others)
+        else:
+            yield map(work, takewhile(lambda _: not self.team.is_called_off(), jobs))
+
+    def _workers(self, plan: Plan, jobs: int) -> int:
+        is_on_cpu = first_float_weight(plan.subject.model).device.type == "cpu"
+        if self.team.size > 1 or not is_on_cpu or not can_fork():
+            return 1
+        if plan.settings.workers is not None:
+            return min(plan.settings.workers, jobs)
+        # In measured mode torch's own threads already use every core.
+        return workers_worth_starting(jobs) if plan.mode == "capacity" else 1
+
+
+@contextmanager
+def _tuned_for_python() -> Iterator[None]:
+    """Capacity mode spends its time in Python, and next to none in arithmetic."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # more threads would only spin
+        if not gc.get_freeze_count():  # the caller's own frozen objects must stay frozen
+            stack.callback(gc.unfreeze)
+            gc.freeze()  # or each collection would walk all of torch's objects
+        yield

@@ -1,0 +1,73 @@
+"""Sharing jobs among this machine's cores, with a process pool.
+
+Capacity mode's work is all Python, so threads would not help. The pool forks, because a new
+process would have to import torch and build the model again.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from d2flops.errors import WorkerError
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_LEAST_JOBS_EACH = 6
+_MOST_WORKERS = 8
+
+# In a worker: the function that does a job. It holds the model, so it is inherited, not pickled.
+_work: Callable[[Any], Any]
+
+
+def can_fork() -> bool:
+    """Off Linux a fork of torch is not safe, and a daemon process may have no children."""
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon
+
+
+def workers_worth_starting(jobs: int) -> int:
+    return max(1, min(len(os.sched_getaffinity(0)), jobs // _LEAST_JOBS_EACH, _MOST_WORKERS))
+
+
+@contextmanager
+def results_from_workers(
+    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int
+) -> Iterator[Iterator[Result]]:
+    """Gives `work(job)` for each job, in order. Leaving the block drops the jobs not yet begun."""
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (work,))
+    try:
+        yield pool.map(_do, jobs)
+    except BrokenProcessPool as error:
+        raise WorkerError(
+            "A counting process has died, perhaps for lack of memory. Try `workers=1`."
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    torch.set_num_threads(1)  # the parent's OpenMP threads did not survive the fork
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """If the parent is killed, nothing else would tell a worker to stop waiting for jobs."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        signal.raise_signal(signal.SIGKILL)
+
+
+def _do(job: Any) -> Any:
+    return _work(job)

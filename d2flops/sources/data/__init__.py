@@ -1,1 +1,0 @@
-"""Images, their sizes and their annotations."""

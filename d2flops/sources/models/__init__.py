@@ -1,1 +1,0 @@
-"""Models by name, each with its own way of preparing an image."""

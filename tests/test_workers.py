@@ -1,0 +1,87 @@
+"""Sharing a dataset among this machine's processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from helpers import TESTS, tiny_macs, write_coco
+
+import d2flops
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux only")
+
+SIGNING = f"{TESTS / 'user_models.py'}:signing"
+SIZES = [(height, 5) for height in range(1, 41)]
+
+
+@pytest.fixture
+def coco(tmp_path):
+    return write_coco(tmp_path / "data", SIZES)
+
+
+@pytest.fixture
+def log(tmp_path):
+    """The model writes a line here for each run, with the id of its process."""
+    return tmp_path / "processes.txt"
+
+
+def others_in(log, parent=None):
+    runs = log.read_text().split() if log.exists() else []
+    return set(map(int, runs)) - {parent or os.getpid()}
+
+
+@pytest.mark.parametrize(
+    "settings", [{"mode": "capacity"}, {"mode": "measured"}, {"mode": "capacity", "training": True}]
+)
+def test_workers_do_the_work_and_change_no_figure(coco, log, settings):
+    model = d2flops.Model(SIGNING, overrides={"log": log, "seconds": 0.01})
+    alone = d2flops.count(model, coco, **settings)
+    assert others_in(log) == set()
+    shared = d2flops.count(model, coco, workers=3, **settings)
+    assert len(others_in(log)) == 3 and len(log.read_text().split()) == 2 * len(SIZES)
+    assert shared.to_dict() == alone.to_dict()
+    assert shared.total("forward_macs").mean == tiny_macs(20.5, 5)
+
+
+def test_the_command_uses_the_cores_that_it_has(cli, coco, log):
+    words = ("analyze", SIGNING, f"--set=log={log}", "--set=seconds=0.01", "--data", coco)
+    assert cli(*words, "--workers=1").status == 0 and others_in(log) == set()
+    assert cli(*words).status == 0
+    assert (len(others_in(log)) > 1) == (len(os.sched_getaffinity(0)) > 1)
+
+
+def test_a_dead_worker_is_reported(cli, coco):
+    words = ("analyze", f"{TESTS / 'user_models.py'}:dying", "--set=height=30", "--data", coco)
+    assert cli(*words, "--workers=2").is_refusal("has died", "--workers 1")
+
+
+def is_running(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().split()[2] != "Z"
+    except OSError:
+        return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_workers_end_with_the_command(coco, log, sent):
+    words = ("analyze", SIGNING, f"--set=log={log}", "--set=seconds=0.5", f"--data={coco}")
+    command = subprocess.Popen(
+        [sys.executable, "-m", "d2flops", *words, "--workers=2"], stdout=subprocess.PIPE, text=True
+    )
+    wait_until(lambda: len(others_in(log, command.pid)) == 2)
+    command.send_signal(sent)
+    printed = command.communicate(timeout=60)[0]
+    wait_until(lambda: not any(map(is_running, others_in(log, command.pid))))
+    if sent == signal.SIGINT:
+        assert command.returncode == 130 and "PARTIAL" in printed
