@@ -195,6 +195,40 @@ def test_the_gpu_recurrent_kernel():
     assert sum(cost.macs for cost in costs) == 5 * 3 * 4 * 32 * (24 + 32)
 
 
+@pytest.mark.parametrize("mode", ["measured", "capacity"])
+@pytest.mark.parametrize(
+    ("product", "real_macs"),
+    [
+        (lambda x, w: F.linear(x, w[..., 0]), 2 * 4 * 4 * 4),
+        (lambda x, w: x @ w[..., 0], 2 * 4 * 4 * 4),
+        (lambda x, w: torch.einsum("bix,iox->box", x, w), 2 * 4 * 4 * 4),
+        (lambda x, w: F.conv1d(x, w), 2 * 4 * 16),
+        (lambda x, w: F.conv_transpose1d(x, w), 32 * 16),
+    ],
+)
+def test_a_complex_multiply_add_is_four_real_ones(product, real_macs, mode):
+    model = Net(lambda m, x: product(x, m.w).abs(), w=nn.Parameter(torch.ones(4, 4, 4).cfloat()))
+    x = torch.ones(2, 4, 4).cfloat()
+    assert d2flops.analyze(model, x, mode=mode).macs == 4 * real_macs
+    assert d2flops.analyze(model, x, mode=mode, training=True).macs == 2 * 4 * real_macs
+
+
+@pytest.mark.parametrize("mode", ["measured", "capacity"])
+def test_flex_attention_with_functions_that_index_tensors(mode):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def forward(m, q):
+        groups, gate = torch.arange(32) // 8, q.mean(-1)
+        mask = create_block_mask(lambda b, h, i, j: groups[i] == groups[j], 1, 4, 32, 32, "cpu")
+        return flex_attention(
+            q, q, q, lambda score, b, h, i, j: score + m.bias[h, i - j] * gate[b, h, i], mask
+        )
+
+    model = Net(forward, bias=nn.Parameter(torch.randn(4, 32)))
+    report = d2flops.analyze(model, torch.randn(1, 4, 32, 16), mode=mode)
+    assert (report.macs, report.uncounted) == (4 * 32 * 32 * (16 + 16), {})
+
+
 def test_flex_attention():
     from torch.nn.attention.flex_attention import flex_attention
 

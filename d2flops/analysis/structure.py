@@ -4,6 +4,7 @@ from functools import cache
 
 from torch import nn
 
+from d2flops.analysis.parameter_sizes import ParameterSize, parameter_sizes
 from d2flops.anatomy import Anatomy, ancestors
 from d2flops.errors import InputError
 from d2flops.results.cost_data import Row
@@ -24,22 +25,18 @@ class Structure:
         present = set(map(self.part_of.get, self.names))
         self._part_names = [part for part in anatomy.parts if part in present]
         self._model = model
-        self._parameters: dict[str, tuple[int, bool]] = {}
+        self._parameters: list[ParameterSize] = []
 
     def count_parameters(self) -> None:
         """Call after a forward pass, which gives lazy parameters their sizes."""
-        self._parameters = self._parameters or {
-            name: (0 if nn.parameter.is_lazy(weight) else weight.numel(), weight.requires_grad)
-            for name, weight in self._model.named_parameters()
-        }
+        self._parameters = self._parameters or list(parameter_sizes(self._model))
 
     def rows(self) -> tuple[dict[str, Row], dict[str, Row]]:
         """Rows for the modules and for the parts, with their parameters filled in."""
         modules = {name: Row() for name in self.names}
         parts = {part: Row() for part in self._part_names}
         self.count_parameters()
-        for name, (size, trainable) in self._parameters.items():
-            owner = name.rpartition(".")[0]
+        for owner, size, trainable in self._parameters:
             rows = [modules[above] for above in ancestors(owner) if above in modules]
             for row in rows + ([parts[self.part_of[owner]]] if owner in self.part_of else []):
                 row.parameters += size

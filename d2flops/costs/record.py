@@ -8,6 +8,7 @@ class Shape(tuple[int, ...]):
     """A tensor's sizes."""
 
     requires_grad = False
+    is_complex = False
     #: How many elements a sparse tensor stores; None for a dense one.
     stored: int | None = None
 

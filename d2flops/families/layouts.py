@@ -17,9 +17,7 @@ class Layout(NamedTuple):
     neck: str
 
 
-_USUAL = Layout(
-    r"(model\.)?backbone", r"(model\.)?(neck|fpn|encoder|(encoder_)?input_proj(ection)?)"
-)
+_USUAL = Layout(r"(model\.)?backbone", r"(model\.)?(fpn|encoder|(encoder_)?input_proj(ection)?)")
 _CLASSIFIER_HEAD = r"fc|classifier|heads?(_dist)?"
 _LEAST_MODULES_OF_A_CLASSIFIER = 4
 # R-CNNs have these names in every library.
@@ -39,12 +37,16 @@ def _matching(pattern: str, names: list[str]) -> list[str]:
 
 
 def _parts(names: list[str], layouts: Sequence[Layout]) -> dict[str, list[str]]:
-    for layout in (*layouts, _USUAL):
+    named_necks = _matching(r"(.*\.)?neck", names)
+    # With a neck beside it, the module `backbone` holds no pyramid, and is the backbone whole.
+    has_both = {"backbone", "neck"} <= set(names)
+    for layout in [_USUAL] if has_both else [*layouts, _USUAL]:
         if backbone := _matching(layout.backbone, names):
-            return {"backbone": backbone, "neck": _matching(layout.neck, names), "head": [""]}
+            neck = _matching(layout.neck, names) + named_necks
+            return {"backbone": backbone, "neck": neck, "head": [""]}
     head = _matching(_CLASSIFIER_HEAD, names)
     if head and len(names) >= _LEAST_MODULES_OF_A_CLASSIFIER:
-        return {"backbone": [""], "head": head}
+        return {"backbone": [""], "neck": named_necks, "head": head}
     return {}
 
 

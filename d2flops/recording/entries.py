@@ -14,7 +14,7 @@ class Gap(NamedTuple):
 
 
 class InputSize(NamedTuple):
-    """The height and width that reached the first layer."""
+    """The height and width of the image, resized and padded."""
 
     height: int
     width: int

@@ -26,6 +26,8 @@ class Measured:
         self.marks = marks or Marks()
         self.ledger = Ledger()
         self.decisions = Decisions()
+        #: How many channels each input image has.
+        self.input_channels: set[int] = set()
 
     def handlers(self) -> dict[Any, Handler]:
         """For the torch functions that reach values in ways that the dispatcher does not show."""
@@ -46,6 +48,8 @@ class Measured:
             if not pixels.holds_pixels(tensor, path):
                 return private_copy(tensor)
             self.decisions.pixels_lost = False
+            if tensor.ndim >= 3 and not tensor.is_nested:
+                self.input_channels.add(tensor.shape[-3])
             return self._own_pixels(tensor)
 
         args, kwargs = map_tensors((call.args, call.kwargs), convert)

@@ -19,7 +19,12 @@ _PRICED_WHOLE = """
     scaled_dot_product_attention lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell
     rnn_relu_cell adaptive_avg_pool2d instance_norm
 """.split()
-# Python functions of torch that call the ones above, so the mode stays on inside them.
+# torch lowers a complex one to three real ones, by a trick that no other product gets.
+_CONVOLUTIONS = {
+    getattr(torch, name): f"aten::{name}"
+    for name in (f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3))
+}
+# Python functions of torch that call operators priced whole, so the mode stays on in them.
 _LOOKED_INTO = (
     torch.einsum,
     torch.tensordot,
@@ -88,6 +93,7 @@ class FunctionMode(TorchFunctionMode):
         self._methods |= dict.fromkeys(_EXPORTS, FunctionMode._export)
         if whole_calls:
             self._methods |= dict.fromkeys(_whole_functions(), FunctionMode._whole)
+            self._methods |= dict.fromkeys(_CONVOLUTIONS, FunctionMode._convolution)
             self._methods |= dict.fromkeys(_LOOKED_INTO, FunctionMode._look_into)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -113,6 +119,11 @@ class FunctionMode(TorchFunctionMode):
         return self._listener.whole_operator(
             operator, args, kwargs, lambda: function(*args, **kwargs)
         )
+
+    def _convolution(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if (args[0] if args else kwargs["input"]).is_complex():
+            return self._whole(function, args, kwargs, operator_named(_CONVOLUTIONS[function]))
+        return function(*args, **kwargs)
 
     def _registered(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A call through `torch.ops`."""

@@ -64,7 +64,7 @@ class Run:
         self._backward = Backward() if training else None
         self._pricing = Pricing(self._ledger, self._scopes, execution.decisions, self._backward)
         self._hidden_work = HiddenWork(self._ledger, self._scopes, weights)
-        self._landmarks = Landmarks(self._ledger, self._scopes, box_heads)
+        self._landmarks = Landmarks(execution, box_heads)
 
     def call(self, model: nn.Module, call: Call) -> None:
         with (
@@ -94,8 +94,9 @@ class Run:
             self._hidden_work.saw_other_thread(name, module)
             return forward(*args, **kwargs)
         scope = Scope(name, module, args, kwargs)
-        if not self._pricing.in_backward:
-            self._landmarks.before_entering(scope)
+        is_forward = not self._pricing.in_backward
+        if is_forward:
+            self._landmarks.entered(scope)
         self._scopes.enter(scope)
         self._pricing.scope_changed()
         try:
@@ -104,7 +105,8 @@ class Run:
             run = partial(self._price_module, scope, forward)
             return self._observer.around_module(scope, run, self._ledger)
         finally:
-            self._landmarks.before_leaving()
+            if is_forward:
+                self._landmarks.left()
             self._scopes.leave()
             self._pricing.scope_changed()
 
@@ -140,6 +142,7 @@ class Run:
         keys = [id(memory_of(tensor)) for tensor in tensors]
         result = self._execution.run(operator, args, kwargs, tensors, keys)
         self._hidden_work.saw_kernel(operator, tensors, keys, result)
+        self._landmarks.saw_kernel(operator, result)
         if self._backward:
             self._pricing.charge_gradients()
         if operator.formula is not None or not operator.is_free:

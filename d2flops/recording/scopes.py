@@ -1,6 +1,5 @@
 """Which modules are running."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +32,3 @@ class Scopes:
     def innermost(self) -> Scope | None:
         """The module whose own code is running."""
         return self._stack[-1] if self._stack else None
-
-    def outwards(self) -> Iterator[Scope]:
-        return reversed(self._stack)

@@ -62,7 +62,7 @@ class ReportData:
     uncounted_modules: dict[str, list[str]] = field(default_factory=dict)
     #: Source lines where capacity mode made up a value ahead of counted work.
     unknown_branches: list[str] = field(default_factory=list)
-    #: "HxW" at the first layer -> samples.
+    #: "HxW" of the resized and padded image -> samples.
     input_sizes: dict[str, int] = field(default_factory=dict)
     #: ROI head -> boxes that reached it.
     boxes: dict[str, Summary] = field(default_factory=dict)

@@ -18,6 +18,7 @@ _FREE_TAGS = {
 _ALLOCATION = re.compile(r"aten::(new_\w+|\w+_like|empty\w*|zeros|_new_zeros_with\w+)")
 _ALIAS = re.compile(r"aten::(_unsafe_view|unsafe_split\w*|sym_\w+|is_\w+)|(prim|profiler)::\w+")
 _COPY = re.compile(r"aten::(clone|_to_copy|copy_|lift_fresh_copy)")
+_PAD_OR_RESIZE = re.compile(r"aten::(constant_pad_nd|\w+_pad2d|_?upsample_\w+2d(_aa)?)")
 _NMS = re.compile(r"\w+::(batched_)?nms(_rotated)?|autograd::NMSop")
 
 
@@ -50,6 +51,7 @@ class Operator:
         self.is_pointwise = torch.Tag.pointwise in tags
         self.allocates = allocates(self.name)
         self.copies = bool(_COPY.fullmatch(self.name))
+        self.pads_or_resizes = bool(_PAD_OR_RESIZE.fullmatch(self.name))
         self.is_nms = is_nms(self.name)
         #: The values of its inputs decide a shape, or come back as a Python value.
         self.decides = self.is_nms or bool(
@@ -147,6 +149,8 @@ def shape_of(tensor: torch.Tensor) -> Shape:
     shape = Shape(map(int, tensor.shape))
     if tensor.requires_grad:
         shape.requires_grad = True
+    if tensor.dtype.is_complex:
+        shape.is_complex = True
     if tensor.layout is not torch.strided and not tensor.is_mkldnn:
         shape.stored = private.stored_elements(tensor)
     return shape

@@ -23,6 +23,9 @@ class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            # It runs the user's functions, under function modes of its own.
+            return self.dispatch(func, args, kwargs or {})
         # When the call comes from C++, a function mode is still on and would see it a second time.
         with torch._C.DisableTorchFunction():
             return self.dispatch(func, args, kwargs or {})
@@ -175,6 +178,15 @@ def packed_weight(packed: Any) -> torch.Tensor | None:
         return packed.unpack()[0]
     except (AttributeError, RuntimeError, NotImplementedError):
         return None
+
+
+def quantized_weights(module: Any) -> Any:
+    """The weights and biases that one of torch's quantized layers keeps packed, or None."""
+    packed = getattr(module, "_packed_params", None)
+    for owner, method in ((module, "_weight_bias"), (packed, "_weight_bias"), (packed, "_weight")):
+        if isinstance(owner, torch.nn.Module) and callable(getattr(owner, method, None)):
+            return getattr(owner, method)()
+    return None
 
 
 def script_attributes(module: torch.nn.Module) -> dict[str, Any]:

@@ -92,7 +92,9 @@ def node_kind(node: Any) -> str:
 
 def _argument(value: Any) -> Any:
     if value.isCompleteTensor():
-        return Shape(value.type().sizes())
+        shape = Shape(value.type().sizes())
+        shape.is_complex = getattr(value.type().dtype(), "is_complex", False)
+        return shape
     if value.node().kind() == "prim::ListConstruct":
         return [_argument(item) for item in value.node().inputs()]
     if value.type().kind() == "TensorType":
