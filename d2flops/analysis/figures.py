@@ -7,7 +7,7 @@ from typing import Literal
 
 from d2flops.analysis.structure import Structure
 from d2flops.costs import Charge
-from d2flops.recording.entries import BoxCount, Entry, Guess
+from d2flops.recording.entries import BoxCount, Entry
 from d2flops.results.metrics import stored_metrics
 
 #: A figure's table, its row's name and its metric.
@@ -42,7 +42,7 @@ def figures_of(entries: Iterable[Entry], structure: Structure) -> Figures:
         elif type(entry) is BoxCount:
             key: FigureKey = ("boxes", entry.module, "")
             figures.values[key] = figures.values.get(key, 0) + entry.boxes
-        elif type(entry) is not Guess:
+        else:
             figures.remarks[entry] += 1
     for (table, name), charges in rows.items():
         for metric, column in zip(metrics, zip(*charges, strict=True), strict=True):

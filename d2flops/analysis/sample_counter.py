@@ -10,11 +10,11 @@ from d2flops.analysis.structure import Structure
 from d2flops.analysis.totals import Totals
 from d2flops.anatomy import Anatomy
 from d2flops.recording.capacity.bounded_recorder import BoundedRecorder
+from d2flops.recording.capacity.signature import signature_of
 from d2flops.recording.recorder import Recorder
 from d2flops.results.cost_data import ReportData
 from d2flops.runtime.call import Call
 from d2flops.runtime.guard import Isolation
-from d2flops.runtime.randomness import randomness
 
 _MOST_REMEMBERED = 256
 
@@ -38,18 +38,20 @@ class SampleCounter:
         self._recorder = Recorder(
             model, training, anatomy, libraries, after_run=self._structure.count_parameters
         )
-        self._at_capacity = BoundedRecorder(self._recorder) if mode == "capacity" else None
+        self.generators = self._recorder.generators()
+        self._at_capacity = None
+        if mode == "capacity":
+            self._at_capacity = BoundedRecorder(self._recorder, self.generators, True)
         self._by_signature: dict[Hashable, Counted] = {}
 
     def count(self, call: Call) -> Counted:
         if self._at_capacity is None:
             return Counted(figures_of(self._recorder.record(call), self._structure), False)
-        signature = self._at_capacity.signature(call)
+        signature = signature_of(call, self._recorder.pixels)
         if signature in self._by_signature:
             return self._by_signature[signature]
-        before = randomness()
-        figures = figures_of(self._at_capacity.record(call), self._structure)
-        counted = Counted(figures, is_repeatable=randomness() == before)
+        entries, is_repeatable = self._at_capacity.record(call)
+        counted = Counted(figures_of(entries, self._structure), is_repeatable)
         if signature is not None and counted.is_repeatable:
             if len(self._by_signature) >= _MOST_REMEMBERED:
                 del self._by_signature[next(iter(self._by_signature))]
@@ -59,5 +61,5 @@ class SampleCounter:
     def report(self, totals: Totals) -> ReportData:
         data = totals.to_data(self._structure, self._mode, self._training)
         if self._at_capacity is not None:
-            data.notes = self._at_capacity.finish()
+            data.notes += self._at_capacity.finish()
         return data

@@ -1,8 +1,8 @@
 """What a run leaves behind, in the order that it happened."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from d2flops.costs import Charge
+from d2flops.costs import Charge, non_contractions
 from d2flops.runtime.source_lines import SourceLine
 
 
@@ -27,24 +27,28 @@ class BoxCount(NamedTuple):
     boxes: int
 
 
-GuessKind = Literal["condition", "count", "groups", "number"]
-
-
-class Guess(NamedTuple):
-    """Capacity mode handed Python a value that it had made up."""
-
-    line: SourceLine
-    kind: GuessKind
-
-
 class UnknownBranch(NamedTuple):
     """A line where another value than the made-up one may cost more."""
 
     line: SourceLine
 
 
-Entry = Charge | Gap | InputSize | BoxCount | Guess | UnknownBranch
+class OpenFilter(NamedTuple):
+    """A filter that nothing caps, whose elements went on into counted work."""
+
+    line: SourceLine
+    kept: int
+
+
+Entry = Charge | Gap | InputSize | BoxCount | UnknownBranch | OpenFilter
 
 
 def is_work(entry: Entry) -> bool:
     return type(entry) is Gap or (type(entry) is Charge and entry.cost.macs > 0)
+
+
+def is_forward_contraction(entry: Entry) -> bool:
+    """An empty one too, since its size may be a number that was made up. A gap may be one."""
+    if type(entry) is Charge:
+        return not entry.backward and entry.cost.operator not in non_contractions.NAMES
+    return type(entry) is Gap

@@ -1,10 +1,13 @@
 """Noticing work that torch's dispatcher never shows, so that it is named and not counted as 0.
 
-Extensions, NumPy and other threads leave one trace: an operand that no visible operator read.
+Extensions, NumPy and other threads leave traces: an operand that no visible operator read, or a
+result that none wrote.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,8 +19,18 @@ from d2flops.recording.ledger import Ledger
 from d2flops.recording.scopes import Scope, Scopes
 from d2flops.recording.watches import Watches
 from d2flops.recording.weights import Weights, is_matrix
+from d2flops.runtime.memory_table import MemoryTable
 from d2flops.runtime.objects import memory_of, tensors_in
 from d2flops.runtime.operators import Operator, flat_tensors
+
+
+@dataclass
+class _Function:
+    """What has been seen of a running autograd function or C++ operator."""
+
+    allocated: bool = False
+    #: It handed a matrix to outside code, or used memory that no visible operator wrote.
+    hid_work: bool = False
 
 
 class HiddenWork:
@@ -28,20 +41,58 @@ class HiddenWork:
         self._watches = Watches()
         #: The running modules that have handed a weight matrix to NumPy or to a raw pointer.
         self._exporters: set[Scope] = set()
+        self._functions: list[_Function] = []
+        #: Memory that a running function allocated, and that no visible operator has written.
+        self._unwritten = MemoryTable[bool]()
 
     def saw_kernel(
-        self, operator: Operator, tensors: list[torch.Tensor], keys: list[int], result: Any
+        self,
+        operator: Operator,
+        args: Any,
+        kwargs: Any,
+        tensors: list[torch.Tensor],
+        keys: list[int],
+        result: Any,
     ) -> None:
         if not self._watches.by_key.keys().isdisjoint(keys):
             self._watches.note(operator, tensors, keys, result)
+        if not self._functions:
+            return
+        function = self._functions[-1]
+        if operator.allocates:
+            function.allocated = True
+            if operator.leaves_uninitialised and result.numel() > 1:
+                self._unwritten.set(result, True)
+        elif self._unwritten.has_any(keys):
+            for target in operator.written(args, kwargs) if operator.mutates else ():
+                self._unwritten.forget(id(memory_of(target)))
+            function.hid_work |= self._unwritten.has_any(keys)
 
-    def saw_priced_call(self, inputs: Any) -> None:
-        self._watches.note_priced(inputs)
+    def _accounted_for(self, value: Any) -> bool:
+        """Stop following these tensors. Whether any of them was never visibly written."""
+        keys = [id(memory_of(t)) for t in tensors_in(value)] if self._unwritten.by_key else []
+        found = self._unwritten.has_any(keys)
+        for key in keys:
+            self._unwritten.forget(key)
+        return found
 
     def saw_export(self, tensor: torch.Tensor) -> None:
         scope = self._scopes.innermost
         if scope and id(memory_of(tensor)) in self._weights.owners and is_matrix(tensor):
             self._exporters.add(scope)
+        if self._functions and tensor.is_floating_point() and is_matrix(tensor):
+            self._functions[-1].hid_work = True
+
+    @contextmanager
+    def priced_call(self, inputs: Any) -> Iterator[None]:
+        """A call with a price accounts for its inputs, and for all that it hides."""
+        self._watches.note_priced(inputs)
+        self._accounted_for(inputs)
+        outer, self._functions = self._functions, []
+        try:
+            yield
+        finally:
+            self._functions = outer
 
     def saw_other_thread(self, name: str, module: nn.Module) -> None:
         """A module runs in a thread of the model's own, where torch's modes do not reach."""
@@ -53,12 +104,24 @@ class HiddenWork:
         operands = [t for t in flat_tensors(inputs) if t.is_floating_point() and t.numel() > 1]
         if not operands:
             return run(), False
-        watch, start = self._watches.start(max(operands, key=torch.numel)), len(self._ledger)
+        largest, start, function = max(operands, key=torch.numel), len(self._ledger), _Function()
+        matrices = [tensor for tensor in operands if is_matrix(tensor)]
+        watches = [self._watches.start(tensor) for tensor in (largest, *matrices)]
+        self._functions.append(function)
         try:
             result = run()
         finally:
-            self._watches.stop([watch])
-        return result, not watch.explains(result) and not self._ledger.has_work_since(start)
+            self._functions.pop()
+            self._watches.stop(watches)
+        largest_was_read, *others_were_read = (watch.explains(result) for watch in watches)
+        return result, (
+            self._accounted_for(result)
+            or function.hid_work
+            or (not largest_was_read and not self._ledger.has_work_since(start))
+            # An operand may be unread because it is only saved for the backward pass. With a
+            # buffer to write to, a hidden kernel is the likelier cause.
+            or (function.allocated and not all(others_were_read))
+        )
 
     def run_module(self, scope: Scope, run: Callable[[], Any]) -> tuple[Any, bool]:
         """The result of a module, and whether it hid work."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from d2flops.costs import Charge
-from d2flops.recording.entries import Entry, is_work
+from d2flops.recording.entries import Entry, is_forward_contraction, is_work
 
 
 class Ledger:
@@ -13,6 +13,8 @@ class Ledger:
         self._entries: list[Entry] = []
         #: The MACs of all the entries so far.
         self.macs = 0
+        #: How many forward contractions were ever added. It serves as a clock, so it never falls.
+        self.contractions = 0
 
     def __len__(self) -> int:
         """The position of the next entry, to pass to the methods below."""
@@ -21,6 +23,7 @@ class Ledger:
     def add(self, *entries: Entry) -> None:
         self._entries += entries
         self.macs += _macs(entries)
+        self.contractions += sum(map(is_forward_contraction, entries))
 
     def since(self, start: int) -> list[Entry]:
         return self._entries[start:]

@@ -1,19 +1,22 @@
 """Measured mode: operators run for real, and we note when the pixels first decide anything."""
 
 from collections.abc import Callable
+from collections.abc import Set as AbstractSet
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from d2flops.recording.decisions import MASK_TYPES, Decisions
+from d2flops.recording.decisions import INDEXING, MASK_TYPES, Decisions
+from d2flops.recording.hidden_filters import may_be_filtered
 from d2flops.recording.ledger import Ledger
-from d2flops.recording.marks import Marks
+from d2flops.recording.marks import Mark, Marks
 from d2flops.recording.pixels import PixelInputs
+from d2flops.recording.scopes import Scopes
+from d2flops.recording.weights import Weights
 from d2flops.runtime.call import Call
 from d2flops.runtime.objects import Path, map_tensors, memory_of, private_copy, tensors_in
-from d2flops.runtime.operators import Operator, flat_tensors, is_nms
+from d2flops.runtime.operators import Operator, flat_tensors, is_named_like_nms
 
 #: Called as `handler(function, args, kwargs)`, in place of a torch function.
 Handler = Callable[[Any, Any, Any], Any]
@@ -24,25 +27,29 @@ class Measured:
 
     def __init__(self, marks: Marks | None = None) -> None:
         self.marks = marks or Marks()
-        self.ledger = Ledger()
-        self.decisions = Decisions()
+        self.ledger, self.scopes = Ledger(), Scopes()
+        self.decisions = Decisions(self.ledger)
         #: How many channels each input image has.
         self.input_channels: set[int] = set()
+        self._weight_keys: AbstractSet[int] = frozenset()
+        #: The marked tensors whose raw pointers were taken since the last priced operator.
+        self._pointed_at: list[Tensor] = []
 
     def handlers(self) -> dict[Any, Handler]:
         """For the torch functions that reach values in ways that the dispatcher does not show."""
-        indexing = (Tensor.__getitem__, Tensor.__setitem__, functional.one_hot)
         return {
             **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__), self._export),
+            **dict.fromkeys((Tensor.data_ptr, Tensor.__dlpack__), self._point_at),
             **dict.fromkeys((torch.tensor, torch.as_tensor, Tensor.new_tensor), self._gather),
             **dict.fromkeys((torch.isnan, Tensor.isnan, torch.isinf, Tensor.isinf), self._health),
             **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._health),
-            **dict.fromkeys(indexing, self.decisions.run_indexing),
+            **dict.fromkeys(INDEXING, self._index),
             Tensor.__deepcopy__: self._copy,
         }
 
-    def own_inputs(self, call: Call, pixels: PixelInputs) -> Call:
-        """A copy of the inputs that the model may change, with the pixels marked."""
+    def begin(self, call: Call, pixels: PixelInputs, weights: Weights) -> Call:
+        """Returns a copy of the inputs that the model may change, with the pixels marked."""
+        self._weight_keys = weights.parameter_keys
 
         def convert(tensor: Tensor, path: Path) -> Tensor:
             if not pixels.holds_pixels(tensor, path):
@@ -57,7 +64,7 @@ class Measured:
 
     def _own_pixels(self, tensor: Tensor) -> Tensor:
         twin = private_copy(tensor)
-        self.marks.set(twin)
+        self.marks.set(twin, Mark.UNKNOWN)
         return twin
 
     def seed_gradient(self, result: Tensor) -> Tensor:
@@ -68,33 +75,36 @@ class Measured:
     ) -> Any:
         """Carry out one operator. `keys` identify the memory of its `tensors`."""
         result = operator.overload(*args, **kwargs)
-        if not operator.allocates and self._touches_pixels(operator, keys):
+        if operator.allocates:
+            return self._allocated(operator, result)
+        if self._touches_pixels(operator, keys):
             outputs = flat_tensors([result])
             if operator.name == "aten::_pack_padded_sequence":
                 del outputs[1:]  # the batch sizes follow from the lengths
             for output in outputs:
-                self.marks.set(output)
+                self.marks.set(output, Mark.UNKNOWN)
             if operator.decides and not self.decisions.decided:
                 self.decisions.decided = self._is_decision(operator, args)
         return result
 
     def _touches_pixels(self, operator: Operator, keys: list[int]) -> bool:
-        if not self.marks.by_key.keys().isdisjoint(keys):
-            return True
-        return self.decisions.pixels_lost and operator.formula is not None
+        """A layer with weights counts as doing so, whatever its input was taken to be."""
+        if operator.formula is None:
+            return self.marks.has_any(keys)
+        self._pointed_at.clear()
+        has_weights = not self._weight_keys.isdisjoint(keys)
+        return has_weights or self.decisions.pixels_lost or self.marks.has_any(keys)
 
     def _is_decision(self, operator: Operator, args: Any) -> bool:
         if operator.name == "aten::index":
             masks = (index for index in flat_tensors(args[1:]) if index.dtype in MASK_TYPES)
             return any(map(self.marks.of, masks))
-        return (
-            operator.name != "aten::_local_scalar_dense" or not self.decisions.is_reading_an_index()
-        )
+        return operator.name != "aten::_local_scalar_dense" or not self.decisions.read_as_an_index()
 
     def run_foreign(self, name: str, run: Callable[[], Any], inputs: Any, context: Any) -> Any:
         """Carry out an autograd function or an extension's operator, which may hide its work."""
         result = run()
-        if is_nms(name) and self.any_marked(inputs):
+        if is_named_like_nms(name) and self.any_marked(inputs):
             self.decisions.decided = True
         return result
 
@@ -106,11 +116,41 @@ class Measured:
 
     def inherit(self, result: Any, inputs: Any) -> None:
         """Mark `result` as `inputs` are marked, since code that we cannot see connects them."""
+        self._pointed_at.clear()
         if self.decisions.pixels_lost or self.any_marked(inputs):
             given = {id(memory_of(tensor)) for tensor in tensors_in(inputs)}
             for tensor in tensors_in(result):
                 if id(memory_of(tensor)) not in given and not self.marks.of(tensor):
-                    self.marks.set(tensor)
+                    self.marks.set(tensor, Mark.UNKNOWN)
+                    self._filtered_out_of_sight(tensor, inputs)
+
+    def _filtered_out_of_sight(self, result: Any, inputs: Any) -> None:
+        """Hidden code made `result`. If that code is a filter, the pixels have decided."""
+        self.decisions.decided |= may_be_filtered(result, inputs)
+
+    def _point_at(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if self.marks.of(args[0]):
+            self.decisions.pixels_lost = True
+            self._pointed_at.append(args[0])
+        return function(*args, **kwargs)
+
+    def _allocated(self, operator: Operator, result: Any) -> Any:
+        """Empty memory made right after a raw pointer was taken holds that code's result."""
+        if self._pointed_at and operator.leaves_uninitialised:
+            self.inherit(result, self._pointed_at.copy())
+        return result
+
+    def _index(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """`table[i]` reads a marked `i` as a plain int, and so would give an unmarked view."""
+        before = self.decisions.indices_read
+        result = self.decisions.run_reading(function, args, kwargs)
+        picked = args[0] if result is None else result
+        if self.decisions.indices_read > before and not self.marks.of(picked):
+            self._mark(picked, holds_values=result is not None)
+        return result
+
+    def _mark(self, tensor: Tensor, holds_values: bool) -> None:
+        self.marks.set(tensor, Mark.UNKNOWN)
 
     def _export(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self.marks.of(args[0]):
@@ -123,13 +163,13 @@ class Measured:
         result = function(*args, **kwargs)
         data = args[-1] if args else None
         if isinstance(data, list | tuple) and self.any_marked(data):
-            self.marks.set(result)
+            self.marks.set(result, Mark.UNKNOWN)
         return result
 
     def _copy(self, function: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         if self.marks.of(args[0]):
-            self.marks.set(result)
+            self.marks.set(result, Mark.UNKNOWN)
         return result
 
     def _health(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -140,5 +180,4 @@ class Measured:
 
     def end(self) -> None:
         """The run's inputs and outputs are gone, and the model is restored."""
-        for key in list(self.marks.by_key):
-            self.marks.forget(key)
+        self.marks.by_key.clear()

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from d2flops.recording.measured import Handler
+from d2flops.recording.decisions import SELECTING
+from d2flops.recording.measured import Measured
 from d2flops.runtime import private
 from d2flops.runtime.operators import Operator, flat_tensors, operator_named, operator_of
 
@@ -85,11 +86,12 @@ class OperatorMode(private.DispatchMode):
 class FunctionMode(TorchFunctionMode):
     """Sees calls as the model wrote them."""
 
-    def __init__(self, listener: Listener, handlers: dict[Any, Handler], whole_calls: bool) -> None:
+    def __init__(self, listener: Listener, execution: Measured, whole_calls: bool) -> None:
         super().__init__()
-        self._listener, self._handlers = listener, handlers
+        self._listener, self._decisions = listener, execution.decisions
+        self._handlers = execution.handlers()
         # Unbound methods: bound ones would form a cycle, which would keep the model alive.
-        self._methods: dict[Any, Any] = dict.fromkeys(handlers, FunctionMode._handle)
+        self._methods: dict[Any, Any] = dict.fromkeys(self._handlers, FunctionMode._handle)
         self._methods |= dict.fromkeys(_EXPORTS, FunctionMode._export)
         if whole_calls:
             self._methods |= dict.fromkeys(_whole_functions(), FunctionMode._whole)
@@ -97,6 +99,15 @@ class FunctionMode(TorchFunctionMode):
             self._methods |= dict.fromkeys(_LOOKED_INTO, FunctionMode._look_into)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        decisions = self._decisions
+        if not decisions.decided and (decisions.selections.by_key or func in SELECTING):
+            arguments = (*args, *kwargs.values()) if kwargs else args
+            return decisions.follow_selections(
+                func, arguments, lambda: self._call(func, args, kwargs)
+            )
+        return self._call(func, args, kwargs)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         method = self._methods.get(func)
         if method is None:
             if not isinstance(func, _OPERATOR_TYPES):

@@ -16,6 +16,7 @@ from d2flops.runtime.call import Call
 from d2flops.runtime.gradients import substitute_parameters
 from d2flops.runtime.guard import Isolation, isolated
 from d2flops.runtime.interception import intercept_modules
+from d2flops.runtime.randomness import Generators
 from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot
 from d2flops.runtime.wrappers import bare_names
@@ -62,6 +63,10 @@ class Recorder:
         intercept_modules(model, self._switch)
         self._snapshot, self.caches = Snapshot(model), SharedCaches(model)
 
+    def generators(self) -> Generators:
+        """Those that the model may draw from."""
+        return Generators([*self._snapshot.held_objects(), *self.caches.held_objects])
+
     def record(self, call: Call, execution: Measured | None = None) -> list[Entry]:
         """One run, by default a real one. The model is restored, so no run affects another."""
         execution = execution or Measured()
@@ -76,7 +81,7 @@ class Recorder:
         try:
             self._switch.run = run
             with isolated(self.caches, self._libraries), torch.set_grad_enabled(self._training):
-                run.call(self._model, execution.own_inputs(call, self.pixels))
+                run.call(self._model, execution.begin(call, self.pixels, self._weights))
             if self._after_run:
                 self._after_run()
             return execution.ledger.since(0)

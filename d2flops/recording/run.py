@@ -12,13 +12,14 @@ from torch import nn
 from d2flops.costs import Formula
 from d2flops.errors import InputError
 from d2flops.recording.backward import Backward
+from d2flops.recording.hand_written import HandWrittenProducts
 from d2flops.recording.hidden_work import HiddenWork, operators_hidden_in
 from d2flops.recording.landmarks import Landmarks
 from d2flops.recording.ledger import Ledger
 from d2flops.recording.measured import Measured
 from d2flops.recording.modes import FunctionMode, OperatorMode
 from d2flops.recording.pricing import Pricing
-from d2flops.recording.scopes import Scope, Scopes
+from d2flops.recording.scopes import Scope
 from d2flops.recording.weights import Weights
 from d2flops.runtime import private, rules
 from d2flops.runtime.call import Call
@@ -60,16 +61,17 @@ class Run:
         self._snapshot, self._weights, self._observer = snapshot, weights, observer
         self._whole_calls = observer is None or observer.whole_calls
         self._thread = threading.get_ident()
-        self._scopes = Scopes()
+        self._scopes, self._decisions = execution.scopes, execution.decisions
         self._backward = Backward() if training else None
-        self._pricing = Pricing(self._ledger, self._scopes, execution.decisions, self._backward)
+        self._pricing = Pricing(self._ledger, self._scopes, self._decisions, self._backward)
         self._hidden_work = HiddenWork(self._ledger, self._scopes, weights)
+        self._products = HandWrittenProducts(execution.marks, weights)
         self._landmarks = Landmarks(execution, box_heads)
 
     def call(self, model: nn.Module, call: Call) -> None:
         with (
             intercept_functions(self._autograd_forward, self._autograd_backward),
-            FunctionMode(self, self._execution.handlers(), self._whole_calls),
+            FunctionMode(self, self._execution, self._whole_calls),
             OperatorMode(self),
         ):
             output = model(*call.args, **call.kwargs)
@@ -114,10 +116,13 @@ class Run:
         module, run = scope.module, partial(forward, *scope.args, **scope.kwargs)
         if (formula := rules.rule_for_class(type(module))) is not None:
             inputs = rules.in_signature_order(forward, scope.args, scope.kwargs)
-            result = self._pricing.charge_as_one_call(formula, inputs, run, module)
+            self._decisions.handed_over(inputs)
+            with self._hidden_work.priced_call(inputs):
+                result = self._pricing.charge_as_one_call(formula, inputs, run, module)
             self._execution.inherit(result, inputs)
             return result
         if isinstance(module, torch.jit.ScriptModule):
+            self._decisions.handed_over((scope.args, scope.kwargs))
             for operator in operators_hidden_in(module):
                 self._pricing.report_gap(operator)
             # Function modes do not see into a script, so its operators must reach us whole.
@@ -140,8 +145,14 @@ class Run:
         start = len(self._ledger) if self._observer else 0
         tensors = flat_tensors((*args, *kwargs.values()) if kwargs else args)
         keys = [id(memory_of(tensor)) for tensor in tensors]
+        if self._decisions.selections.has_any(keys):  # from a script or an extension
+            self._decisions.decided = True
         result = self._execution.run(operator, args, kwargs, tensors, keys)
-        self._hidden_work.saw_kernel(operator, tensors, keys, result)
+        self._hidden_work.saw_kernel(operator, args, kwargs, tensors, keys, result)
+        if (scope := self._scopes.innermost) and self._products.is_completed_by(
+            operator, tensors, keys, result, scope
+        ):
+            self._pricing.report_gap(type(scope.module).__name__)
         self._landmarks.saw_kernel(operator, result)
         if self._backward:
             self._pricing.charge_gradients()
@@ -149,7 +160,7 @@ class Run:
             inputs, owner = operator.bind(args, kwargs), self._scripted_owner(tensors)
             self._pricing.charge_kernel(operator.name, operator.formula, inputs, result, owner)
         if self._observer:
-            module = scope.name if (scope := self._scopes.innermost) else ""
+            module = scope.name if scope else ""
             self._observer.after_kernel(operator, args, result, self._ledger, start, module)
         return result
 
@@ -199,11 +210,14 @@ class Run:
         context: Any = None,
     ) -> Any:
         """Run code that may compute through raw pointers, which no mode sees."""
+        self._decisions.handed_over(inputs)
         run = partial(self._execution.run_foreign, name, run, inputs, context)
         if formula is not None:
             is_function = name.startswith("autograd::")
-            result = self._pricing.charge_as_one_call(formula, inputs, run, has_node=is_function)
-            self._hidden_work.saw_priced_call(inputs)
+            with self._hidden_work.priced_call(inputs):
+                result = self._pricing.charge_as_one_call(
+                    formula, inputs, run, has_node=is_function
+                )
             self._execution.inherit(result, inputs)
             return result
         result, hid_work = self._hidden_work.run_function(inputs, run)

@@ -21,6 +21,8 @@ class Weights:
             for name, weight in [*model.named_parameters(), *model.named_buffers()]
             if is_matrix(weight)
         }
+        #: The ids of the memory of the matrices that are parameters.
+        self.parameter_keys = {id(memory_of(w)) for w in model.parameters() if is_matrix(w)}
         self._by_module = {id(module): _own_matrices(module) for module in model.modules()}
 
     def of(self, module: nn.Module) -> list[torch.Tensor]:

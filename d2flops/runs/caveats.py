@@ -16,16 +16,16 @@ _UNKNOWN_HEADS = (
     "Part of the cost depends on the weights. If they are random, it is not a trained model's: "
     "load a trained checkpoint, or use capacity mode."
 )
-_ALL_FOREGROUND = (
-    "At capacity every sampled proposal counts as foreground, which overstates mask "
-    "and keypoint heads. Measured mode gives the cost of a real step."
+_FULL_FOREGROUND = (
+    "At capacity the sampler finds all the foreground boxes that it may keep, so mask and keypoint "
+    "heads cost more than in most real steps. Measured mode gives the cost of one."
 )
 
 
 def annotate(data: ReportData, subject: Subject) -> None:
     """Add the notes that follow from the figures and the weights, and the libraries' versions."""
     if data.mode == "capacity" and data.training and data.boxes:
-        data.notes.append(_ALL_FOREGROUND)
+        data.notes.append(_FULL_FOREGROUND)
     if data.training and (idle := _without_gradients(data)):
         data.notes.append(
             f"{idle[0]}{f' and {len(idle) - 1} more' * (len(idle) > 1)} ran, but the loss that "

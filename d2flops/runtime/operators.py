@@ -32,6 +32,11 @@ def is_nms(name: str) -> bool:
     return _NMS.fullmatch(name) is not None
 
 
+def is_named_like_nms(name: str) -> bool:
+    """Also soft-NMS and the other variants, which may return boxes and scores too."""
+    return "nms" in name.rpartition("::")[2].lower()
+
+
 class Operator:
     """One overload, such as `aten.add.Tensor`."""
 
@@ -50,8 +55,12 @@ class Operator:
         )
         self.is_pointwise = torch.Tag.pointwise in tags
         self.allocates = allocates(self.name)
+        self.leaves_uninitialised = self.allocates and "empty" in self.name
         self.copies = bool(_COPY.fullmatch(self.name))
         self.pads_or_resizes = bool(_PAD_OR_RESIZE.fullmatch(self.name))
+        self.is_foreign = not self.name.startswith(("aten::", "quantized::", "higher_order::"))
+        #: It draws random numbers. Attention and recurrent kernels have the tag for their dropout.
+        self.draws = torch.Tag.nondeterministic_seeded in tags and self.name not in FORMULAS
         self.is_nms = is_nms(self.name)
         #: The values of its inputs decide a shape, or come back as a Python value.
         self.decides = self.is_nms or bool(

@@ -1,7 +1,8 @@
-"""The process-wide random generators of Python, NumPy and torch."""
+"""The random generators of Python, NumPy and torch: seeding them, and putting them back."""
 
+import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,12 +20,39 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
-def randomness() -> tuple[Any, ...]:
-    """Equal at two times only if no generator was drawn from in between."""
-    numpy_state: Any = np.random.get_state()
-    with private.no_function_modes(), private.no_dispatch():
-        torch_state = torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch_state
+class Generators:
+    """The process-wide generators, and those among some objects that a model refers to."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+        own = {id(item): item for item in objects if type(item) in kinds}
+        #: The model has one that seeding the process does not reach.
+        self.has_own = bool(own)
+        self._all: list[Any] = [random, np.random, torch.default_generator, *own.values()]
+        if torch.cuda.is_initialized():
+            self._all += torch.cuda.default_generators
+
+    def state(self) -> bytes:
+        """Equal at two times only if none was drawn from in between."""
+        return pickle.dumps(list(map(_state_of, self._all)))
+
+    def restore(self, state: bytes) -> None:
+        for generator, saved in zip(self._all, pickle.loads(state), strict=True):
+            if isinstance(generator, torch.Generator):
+                generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+            elif isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = saved
+            else:
+                (getattr(generator, "set_state", None) or generator.setstate)(saved)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        with private.no_function_modes(), private.no_dispatch():
+            return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return (getattr(generator, "get_state", None) or generator.getstate)()
 
 
 @contextmanager

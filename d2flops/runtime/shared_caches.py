@@ -6,8 +6,9 @@ A tensor left there by a count has no graph, or no values, and would spoil the n
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,20 +26,39 @@ def _changed(before: dict[Any, Any], now: Any) -> list[Any]:
     return [key for key, value in now.items() if key not in before or before[key] is not value]
 
 
+def _is_the_models(code: Any) -> bool:
+    return (code.__module__ or "builtins").partition(".")[0] not in ("torch", "builtins")
+
+
+def _closed_over(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            yield cell.cell_contents
+
+
 class SharedCaches:
     """The dicts, lists and `lru_cache`s that a model's classes and their files hold."""
 
     def __init__(self, model: nn.Module) -> None:
         classes = {base for cls in set(map(type, model.modules())) for base in cls.__mro__}
-        classes = {cls for cls in classes if cls.__module__.partition(".")[0] != "torch"} - {object}
-        self._owners = [*classes, *{sys.modules.get(cls.__module__) for cls in classes} - {None}]
+        classes = set(filter(_is_the_models, classes))
+        # A module may be given its code as a function, and then that function's file counts too.
+        attributes = (value for module in model.modules() for value in vars(module).values())
+        functions = {f for f in attributes if type(f) is FunctionType and _is_the_models(f)}
+        files = {sys.modules.get(code.__module__) for code in (*classes, *functions)} - {None}
+        self._owners = [*classes, *files]
         values = [
             value.__func__ if type(value) in (staticmethod, classmethod) else value
             for owner in self._owners
             for name, value in vars(owner).items()
             if not name.startswith("__")
         ]
-        self._memoized = [value for value in values if type(value) is _LRU_CACHE]
+        functions |= {
+            value for cls in classes for value in vars(cls).values() if type(value) is FunctionType
+        }
+        #: All that those classes and files hold, and all that those functions have closed over.
+        self.held_objects = values + [item for f in functions for item in _closed_over(f)]
+        self._memoized = [value for value in self.held_objects if type(value) is _LRU_CACHE]
         self._lists = [value for value in values if type(value) is list]
         self._dicts = [v for v in values if issubclass(type(v), dict) and len(v) <= _LARGEST_DICT]
 

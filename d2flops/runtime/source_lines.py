@@ -5,6 +5,7 @@ import linecache
 import os
 import sys
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -33,11 +34,21 @@ class SourceLine(NamedTuple):
 _NOWHERE = SourceLine("<unknown>", 0)
 
 
-def running_line() -> SourceLine:
+def model_frames() -> Iterator[FrameType]:
+    """The running frames that are neither torch's nor ours, innermost first."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
+            yield frame
         frame = frame.f_back
+
+
+def line_of(frame: FrameType | None) -> SourceLine:
     return SourceLine(frame.f_code.co_filename, frame.f_lineno) if frame else _NOWHERE
+
+
+def running_line() -> SourceLine:
+    return line_of(next(model_frames(), None))
 
 
 def failing_line(error: BaseException) -> SourceLine:

@@ -31,14 +31,14 @@ class Contents:
         self._others = [c for c in containers if c and not isinstance(c, dict)]
         self._items = [list(container.items()) for container in self._dicts]
         self._members = [list(container) for container in self._others]
-        self._values = self._current()
+        self.values = self._current()
 
     def _current(self) -> list[Any]:
         return [*chain.from_iterable(map(dict.values, self._dicts)), *chain(*self._others)]
 
     def unchanged(self) -> bool:
         now = self._current()
-        same = len(now) == len(self._values) and all(map(operator.is_, now, self._values))
+        same = len(now) == len(self.values) and all(map(operator.is_, now, self.values))
         return same and not any(self._empty)
 
     def restore(self) -> None:
@@ -122,6 +122,10 @@ class Snapshot:
         for buffer in model.buffers() if copy_buffers else ():
             if not nn.parameter.is_lazy(buffer) and buffer.numel() <= _LARGEST_EAGER_COPY:
                 self.before_write(buffer)
+
+    def held_objects(self) -> list[Any]:
+        """What the model's attributes and containers held, at any depth."""
+        return self._contents.values
 
     def before_write(self, tensor: torch.Tensor) -> None:
         memory = memory_of(tensor)

@@ -1,90 +1,108 @@
-"""Checking that a count at capacity is an upper bound, by trying the other way at each guess."""
+"""Checking that a count at capacity is an upper bound, by running it again with other guesses.
 
-from collections.abc import Callable
+The check looks at one sample alone, so neither the samples' order nor their sharing out among
+processes changes what it finds.
+"""
 
-from d2flops.costs import Charge, non_contractions
-from d2flops.errors import CapacityError
-from d2flops.recording.entries import Entry, Gap, Guess, GuessKind
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from d2flops.recording.capacity.guesses import EVERY_FILTER, Choice, Kind, Reads, Site
+from d2flops.recording.capacity.trials import (
+    HALF_OPEN,
+    Changes,
+    further_trials,
+    required_trials,
+    sites_of,
+)
 from d2flops.runtime.source_lines import SourceLine
 
-_OTHER_NUMBERS = (-1000, 1000)
-_MOST_TRIALS = 24  # for one line; past that it is named unexamined
-
-#: The lines to vary in one run, each with the number that it then reads.
-_Variation = dict[SourceLine, int]
-#: Runs the sample again with a variation, and with its filters closed or not.
-Trial = Callable[[_Variation, bool], tuple[list[Entry], Exception | None]]
+# For what one trial uncovers. Past that, its line is named without being cleared.
+_MOST_NESTED_TRIALS = 24
+# The further trials stop when all the trials of a sample have run this many operators.
+_SPARE_OPERATORS = 10_000
+_OPERATORS_TO_START_A_RUN = 50
 
 
-def _is_forward_contraction(entry: Entry) -> bool:
-    """An empty one too: its size may be the number that was made up."""
-    if type(entry) is Charge:
-        return not entry.backward and entry.cost.operator not in non_contractions.NAMES
-    return type(entry) is Gap
+class Outcome(NamedTuple):
+    """What one run did, up to its end or its exception."""
 
+    macs: int
+    contractions: int
+    operators: int
+    reads: Mapping[Site, Reads]
+    compared_counts: Collection[int]
+    #: It was stopped, for an endless loop or for its length. What it would cost is not known.
+    was_stopped: bool = False
 
-def _sort_out(
-    entries: list[Entry], known: set[SourceLine]
-) -> tuple[list[SourceLine], list[_Variation]]:
-    """The new lines: those beyond checking, and the variations that check the others."""
-    last = max((at for at, e in enumerate(entries) if _is_forward_contraction(e)), default=-1)
-    first_reads: dict[SourceLine, tuple[GuessKind, int]] = {}
-    for at, entry in enumerate(entries):
-        if type(entry) is Guess and entry.line not in known:
-            first_reads.setdefault(entry.line, (entry.kind, at))
-    numbers = {line: at for line, (kind, at) in first_reads.items() if kind == "number"}
-    variations = [{line: 0} for line in first_reads if line not in numbers]
-    # No work followed these numbers, but with another value some might have.
-    if late := [line for line, at in numbers.items() if at > last]:
-        variations += [dict.fromkeys(late, other) for other in _OTHER_NUMBERS]
-    return [line for line, at in numbers.items() if at < last], variations
-
-
-def _lines(entries: list[Entry]) -> set[SourceLine]:
-    return {entry.line for entry in entries if type(entry) is Guess}
-
-
-def _macs(entries: list[Entry]) -> int:
-    return sum(entry.cost.macs for entry in entries if type(entry) is Charge)
+    def uncheckable(self, sites: Collection[Site]) -> list[Site]:
+        """Those that gave an arbitrary number to code that went on to do counted work."""
+        numbers = (site for site in sites if self.reads[site].kind is Kind.NUMBER)
+        return [s for s in numbers if self.reads[s].contractions_at_first < self.contractions]
 
 
 class BoundCheck:
-    """Finds the lines at which another value could change the count."""
+    """The trials of one sample. `run` runs it again with some changes."""
 
-    def __init__(self) -> None:
-        self._examined: set[SourceLine] = set()
-        self._tried_closed_filters = False
-        self._trials_left = 0
+    def __init__(self, usual: Outcome, run: Callable[[Changes], Outcome]) -> None:
+        self._usual, self._run = usual, run
+        self._outcomes: dict[frozenset[tuple[Choice, float]], Outcome] = {}
+        self._operators_spent = 0
+        self._nested_trials_left = 0
 
-    def examine(
-        self, entries: list[Entry], first_filter: SourceLine | None, trial: Trial
-    ) -> list[SourceLine]:
-        first_filter = None if self._tried_closed_filters else first_filter
-        macs = _macs(entries)
-        lines, variations = _sort_out(entries, self._examined)
-        self._examined |= _lines(entries)
-        for variation in variations:
-            self._trials_left = _MOST_TRIALS
-            if self._differs(trial, variation, macs, self._examined):
-                lines += variation
-        if first_filter is not None:
-            self._tried_closed_filters = True
-            if not lines and _macs(trial({}, True)[0]) > macs:
-                lines.append(first_filter)
-        return lines
+    def lines_that_may_cost_more(self, guards: Collection[Site]) -> set[SourceLine]:
+        """`guards` are conditions whose other way is known to raise."""
+        usual = self._usual
+        named = {site.line for site in usual.uncheckable(usual.reads)}
+        reads = {
+            site: read
+            for site, read in usual.reads.items()
+            if site not in guards and (read.kind is not Kind.NUMBER or site.line not in named)
+        }
+        for changes in required_trials(reads, usual.compared_counts):
+            named |= self._blame(changes, named)
+        for changes in further_trials(reads):
+            if named or self._operators_spent > _SPARE_OPERATORS:
+                break
+            named |= self._blame(changes, named)
+        return named
 
-    def _differs(self, trial: Trial, varied: _Variation, macs: int, known: set[SourceLine]) -> bool:
-        self._trials_left -= 1
-        entries, error = trial(varied, False)
-        if isinstance(error, CapacityError) or self._trials_left < 0:
+    def filters_decide_the_cost(self) -> bool:
+        """Whether half as many elements would cost less, as they would not behind a cap."""
+        return self._outcome({EVERY_FILTER: HALF_OPEN}).macs < self._usual.macs
+
+    def _blame(self, changes: Changes, named: set[SourceLine]) -> set[SourceLine]:
+        lines = {choice.site.line for choice in changes if choice.site}
+        if (lines and lines <= named) or not self._may_cost_more(changes):
+            return set()
+        if lines:
+            return lines
+        filters = sites_of(self._usual.reads, Kind.FILTER, Kind.TALLY)
+        alone = (s for s in filters if self._may_cost_more({Choice(s): changes[EVERY_FILTER]}))
+        return {next(alone, filters[0]).line}
+
+    def _may_cost_more(self, changes: Changes) -> bool:
+        self._nested_trials_left = _MOST_NESTED_TRIALS
+        return self._explore(changes, set(self._usual.reads))
+
+    def _explore(self, changes: Changes, known: set[Site]) -> bool:
+        """Also tries the reads that the changes uncover: one early exit may hide another."""
+        self._nested_trials_left -= 1
+        if self._nested_trials_left < 0:
             return True
-        if error is not None:  # an assertion costs nothing more; work done before it still tells
-            return _macs(entries) > macs
-        # One early exit may hide another.
-        unchecked, further = _sort_out(entries, known)
-        known = known | _lines(entries)
-        return (
-            _macs(entries) != macs
-            or bool(unchecked)
-            or any(self._differs(trial, varied | more, macs, known) for more in further)
+        outcome = self._outcome(changes)
+        new = {site: read for site, read in outcome.reads.items() if site not in known}
+        if outcome.was_stopped or outcome.macs > self._usual.macs or outcome.uncheckable(new):
+            return True
+        return any(
+            self._explore(changes | more, known | new.keys())
+            for more in required_trials(new, outcome.compared_counts)
+            if more.keys().isdisjoint(changes)
         )
+
+    def _outcome(self, changes: Changes) -> Outcome:
+        key = frozenset(changes.items())
+        if key not in self._outcomes:
+            self._outcomes[key] = self._run(changes)
+            self._operators_spent += self._outcomes[key].operators + _OPERATORS_TO_START_A_RUN
+        return self._outcomes[key]

@@ -1,99 +1,103 @@
-"""Runs a model at capacity, and checks each value that it had to make up."""
+"""Recording a sample at capacity: once as usual, and then in trials of its made-up values."""
 
 import gc
-from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from d2flops.errors import Error, first_line
-from d2flops.recording.capacity.bound_check import BoundCheck
-from d2flops.recording.capacity.execution import Capacity
-from d2flops.recording.capacity.guesses import Variation, cannot_go_on
+from d2flops.errors import CapacityError, Error, first_line
+from d2flops.recording.capacity.bound_check import BoundCheck, Outcome
+from d2flops.recording.capacity.execution import Capacity, RanTooLong
+from d2flops.recording.capacity.guesses import Site, Variation, cannot_go_on
 from d2flops.recording.capacity.shapes import ShapeInference
-from d2flops.recording.entries import Entry, Guess, UnknownBranch, is_work
+from d2flops.recording.capacity.trials import Changes
+from d2flops.recording.entries import Entry, UnknownBranch
 from d2flops.recording.marks import Marks
 from d2flops.recording.recorder import Recorder
 from d2flops.runtime.call import Call
-from d2flops.runtime.objects import Indescribable, Path, describe, map_tensors
-from d2flops.runtime.source_lines import SourceLine, failing_line
+from d2flops.runtime.randomness import Generators
+from d2flops.runtime.source_lines import failing_line
 
-# They say which image a sample is, and have no bearing on its cost.
-_IDENTIFIERS = frozenset({"file_name", "image_id"})
+# A trial is stopped after this many times the usual run's operators, plus a fixed number.
+_LONGEST_TRIAL_FACTOR = 3
+_LONGEST_TRIAL_EXTRA = 20_000
+
+
+class Recording(NamedTuple):
+    """One sample at capacity."""
+
+    entries: list[Entry]
+    #: The model drew no random number, so another sample of these shapes gives the same entries.
+    is_repeatable: bool
 
 
 class BoundedRecorder:
-    """Records runs at capacity. Each names the lines where it is no upper bound."""
+    """Records samples at capacity. Each one's entries name the lines where it is no upper bound.
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    `needs_trials` is false for a model whose family vouches that capacity is one.
+    """
+
+    def __init__(self, recorder: Recorder, generators: Generators, needs_trials: bool) -> None:
+        self._recorder, self._generators, self._needs_trials = recorder, generators, needs_trials
         self._marks, self._shapes = Marks(), ShapeInference()
-        self._negated: frozenset[SourceLine] = frozenset()
-        self._check = BoundCheck()
 
-    def signature(self, call: Call) -> Hashable:
-        """Equal for two samples that must cost the same. None if there is no telling."""
-
-        def without_pixels(tensor: Tensor, path: Path) -> Any:
-            layout = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
-            if self._recorder.pixels.holds_pixels(tensor, path):
-                return layout
-            return layout, hash(tensor.detach().cpu().contiguous().numpy().tobytes())
-
+    def record(self, call: Call) -> Recording:
+        before = self._generators.state()
         try:
-            inputs = map_tensors((call.args, call.kwargs), without_pixels)
-            return describe(inputs, id, _IDENTIFIERS)
-        except (Indescribable, TypeError, RuntimeError):
-            return None
-
-    def record(self, call: Call) -> list[Entry]:
-        try:
-            run = self._record_past_guards(call)
-            entries = run.ledger.since(0)
-            lines = self._check.examine(
-                entries, run.guesses.first_filter, partial(self._trial, call)
-            )
-            return [*entries, *map(UnknownBranch, lines)]
+            run, guards = self._record_past_guards(call, before)
+            after, entries = self._generators.state(), run.ledger.since(0)
+            if self._needs_trials and run.guesses.reads:
+                entries += self._check(call, run, guards, before)
+                self._generators.restore(after)
+            return Recording(entries, not run.drew_random_numbers and after == before)
         finally:
             if self._marks.by_key:
                 self._recorder.caches.evict(self._marks.of)
 
-    def _trial(
-        self, call: Call, varied: dict[SourceLine, int], starved: bool
-    ) -> tuple[list[Entry], Exception | None]:
-        run = Capacity(self._marks, self._shapes, Variation(self._negated, varied, starved))
-        try:
-            return self._recorder.record(call, run), None
-        except Exception as error:
-            return run.ledger.since(0), error.with_traceback(None)
-
-    def _record_past_guards(self, call: Call) -> Capacity:
+    def _record_past_guards(self, call: Call, drawn: Any) -> tuple[Capacity, frozenset[Site]]:
         """`if bad.any(): raise` must read as false, which shows only by trying."""
+        guards: frozenset[Site] = frozenset()
         while True:
-            run = Capacity(self._marks, self._shapes, Variation(self._negated))
+            run = Capacity(self._marks, self._shapes, Variation(guards))
             try:
                 self._recorder.record(call, run)
-                return run
+                return run, guards
             except Error:
                 raise
             except Exception as error:
-                entries = run.ledger.since(0)
-                last = next((e for e in reversed(entries) if is_work(e) or type(e) is Guess), None)
-                if type(last) is Guess and last.kind == "condition":
-                    if last.line not in self._negated:
-                        self._negated |= {last.line}
-                        continue
-                by_filter = run.decisions.decided and isinstance(error, RuntimeError | IndexError)
-                if type(last) is not Guess and not by_filter:
+                site = _read_just_before_the_end(run)
+                if site and run.guesses.last_was_a_condition and site not in guards:
+                    guards |= {site}
+                    self._generators.restore(drawn)
+                elif site or (
+                    run.decisions.decided and isinstance(error, RuntimeError | IndexError)
+                ):
+                    raise _fails_on_made_up_values(error, site) from error
+                else:
                     raise
-                cause = f"{type(error).__name__}: {first_line(error)}"
-                reason = f"it fails on made-up values ({cause})"
-                if type(last) is Guess and last.line != failing_line(error):
-                    reason += f", last read at {last.line}"
-                raise cannot_go_on(failing_line(error), reason) from error
+
+    def _check(self, call: Call, run: Capacity, guards: frozenset[Site], drawn: Any) -> list[Entry]:
+        longest = _LONGEST_TRIAL_FACTOR * run.operators + _LONGEST_TRIAL_EXTRA
+        check = BoundCheck(_outcome(run), partial(self._trial, call, guards, drawn, longest))
+        entries: list[Entry] = [*map(UnknownBranch, check.lines_that_may_cost_more(guards))]
+        if run.open_filters.before_work and check.filters_decide_the_cost():
+            entries += run.open_filters.before_work
+        return entries
+
+    def _trial(
+        self, call: Call, guards: frozenset[Site], drawn: Any, longest: int, changes: Changes
+    ) -> Outcome:
+        self._generators.restore(drawn)  # so that only the changes can make a difference
+        run = Capacity(self._marks, self._shapes, Variation(guards, changes), longest)
+        try:
+            self._recorder.record(call, run)
+        except (CapacityError, RanTooLong):
+            return _outcome(run)._replace(was_stopped=True)
+        except Exception:
+            pass  # a failed assertion costs nothing more, and the work before it still counts
+        return _outcome(run)
 
     def finish(self) -> list[str]:
+        """Notes for the report, once every sample has run."""
         if self._marks.by_key:
             gc.collect()
         if not self._marks.by_key:
@@ -102,3 +106,25 @@ class BoundedRecorder:
             "Tensors from this count are still held outside the model, by a hook or a cache. "
             "They hold zeros, not results: discard them."
         ]
+
+
+def _outcome(run: Capacity) -> Outcome:
+    ledger, guesses = run.ledger, run.guesses
+    return Outcome(
+        ledger.macs, ledger.contractions, run.operators, guesses.reads, guesses.compared_counts
+    )
+
+
+def _read_just_before_the_end(run: Capacity) -> Site | None:
+    """The latest read, unless counted work has followed it."""
+    site = run.guesses.last_read
+    if site and run.guesses.reads[site].contractions_at_last == run.ledger.contractions:
+        return site
+    return None
+
+
+def _fails_on_made_up_values(error: Exception, site: Site | None) -> CapacityError:
+    reason = f"it fails on made-up values ({type(error).__name__}: {first_line(error)})"
+    if site and site.line != failing_line(error):
+        reason += f", last read at {site.line}"
+    return cannot_go_on(failing_line(error), reason)

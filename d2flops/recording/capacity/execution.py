@@ -1,39 +1,61 @@
 """Choosing how each call is carried out at capacity: for real, by shape, or as a filter."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from d2flops.recording.capacity.facts import RULES
 from d2flops.recording.capacity.filters import FILTERS
 from d2flops.recording.capacity.guesses import Guesses, Variation
+from d2flops.recording.capacity.open_filters import OpenFilters
 from d2flops.recording.capacity.placeholders import is_plain
-from d2flops.recording.capacity.shapes import ShapeInference
+from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
 from d2flops.recording.capacity.stubs import OUTPUT_SHAPES
 from d2flops.recording.capacity.unknowns import Unknowns
+from d2flops.recording.hidden_filters import kept_next_to_nothing
 from d2flops.recording.marks import Mark, Marks
 from d2flops.recording.measured import Handler, Measured
 from d2flops.runtime import private
-from d2flops.runtime.operators import Operator, is_nms
+from d2flops.runtime.objects import memory_of, tensors_in
+from d2flops.runtime.operators import Operator, flat_tensors, is_named_like_nms, is_nms
 
 # A real tensor of more elements, such as a dense attention mask, is not worth its memory.
 _LARGEST_REAL = 1 << 27
 
 
+class RanTooLong(BaseException):
+    """Ends a trial. It is no `Exception`, so that the model's own handlers let it through."""
+
+
 class Capacity(Measured):
     """Carries out the operators of one run, with no arithmetic on the pixels."""
 
-    def __init__(self, marks: Marks, shapes: ShapeInference, variation: Variation) -> None:
+    def __init__(
+        self,
+        marks: Marks,
+        shapes: ShapeInference,
+        variation: Variation,
+        most_operators: int = sys.maxsize,
+    ) -> None:
         super().__init__(marks)
-        self.guesses = Guesses(self.ledger, variation)
+        self.guesses = Guesses(self.ledger, self.scopes, variation)
+        self.open_filters = OpenFilters()
+        self.operators = 0
+        #: From any of torch's generators, on any device.
+        self.drew_random_numbers = False
+        self._most_operators = most_operators
         self._unknowns = Unknowns(self.marks, self.decisions, self.guesses, shapes)
 
     def handlers(self) -> dict[Any, Handler]:
-        pointers = dict.fromkeys((Tensor.data_ptr, Tensor.__dlpack__), self._lose)
-        return super().handlers() | pointers | {Tensor.unbind: self._iterate}
+        numbers = (Tensor.item, Tensor.__float__, Tensor.__int__)
+        handlers = super().handlers() | dict.fromkeys(numbers, self.decisions.run_reading)
+        return handlers | {Tensor.unbind: self._iterate}
 
     def end(self) -> None:
+        self._pointed_at.clear()
         self._unknowns.end()
 
     def _own_pixels(self, tensor: Tensor) -> Tensor:
@@ -44,16 +66,42 @@ class Capacity(Measured):
     def seed_gradient(self, result: Tensor) -> Tensor:
         return self._unknowns.dense(result.shape, result)
 
+    def _mark(self, tensor: Tensor, holds_values: bool) -> None:
+        self._unknowns.pretend_written(tensor, Mark.ASSUMED if holds_values else Mark.UNKNOWN)
+
     # ---- operators
 
     def run(
         self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor], keys: list[int]
     ) -> Any:
+        self.operators += 1
+        if self.operators > self._most_operators:
+            raise RanTooLong
+        self.drew_random_numbers |= operator.draws
         if operator.allocates:
-            return self._unknowns.allocate(operator, args, kwargs, tensors)
+            result = self._unknowns.allocate(operator, args, kwargs, tensors)
+            return self._allocated(operator, result)
         if not self._touches_pixels(operator, keys):
             if not any(tensor.numel() > _LARGEST_REAL for tensor in tensors):
                 return operator.overload(*args, **kwargs)
+        unknowns = self._unknowns
+        has_rules = operator.name in RULES and not operator.has_out_arguments
+        facts = unknowns.facts_of_result(operator, args, kwargs) if has_rules else ()
+        unknowns.latest_filter = None
+        result = self._on_unknowns(operator, args, kwargs, tensors)
+        for target in operator.written(args, kwargs) if operator.mutates else ():
+            unknowns.facts.forget(target)
+        for fact in facts:
+            unknowns.facts.add(flat_tensors([result])[0], fact)
+        if unknowns.latest_filter is None:
+            self.open_filters.saw_kernel(operator, keys, result)
+        else:
+            self.open_filters.saw_filter(keys, result, *unknowns.latest_filter)
+        return result
+
+    def _on_unknowns(
+        self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]
+    ) -> Any:
         special = FILTERS.get("nms" if operator.is_nms else operator.name)
         if special is not None:
             result = special(self._unknowns, operator, args, kwargs)
@@ -63,22 +111,50 @@ class Capacity(Measured):
             return self._unknowns.overwrite(operator, args, kwargs, tensors)
         return self._unknowns.by_shape(operator, args, kwargs, tensors)
 
+    def _index(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function is Tensor.__getitem__ and self.marks.of(args[0]):
+            self.open_filters.saw_slice(*args)
+        return super()._index(function, args, kwargs)
+
     # ---- code that the dispatcher does not see into
 
     def run_foreign(self, name: str, run: Callable[[], Any], inputs: Any, context: Any) -> Any:
-        if is_nms(name) and self.any_marked(inputs):
-            return self._unknowns.suppress_nothing(inputs[0])
+        if is_named_like_nms(name) and self.any_marked(inputs):
+            boxes = tensors_in(inputs)[0]
+            if is_nms(name):
+                return self._suppress_nothing(boxes, boxes.new_empty(0, dtype=torch.int64))
+            if boxes.ndim in (1, 2):  # a variant, whose results we learn by running it
+                return self._suppress_nothing(boxes, run())
         if name not in OUTPUT_SHAPES:
             return run()
         if context is not None:
             context.d2flops_inputs = inputs
         return self._unknowns.dense(OUTPUT_SHAPES[name](*inputs), inputs[0])
 
+    def _suppress_nothing(self, boxes: Tensor, result: Any) -> Any:
+        """The result of an NMS, with a row for every box in each of its tensors."""
+        kept = self._unknowns.kept_at_least_one(len(boxes))
+
+        def stretched(tensor: Tensor) -> Tensor:
+            is_a_list = tensor.ndim and tensor.dtype is not torch.bool
+            return self._unknowns.dense(
+                [kept, *tensor.shape[1:]] if is_a_list else tensor.shape, tensor
+            )
+
+        result = map_arguments(result, stretched)
+        self.open_filters.saw_filter([id(memory_of(boxes))], result, kept, is_capped=False)
+        return result
+
     def run_foreign_backward(self, name: str, run: Callable[[], Any], context: Any) -> Any:
         if name not in OUTPUT_SHAPES:
             return run()
         pairs = zip(context.d2flops_inputs, context.needs_input_grad, strict=False)
         return tuple(self._unknowns.dense(x.shape, x) if needed else None for x, needed in pairs)
+
+    def _filtered_out_of_sight(self, result: Any, inputs: Any) -> None:
+        super()._filtered_out_of_sight(result, inputs)
+        if kept_next_to_nothing(result, inputs):
+            self.guesses.number(0)  # the length is made up, and no trial can vary it
 
     def _export(self, function: Any, args: Any, kwargs: Any) -> Any:
         tensor, *rest = args
@@ -92,19 +168,15 @@ class Capacity(Measured):
             if mark is Mark.DISTINCT:
                 values = values[: self.guesses.groups()]
             elif mark is Mark.COUNT:
-                values = values * self.guesses.count(1)
-            elif (value := self.guesses.number(1)) != 1:
-                values = torch.full_like(values, value if values.is_signed() else max(value, 0) > 0)
+                self.guesses.derived()
+            elif (value := self.guesses.number(1.0)) != 1:
+                values = torch.full_like(values, value if values.is_signed() else value > 0)
             return function(values, *rest, **kwargs)
 
     def _iterate(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A loop over `unique(labels)` would see every element as a class of its own."""
         if self.marks.of(args[0]) is Mark.DISTINCT and args[0].ndim == 1:
             return function(args[0][: self.guesses.groups()])
-        return function(*args, **kwargs)
-
-    def _lose(self, function: Any, args: Any, kwargs: Any) -> Any:
-        self.decisions.pixels_lost |= self.marks.of(args[0]) is not None
         return function(*args, **kwargs)
 
     def _health(self, function: Any, args: Any, kwargs: Any) -> Any:

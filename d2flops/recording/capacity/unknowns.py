@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from d2flops.recording.capacity.guesses import Guesses, cannot_go_on
+from d2flops.recording.capacity import mask_rules, sampler_rules  # noqa: F401  (they add to RULES)
+from d2flops.recording.capacity.facts import RULES, Cap, Facts
+from d2flops.recording.capacity.guesses import Guesses, Site, cannot_go_on
 from d2flops.recording.capacity.placeholders import (
     Placeholders,
     Spec,
@@ -16,7 +18,9 @@ from d2flops.recording.capacity.placeholders import (
     lazy_zeros,
 )
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
+from d2flops.recording.capacity.threshold_rules import ORDERINGS, Ranked, cap_at
 from d2flops.recording.decisions import Decisions
+from d2flops.recording.hidden_filters import kept_next_to_nothing
 from d2flops.recording.marks import HOLDS_VALUES, Mark, Marks
 from d2flops.runtime import private
 from d2flops.runtime.objects import memory_of
@@ -26,8 +30,17 @@ from d2flops.runtime.source_lines import running_line
 # Arithmetic on this few elements is done for real, on stand-in values. Python that reads a box's
 # corners and then its width gets numbers that agree.
 _FEW = 16
+_THRESHOLD_VALUE = 0.6180339887
 _LAZY_BYTES = 1 << 18
 _ZEROS = {f"aten::{name}" for name in ("zeros", "zeros_like", "new_zeros")}
+
+
+class Filtered(NamedTuple):
+    """What a filter did."""
+
+    kept: int
+    #: Its mask was known to hold a limited number of true elements.
+    is_capped: bool
 
 
 class Unknowns:
@@ -37,6 +50,10 @@ class Unknowns:
         self, marks: Marks, decisions: Decisions, guesses: Guesses, shapes: ShapeInference
     ) -> None:
         self.marks, self.decisions, self.guesses = marks, decisions, guesses
+        self.facts = Facts(marks)
+        #: Set by each filter, for whoever called it to read.
+        self.latest_filter: Filtered | None = None
+        self._thresholds: dict[float, tuple[Ranked, Site]] = {}
         self._shapes = shapes
         self._placeholders = Placeholders()
         #: Real memory that this run marked as unknown, in place of writing to it.
@@ -59,11 +76,43 @@ class Unknowns:
         with private.no_dispatch():
             return self.new(dense_spec(shape, dtype or like.dtype), like.device, mark)
 
-    def suppress_nothing(self, boxes: Tensor) -> Tensor:
-        """What NMS returns. It always keeps one box, if it is given any."""
+    def kept(self, most: int, mask: Tensor | None = None) -> int:
+        """How many elements a filter on unknown values selects."""
         self.decisions.decided = True
-        kept = max(self.guesses.kept(len(boxes)), min(len(boxes), 1))
-        return self.dense([kept], boxes, torch.int64)
+        kept = self.guesses.kept(most, mask)
+        self.latest_filter = Filtered(kept, is_capped=self.facts.get(mask, Cap) is not None)
+        return kept
+
+    def kept_at_least_one(self, most: int) -> int:
+        """For NMS and `unique`, which never return nothing if they are given something."""
+        return max(self.kept(most), min(most, 1))
+
+    def number(self, tensor: Tensor, value: float) -> float:
+        """What Python gets for one unknown element that is no count."""
+        fact = self.facts.get(tensor, Ranked)
+        threshold = fact.at(tensor) if fact and isinstance(value, float) else None
+        if threshold is not None:  # a value that nothing else has, to know it when it comes back
+            value = _THRESHOLD_VALUE + len(self._thresholds) * 1e-9
+        value = self.guesses.number(value, self.decisions.is_reading_a_number())
+        if threshold is not None and self.guesses.last_read is not None:
+            self._thresholds[value] = threshold, self.guesses.last_read
+        return value
+
+    def facts_of_result(self, operator: Operator, args: Any, kwargs: Any) -> list[Any]:
+        """Ask before the operator runs, since it may overwrite its arguments."""
+        name, bound = operator.name, operator.bind(args, kwargs)
+        found = [fact for rule in RULES[name] for fact in rule(self.facts, name, bound)]
+        if name in ORDERINGS and type(bound[1]) is float and bound[1] in self._thresholds:
+            threshold, site = self._thresholds[bound[1]]
+            if (cap := cap_at(self.facts, name, bound[0], threshold)) is not None:
+                self.guesses.was_used_as_a_threshold(site)
+                found.append(cap)
+        return found
+
+    def pretend_written(self, tensor: Tensor, mark: Mark = Mark.UNKNOWN) -> None:
+        if self.marks.of(tensor) is None:
+            self._overwritten.append(memory_of(tensor))
+        self.marks.set(tensor, mark)
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """What an unknown tensor reads as: true, one, or zero if it may be an index."""
@@ -91,12 +140,12 @@ class Unknowns:
         """An operator's result, as unknown tensors of the right shapes."""
         makes_exotic = operator.name.startswith(("aten::quantize_", "aten::_to_sparse"))
         if makes_exotic or not all(map(is_plain, tensors)):
-            return self._on_stand_ins(operator, args, kwargs)
+            return self._on_stand_ins(operator, args, kwargs, tensors)
         try:
             specs = self._shapes.outputs(operator, args, kwargs)
         except (RuntimeError, TypeError, AttributeError):
             # There is no meta kernel. If the call itself is wrong, the real kernel will say so.
-            return self._on_stand_ins(operator, args, kwargs)
+            return self._on_stand_ins(operator, args, kwargs, tensors)
         single = type(specs) is Spec
         if (not single or specs.numel <= _FEW) and all(t.numel() <= _FEW for t in tensors):
             if single or all(type(s) is Spec and s.numel <= _FEW for s in specs or [None]):
@@ -123,24 +172,31 @@ class Unknowns:
         for output in flat_tensors([result]):
             if marks == {Mark.COUNT}:
                 self.marks.set(output, Mark.COUNT)
+                if output.dtype is torch.bool:
+                    self.guesses.compared_counts.update(n for n in args if type(n) is int)
             elif output.dtype is torch.bool:
-                self.marks.set(output)
+                self.marks.set(output, Mark.UNKNOWN)
             else:
                 if output.is_floating_point():
                     output.nan_to_num_(1.0, 1.0, 1.0)
                 self.marks.set(output, Mark.ASSUMED)
         return result
 
-    def _on_stand_ins(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+    def _on_stand_ins(
+        self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]
+    ) -> Any:
         """Run the real kernel to learn its output shapes."""
         try:
             result = operator.overload(*map_arguments(args, self.stand_in), **kwargs)
         except NotImplementedError as error:
             reason = f"{operator.name} has no kernel for this device, nor a fake one for its shapes"
             raise cannot_go_on(running_line(), reason) from error
-        if operator.decides or not (operator.formula or operator.is_free):
-            self.decisions.decided |= operator.decides
-            self.guesses.note("number")  # the shapes may have followed from the stand-ins
+        is_a_filter = operator.decides or (
+            operator.is_foreign and kept_next_to_nothing(result, tensors)
+        )
+        if is_a_filter or not (operator.formula or operator.is_free):
+            self.decisions.decided |= is_a_filter
+            self.guesses.number(0)  # the shapes may have followed from the stand-ins
         for output in flat_tensors([result]):
             self.marks.set(output, Mark.ASSUMED if operator.decides else Mark.UNKNOWN)
         return result
@@ -160,8 +216,6 @@ class Unknowns:
                 storage = self._placeholders.new(spec, target.device).untyped_storage()
                 target.set_(storage, 0, spec.shape, spec.stride)
         for target in targets:
-            if self.marks.of(target) is None:
-                self._overwritten.append(memory_of(target))
-            self.marks.set(target)
+            self.pretend_written(target)
         returned = operator.returned_count
         return targets[0] if returned == 1 else tuple(targets[:returned]) or None

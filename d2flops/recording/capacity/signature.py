@@ -1,0 +1,28 @@
+"""Telling which samples must cost the same at capacity."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from d2flops.recording.pixels import PixelInputs
+from d2flops.runtime.call import Call
+from d2flops.runtime.objects import Indescribable, Path, describe, map_tensors
+
+# They say which image a sample is, and have no bearing on its cost.
+_IDENTIFIERS = frozenset({"file_name", "image_id"})
+
+
+def signature_of(call: Call, pixels: PixelInputs) -> Hashable:
+    """Equal for samples that differ only in their pixels and names. None if there is no telling."""
+
+    def without_pixels(tensor: Tensor, path: Path) -> Any:
+        layout = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+        if pixels.holds_pixels(tensor, path):
+            return layout
+        return layout, hash(tensor.detach().cpu().contiguous().numpy().tobytes())
+
+    try:
+        return describe(map_tensors((call.args, call.kwargs), without_pixels), id, _IDENTIFIERS)
+    except (Indescribable, TypeError, RuntimeError):
+        return None

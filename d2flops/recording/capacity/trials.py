@@ -1,0 +1,68 @@
+"""Which other values to try for a run's guesses."""
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import combinations, pairwise
+
+from d2flops.recording.capacity.guesses import EVERY_FILTER, Choice, Kind, Reads, Site
+
+#: The values that one trial changes.
+Changes = dict[Choice, float]
+
+CLOSED, HALF_OPEN = 0.0, 0.5
+_FLIP = 0.0
+# A number that is only compared may be as large as we like. Any other may become a size.
+_EXTREMES = {Kind.COMPARED: (-1e9, 1e9), Kind.THRESHOLD: (-1e3, 1e3), Kind.NUMBER: (-1e3, 1e3)}
+_MOST_READS_VARIED = 8
+
+
+def sites_of(reads: Mapping[Site, Reads], *kinds: Kind) -> list[Site]:
+    return [site for site, read in reads.items() if read.kind in kinds]
+
+
+def _values_for(kind: Kind) -> tuple[float, ...]:
+    return (_FLIP,) if kind in (Kind.CONDITION, Kind.GROUPS) else _EXTREMES.get(kind, ())
+
+
+def required_trials(reads: Mapping[Site, Reads], counts: Collection[int]) -> Iterator[Changes]:
+    """Each read by itself, and the filters all together.
+
+    `counts` are the numbers that the model compared a filter's count with.
+    """
+    for site, read in reads.items():
+        if read.kind is not Kind.NUMBER:
+            yield from ({Choice(site): value} for value in _values_for(read.kind))
+    # Pasting masks alone reads a dozen numbers, and they must agree with one another.
+    if numbers := sites_of(reads, Kind.NUMBER):
+        for value in _EXTREMES[Kind.NUMBER]:
+            yield dict.fromkeys(map(Choice, numbers), value)
+    if sites_of(reads, Kind.FILTER, Kind.TALLY):
+        yield from ({EVERY_FILTER: amount} for amount in (CLOSED, HALF_OPEN, *_around(counts)))
+
+
+def _around(numbers: Collection[float]) -> list[int]:
+    return sorted({int(n) + step for n in numbers for step in (-1, 0, 1) if int(n) + step >= 1})
+
+
+def further_trials(reads: Mapping[Site, Reads]) -> Iterator[Changes]:
+    """Finer ones, likeliest first, to run for as long as they are cheap."""
+    conditions = [Choice(site) for site in sites_of(reads, Kind.CONDITION)]
+    filters = sites_of(reads, Kind.FILTER, Kind.TALLY)
+    if len(conditions) > 1:
+        yield dict.fromkeys(conditions, _FLIP)
+    for site, read in reads.items():
+        for number in range(min(read.count, _MOST_READS_VARIED)) if read.count > 1 else ():
+            values = (CLOSED,) if read.kind is Kind.FILTER else _values_for(read.kind)
+            yield from ({Choice(site, number): value} for value in values)
+    for site in sites_of(reads, Kind.FILTER) if len(filters) > 1 else ():
+        yield from ({Choice(site): amount} for amount in (CLOSED, HALF_OPEN))
+    for site in sites_of(reads, Kind.NUMBER):
+        nearby = reads[site].nearby_numbers
+        between = [(low + high) / 2 for low, high in pairwise(nearby)]
+        tried = dict.fromkeys([*_EXTREMES[Kind.NUMBER], 0, 0.5, 1, 2, 3, *nearby, *between])
+        yield from ({Choice(site): value} for value in tried if abs(value) <= 1e3)
+    if filters:
+        counts = _around([0, *(n for site in filters for n in reads[site].nearby_numbers)])
+        yield from ({EVERY_FILTER: amount} for amount in (0.25, 0.75, *counts))
+        yield from ({condition: _FLIP, EVERY_FILTER: CLOSED} for condition in conditions)
+    if len(conditions) > 2:
+        yield from (dict.fromkeys(pair, _FLIP) for pair in combinations(conditions, 2))
