@@ -1,4 +1,4 @@
-"""Whole processes: `d2flops analyze` at capacity, against detectron2's method.
+"""Whole processes of `d2flops analyze` at capacity: against one image, and detectron2's method.
 
     python benchmarks/speed.py instances_val2017.json
 
@@ -20,8 +20,13 @@ MODELS = [
     "COCO-Detection/faster_rcnn_R_50_FPN_1x",
     "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x",
 ]
+OTHER_MODELS = [
+    "torchvision:fasterrcnn_resnet50_fpn",
+    "torchvision:maskrcnn_resnet50_fpn",
+    "hf:facebook/detr-resnet-50",
+]
 TRACED_IMAGES = 8
-REPEATS = 3
+REPEATS = 5
 
 
 def trace_with_fvcore(name: str, annotations: str) -> None:
@@ -51,18 +56,36 @@ def timed(*command: str) -> tuple[float, str]:
     return time.perf_counter() - start, done.stdout
 
 
-def d2flops_seconds(name: str, annotations: Path, count: str) -> float:
-    command = (
-        "-m",
-        "d2flops",
-        "analyze",
-        name,
-        f"--data={annotations}",
-        "--mode=capacity",
-        "-n",
-        count,
-    )
-    return statistics.median(timed(*command)[0] for _ in range(REPEATS))
+def d2flops_seconds(name: str, runs: list[tuple[Path, str]]) -> list[float]:
+    """The median for each file and number of images. They alternate, so that noise hits all."""
+    command = ("-m", "d2flops", "analyze", name, "--mode=capacity")
+    rounds = [
+        [timed(*command, f"--data={file}", "-n", count)[0] for file, count in runs]
+        for _ in range(REPEATS)
+    ]
+    return [statistics.median(seconds) for seconds in zip(*rounds, strict=True)]
+
+
+def against_one_image(once: Path, tenfold: Path) -> None:
+    print("| model | `-n 1` | `-n all` | ratio | the file ten times over |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    for name in MODELS + OTHER_MODELS:
+        one, every, longer = d2flops_seconds(name, [(once, "1"), (once, "all"), (tenfold, "all")])
+        cells = f"{one:.1f} s | {every:.1f} s | {every / one:.2f}× | {longer:.1f} s"
+        print(f"| {name} | {cells} |", flush=True)
+
+
+def against_detectron2(file: Path, images: int) -> None:
+    print("| model | images | detectron2's method (scaled) | d2flops | ratio |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    for name in MODELS:
+        whole, printed = timed(__file__, str(file), "--trace", name)
+        on_images, counts = float(printed.split()[-1]), (min(100, images), images)
+        seconds = d2flops_seconds(name, [(file, str(count)) for count in counts])
+        for count, ours in zip(counts, seconds, strict=True):
+            theirs = whole - on_images + on_images / TRACED_IMAGES * count
+            cells = f"{count:,} | {theirs:,.0f} s | {ours:.1f} s | {theirs / ours:,.0f}×"
+            print(f"| {name} | {cells} |", flush=True)
 
 
 def main(annotations: Path, folder: Path) -> None:
@@ -71,20 +94,9 @@ def main(annotations: Path, folder: Path) -> None:
     once, tenfold = folder / "once.json", folder / "tenfold.json"
     once.write_text(json.dumps({"images": sizes}))
     tenfold.write_text(json.dumps({"images": [s | {"id": n} for n, s in enumerate(sizes * 10)]}))
-    print("| model | images | detectron2's method (scaled) | d2flops | ratio |")
-    print("| --- | ---: | ---: | ---: | ---: |")
-    for name in MODELS:
-        whole, printed = timed(__file__, str(once), "--trace", name)
-        on_images = float(printed.split()[-1])
-        for count in (min(100, len(sizes)), len(sizes)):
-            theirs = whole - on_images + on_images / TRACED_IMAGES * count
-            ours = d2flops_seconds(name, once, str(count))
-            print(
-                f"| {name} | {count:,} | {theirs:,.0f} s | {ours:.1f} s | {theirs / ours:,.0f}× |",
-                flush=True,
-            )
-        longer = d2flops_seconds(name, tenfold, "all")
-        print(f"| {name} | {10 * len(sizes):,} | | {longer:.1f} s | {longer / ours:.2f}× as long |")
+    against_one_image(once, tenfold)
+    print()
+    against_detectron2(once, len(sizes))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,14 @@
 """One run's entries, added up by module, part and operator."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from d2flops.analysis.structure import Structure
 from d2flops.costs import Charge
 from d2flops.recording.entries import BoxCount, Entry
-from d2flops.results.metrics import stored_metrics
+from d2flops.results.metrics import METRICS, stored_metrics
 
 #: A figure's table, its row's name and its metric.
 FigureKey = tuple[Literal["module", "part", "operator", "boxes"], str, str]
@@ -16,16 +16,29 @@ FigureKey = tuple[Literal["module", "part", "operator", "boxes"], str, str]
 
 @dataclass
 class Figures:
-    """What one sample cost. A figure that is absent is zero."""
+    """What one run cost, or some of its entries. A figure that is absent is zero."""
 
     values: dict[FigureKey, int] = field(default_factory=dict)
     #: The entries that are no figures, such as gaps, with how often each occurred.
     remarks: Counter[Entry] = field(default_factory=Counter)
 
-    @property
-    def macs(self) -> int:
-        """Those of the whole model."""
-        return self.values.get(("module", "", "macs"), 0)
+
+@dataclass
+class Samples:
+    """One sample, or several that cost nearly the same."""
+
+    common: Figures
+    #: What some of them have on top of that, and how many those are.
+    variants: list[tuple[Figures, int]] = field(default_factory=lambda: [(Figures(), 1)])
+
+    def __len__(self) -> int:
+        return sum(times for _, times in self.variants)
+
+    def values(self, key: FigureKey) -> Iterator[tuple[int, int]]:
+        """Each variant's value of one figure, with its number of samples."""
+        combine = METRICS[key[2]].combine if key[2] else sum
+        for own, times in self.variants:
+            yield combine((self.common.values.get(key, 0), own.values.get(key, 0))), times
 
 
 def figures_of(entries: Iterable[Entry], structure: Structure) -> Figures:

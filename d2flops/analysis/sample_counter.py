@@ -1,16 +1,17 @@
 """Counting many samples on one borrowed model."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Hashable, Iterable
 
 from torch import nn
 
-from d2flops.analysis.figures import Figures, figures_of
+from d2flops.analysis.figures import Samples, figures_of
 from d2flops.analysis.structure import Structure
 from d2flops.analysis.totals import Totals
 from d2flops.anatomy import Anatomy
-from d2flops.recording.capacity.bounded_recorder import BoundedRecorder
+from d2flops.recording.capacity.bounded_recorder import BoundedRecorder, Recording
 from d2flops.recording.capacity.signature import signature_of
+from d2flops.recording.entries import Entry
 from d2flops.recording.recorder import Recorder
 from d2flops.results.cost_data import ReportData
 from d2flops.runtime.call import Call
@@ -19,19 +20,17 @@ from d2flops.runtime.guard import Isolation
 _MOST_REMEMBERED = 256
 
 
-class Counted(NamedTuple):
-    """One sample's result."""
-
-    figures: Figures
-    #: Another sample of the same shapes must give the same figures.
-    is_repeatable: bool
-
-
 class SampleCounter:
     """Turns samples into figures. Make it inside `borrowed`, which undoes its changes."""
 
     def __init__(
-        self, model: nn.Module, mode: str, training: bool, anatomy: Anatomy, libraries: Isolation
+        self,
+        model: nn.Module,
+        mode: str,
+        training: bool,
+        anatomy: Anatomy,
+        libraries: Isolation,
+        needs_trials: bool,
     ) -> None:
         self._mode, self._training = mode, training
         self._structure = Structure(model, anatomy)
@@ -41,25 +40,52 @@ class SampleCounter:
         self.generators = self._recorder.generators()
         self._at_capacity = None
         if mode == "capacity":
-            self._at_capacity = BoundedRecorder(self._recorder, self.generators, True)
-        self._by_signature: dict[Hashable, Counted] = {}
+            self._at_capacity = BoundedRecorder(self._recorder, self.generators, needs_trials)
+        self._by_signature: dict[Hashable, Recording] = {}
 
-    def count(self, call: Call) -> Counted:
+    def record(self, call: Call) -> Recording:
         if self._at_capacity is None:
-            return Counted(figures_of(self._recorder.record(call), self._structure), False)
+            return Recording(self._recorder.record(call), is_repeatable=False)
         signature = signature_of(call, self._recorder.pixels)
         if signature in self._by_signature:
             return self._by_signature[signature]
-        entries, is_repeatable = self._at_capacity.record(call)
-        counted = Counted(figures_of(entries, self._structure), is_repeatable)
-        if signature is not None and counted.is_repeatable:
+        recording = self._at_capacity.record(call)
+        if signature is not None and recording.is_repeatable:
             if len(self._by_signature) >= _MOST_REMEMBERED:
                 del self._by_signature[next(iter(self._by_signature))]
-            self._by_signature[signature] = counted
-        return counted
+            self._by_signature[signature] = recording
+        return recording
+
+    def one_sample(self, recording: Recording) -> Samples:
+        return Samples(figures_of(recording.entries, self._structure))
+
+    def like_samples(
+        self, first: Recording, own_entries: list[tuple[Entry, ...]]
+    ) -> Samples | None:
+        """Samples whose runs differ only in their `own_entries`, from the first one's recording.
+
+        None if the recording does not bear that out, and each must be run.
+        """
+        common = _without(first.entries, own_entries[0]) if first.is_repeatable else None
+        if common is None:
+            return None
+        variants = [
+            (figures_of(own, self._structure), n) for own, n in Counter(own_entries).items()
+        ]
+        return Samples(figures_of(common, self._structure), variants)
 
     def report(self, totals: Totals) -> ReportData:
         data = totals.to_data(self._structure, self._mode, self._training)
         if self._at_capacity is not None:
             data.notes += self._at_capacity.finish()
         return data
+
+
+def _without(entries: list[Entry], unwanted: Iterable[Entry]) -> list[Entry] | None:
+    """None if one of the unwanted is not there."""
+    rest = entries.copy()
+    for entry in unwanted:
+        if entry not in rest:
+            return None
+        rest.remove(entry)
+    return rest

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from d2flops.analysis.figures import FigureKey, Figures
+from d2flops.analysis.figures import FigureKey, Samples
 from d2flops.analysis.structure import Structure
 from d2flops.recording.entries import Entry, Gap, InputSize, OpenFilter, UnknownBranch
 from d2flops.results.cost_data import ReportData, Row
@@ -20,14 +20,21 @@ class Totals:
         self._samples_by_macs: Counter[int] = Counter()
 
     @uninterrupted()
-    def add(self, figures: Figures, times: int = 1) -> None:
-        """One sample, or `times` samples that cost the same."""
-        for key, value in figures.values.items():
-            self._moments[key].add(value, times)
-        for remark, count in figures.remarks.items():
-            self._remarks[remark] += count * times
-        self._samples_by_macs[figures.macs] += times
-        self.samples += times
+    def add(self, samples: Samples) -> None:
+        count = len(samples)
+        varying = {key for own, _ in samples.variants for key in own.values}
+        for key, value in samples.common.values.items():
+            if key not in varying:
+                self._moments[key].add(value, count)
+        for key in varying:
+            for value, times in samples.values(key):
+                self._moments[key].add(value, times)
+        for figures, times in [(samples.common, count), *samples.variants]:
+            for remark, occurrences in figures.remarks.items():
+                self._remarks[remark] += occurrences * times
+        for macs, times in samples.values(("module", "", "macs")):
+            self._samples_by_macs[macs] += times
+        self.samples += count
 
     def merge(self, other: "Totals") -> None:
         self.samples += other.samples

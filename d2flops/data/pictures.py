@@ -34,6 +34,12 @@ def check_size(size: Size, name: str) -> Size:
     return size
 
 
+def padded(size: Size, multiple: int) -> Size:
+    """Each side rounded up to a multiple. A multiple of 0 leaves them as they are."""
+    height, width = (side + -side % max(multiple, 1) for side in size)
+    return height, width
+
+
 def _too_large(subject: str) -> InputError:
     return InputError(
         f"{subject} over the limit of {MOST_PIXELS // 10**6} megapixels and {LONGEST_SIDE:,} "

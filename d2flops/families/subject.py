@@ -13,6 +13,7 @@ from d2flops.data.pictures import Dataset, Size
 from d2flops.data.targets import Targets
 from d2flops.families.checkpoints import Checkpoint, Weights, load_tensors
 from d2flops.families.layouts import anatomy_by_names
+from d2flops.recording.entries import Entry
 from d2flops.runtime.call import Call
 from d2flops.runtime.objects import map_tensors
 
@@ -89,6 +90,15 @@ class Subject:
     def cost_key(self, original: Size) -> Hashable:
         """Equal for two sizes only if the family vouches that they cost the same at capacity."""
         return original
+
+    def size_entries(self, original: Size) -> tuple[Entry, ...]:
+        """The entries of a run that may differ among sizes with one cost key."""
+        return ()
+
+    @property
+    def capacity_is_a_bound(self) -> bool:
+        """The family vouches that no values make this model cost more, so no trials are run."""
+        return False
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Load a checkpoint into the model, and note how well it fitted."""

@@ -10,14 +10,17 @@ from PIL import Image
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.data.pictures import Size
+from d2flops.costs import FORMULAS, Charge, Record, Shape
+from d2flops.data.pictures import Size, padded
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
 from d2flops.families.base import BuildOptions, Family
 from d2flops.families.building import building
 from d2flops.families.checkpoints import Weights
 from d2flops.families.layouts import Layout, anatomy_by_names
+from d2flops.families.stock import Library, treats_sides_alike
 from d2flops.families.subject import Subject
+from d2flops.recording.entries import Entry, InputSize
 from d2flops.runtime.call import Call
 
 LAYOUTS = [
@@ -25,6 +28,7 @@ LAYOUTS = [
     Layout(backbone=r"backbone\.body", neck="backbone"),
     Layout(backbone=r"backbone\.features", neck=r"backbone\.extra"),  # SSD
 ]
+_STOCK = Library("torchvision.models", "torchvision.ops")
 
 
 class TorchvisionDetector(Subject):
@@ -40,9 +44,49 @@ class TorchvisionDetector(Subject):
     def input_size(self, original: Size) -> Size:
         return original
 
+    @cached_property
+    def capacity_is_a_bound(self) -> bool:
+        """It is for torchvision's own detectors, if they are made of its own layers."""
+        return _STOCK.made_all_of(self.model)
+
+    def _resized(self, original: Size) -> Size:
+        """What a stock transform makes of a size, before it pads."""
+        transform: Any = self.model.transform
+        if transform.fixed_size is not None:
+            return transform.fixed_size[1], transform.fixed_size[0]
+        scale = min(transform.min_size[-1] / min(original), transform.max_size / max(original))
+        return int(original[0] * scale), int(original[1] * scale)
+
+    def _padded(self, original: Size) -> Size:
+        transform: Any = self.model.transform
+        return padded(self._resized(original), transform.size_divisible)
+
+    @cached_property
+    def _treats_sides_alike(self) -> bool:
+        return treats_sides_alike(self.model)
+
+    def cost_key(self, original: Size) -> Hashable:
+        """After a stock transform, stock layers see only the padded image."""
+        if not self.capacity_is_a_bound:
+            return original
+        size = self._padded(original)
+        return tuple(sorted(size)) if self._treats_sides_alike else size
+
+    def size_entries(self, original: Size) -> tuple[Entry, ...]:
+        """The padded size, and the resizing itself, which the fvcore metric prices."""
+        if not self.capacity_is_a_bound:
+            return ()
+        resized = Record((), (Shape((self.channels, *self._resized(original))),))
+        (cost,) = FORMULAS["aten::upsample_bilinear2d"](resized)
+        return InputSize(*self._padded(original)), Charge("transform", cost)
+
     def adjust(self, mode: str, shape: Size | None) -> None:
+        """At capacity, masks are not pasted into the image, as for detectron2."""
+        transform = self.model.get_submodule("transform")
+        if mode == "capacity" and _STOCK.made(self.model) and _STOCK.made(transform):
+            vars(transform)["postprocess"] = lambda detections, *_: detections
         if shape is not None:
-            vars(self.model.get_submodule("transform"))["fixed_size"] = shape[::-1]
+            vars(transform)["fixed_size"] = shape[::-1]
 
     def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
         if targets is None:

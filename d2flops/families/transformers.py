@@ -10,18 +10,29 @@ from PIL import Image
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.data.pictures import Size
+from d2flops.data.pictures import Size, padded
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError, UnknownNameError, first_line, require, suggestion
 from d2flops.families.base import BuildOptions, Family
 from d2flops.families.building import building
 from d2flops.families.checkpoints import Weights
 from d2flops.families.layouts import Layout, anatomy_by_names
+from d2flops.families.stock import Library
+from d2flops.families.strides import LAST_STRIDE, FineStrides
 from d2flops.families.subject import Subject
-from d2flops.runtime.call import Call, argument_names
+from d2flops.recording.entries import Entry, InputSize
+from d2flops.runtime.call import Call, argument_names, first_float_weight
 
 # Mask2Former and its kin. DETR and its kin have the usual names.
 LAYOUTS = [Layout(r"(model\.)?pixel_level_module\.encoder", r"(model\.)?pixel_level_module")]
+_STOCK_DETR = Library(
+    "transformers.models.detr",
+    "transformers.models.resnet",
+    "transformers.activations",
+    "timm.models.resnet",
+    "timm.models._features",
+    "timm.layers.format",
+)
 _TASKS = ("ObjectDetection", "UniversalSegmentation", "SemanticSegmentation", "ImageClassification")
 
 
@@ -53,11 +64,47 @@ class TransformersSubject(Subject):
 
     def input_size(self, original: Size) -> Size:
         if original not in self._sizes:
-            self._sizes[original] = super().input_size(original)
+            self._sizes[original] = self._size_without_pixels(original) or super().input_size(
+                original
+            )
         return self._sizes[original]
 
+    def _size_without_pixels(self, original: Size) -> Size | None:
+        """A processor that works on tensors can resize one on the meta device, which is quick."""
+        if getattr(self._processor, "backend", None) != "torchvision":
+            return None
+        image = torch.empty(3, *original, dtype=torch.uint8, device="meta")
+        only_resizing = {
+            "do_rescale": False,
+            "do_normalize": False,
+            "input_data_format": "channels_first",
+        }
+        try:
+            made = self._processor(images=image, return_tensors="pt", **only_resizing)
+        except (RuntimeError, TypeError):  # it looks at the pixels
+            return None
+        height, width = made["pixel_values"].shape[-2:]
+        return height, width
+
+    @cached_property
+    def _fine_strides(self) -> FineStrides | None:
+        """For a stock DETR. It pads nothing, but its transformer sees only the last stride."""
+        names = ("DetrModel", "DetrForObjectDetection")
+        if type(self.model).__name__ not in names or not _STOCK_DETR.made_all_of(self.model):
+            return None
+        weight = first_float_weight(self.model)
+        return FineStrides(
+            self.runnable,
+            lambda size: self.call(weight.new_zeros(self.channels, *size), size, None),
+        )
+
     def cost_key(self, original: Size) -> Hashable:
-        return self.input_size(original)  # the model sees nothing of the original
+        size = self.input_size(original)  # the model sees nothing of the original
+        return padded(size, LAST_STRIDE) if self._fine_strides else size
+
+    def size_entries(self, original: Size) -> tuple[Entry, ...]:
+        size = self.input_size(original)
+        return (InputSize(*size), *self._fine_strides.charges(size)) if self._fine_strides else ()
 
     def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
         if self._processor is None:

@@ -16,10 +16,13 @@ from d2flops.runtime.guard import borrowed
 def counter_for(
     subject: Subject, mode: str, training: bool, shape: Size | None = None
 ) -> Iterator[SampleCounter]:
-    anatomy = subject.anatomy
+    # Asked now: once the model is set up for recording, it no longer looks stock to its family.
+    anatomy, needs_trials = subject.anatomy, mode == "capacity" and not subject.capacity_is_a_bound
     with borrowed(subject.runnable, training):
         subject.adjust(mode, shape)
-        yield SampleCounter(subject.runnable, mode, training, anatomy, isolated_libraries)
+        yield SampleCounter(
+            subject.runnable, mode, training, anatomy, isolated_libraries, needs_trials
+        )
 
 
 @contextmanager

@@ -69,7 +69,7 @@ def count_inputs(
     subject, totals = adopt(model), Totals()
     with counter_for(subject, mode, training) as counter:
         for sample in samples:
-            totals.add(counter.count(as_call(sample)).figures)
+            totals.add(counter.one_sample(counter.record(as_call(sample))))
         data = counter.report(totals)
     annotate(data, subject)
     return data

@@ -2,7 +2,7 @@
 
 import gc
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ from typing import TextIO
 
 import torch
 
+from d2flops.analysis.sample_counter import SampleCounter
 from d2flops.analysis.totals import Totals
 from d2flops.errors import Error
 from d2flops.results.cost_data import ReportData
@@ -44,16 +45,22 @@ class Tally:
 
     def count(self, plan: Plan) -> ReportData:
         """The figures over every member's share. After Ctrl-C they are marked as partial."""
-        data = self._count(plan, "Counting", may_fail=False)
+        data = self._count(plan, jobs_of(plan), "Counting", may_fail=False)
         assert data is not None
         return data
 
     def try_count(self, plan: Plan, label: str) -> ReportData | None:
         """For a count that the report can do without: None if it fails or is interrupted."""
-        data = self._count(plan, label, may_fail=True)
+        try:
+            jobs = jobs_of(plan)
+        except Error:  # every member of the team meets the same one
+            return None
+        data = self._count(plan, jobs, label, may_fail=True)
         return None if data is None or data.partial else data
 
-    def _count(self, plan: Plan, label: str, may_fail: bool) -> ReportData | None:
+    def _count(
+        self, plan: Plan, jobs: Iterable[Job], label: str, may_fail: bool
+    ) -> ReportData | None:
         settings, own = plan.settings, _Share()
         with ExitStack() as stack:
             if plan.mode == "capacity":
@@ -62,7 +69,7 @@ class Tally:
                 counter_for(plan.subject, plan.mode, settings.training, settings.shape)
             )
             try:
-                self._count_share(plan, partial(count_job, plan, counter), label, own)
+                self._count_share(plan, counter, jobs, label, own)
             except KeyboardInterrupt:
                 own.interrupted = True
                 self.team.call_off()
@@ -82,9 +89,9 @@ class Tally:
         return None if any(share.failed for share in shares) else data
 
     def _count_share(
-        self, plan: Plan, work: Callable[[Job], Done], label: str, own: _Share
+        self, plan: Plan, counter: SampleCounter, jobs: Iterable[Job], label: str, own: _Share
     ) -> None:
-        team, jobs, expected = self.team, jobs_of(plan), None
+        team, expected = self.team, None
         if isinstance(jobs, list):
             jobs = jobs[team.rank :: team.size]
             expected = sum(map(len, jobs))
@@ -95,20 +102,21 @@ class Tally:
         terminal = io.StringIO() if team.rank else self.terminal
         # The progress bar has a thread, so it starts after the workers have been forked.
         with (
-            self._results(plan, work, jobs) as results,
+            self._results(plan, counter, jobs) as results,
             progress(label, expected, terminal) as show,
         ):
             for done in results:
-                for figures, times in done.figures:
-                    own.totals.add(figures, times)
+                for samples in done.samples:
+                    own.totals.add(samples)
                 own.skipped += done.skipped
-                show(done.size)
+                show(len(done))
 
     @contextmanager
     def _results(
-        self, plan: Plan, work: Callable[[Job], Done], jobs: Iterable[Job]
+        self, plan: Plan, counter: SampleCounter, jobs: Iterable[Job]
     ) -> Iterator[Iterator[Done]]:
-        if isinstance(jobs, list) and (workers := self._workers(plan, len(jobs))) > 1:
+        work = partial(count_job, plan, counter)
+        if isinstance(jobs, list) and (workers := self._workers(plan, counter, len(jobs))) > 1:
             # The first run loads much of torch's shape code, which the workers then inherit.
             # A backward pass is left to them: it may start threads that cannot be forked.
             first = [] if plan.settings.training else [work(jobs[0])]
@@ -117,9 +125,10 @@ class Tally:
         else:
             yield map(work, takewhile(lambda _: not self.team.is_called_off(), jobs))
 
-    def _workers(self, plan: Plan, jobs: int) -> int:
+    def _workers(self, plan: Plan, counter: SampleCounter, jobs: int) -> int:
         is_on_cpu = first_float_weight(plan.subject.model).device.type == "cpu"
-        if self.team.size > 1 or not is_on_cpu or not can_fork():
+        # Each worker would draw the same numbers from its copy of a model's own generator.
+        if self.team.size > 1 or not is_on_cpu or not can_fork() or counter.generators.has_own:
             return 1
         if plan.settings.workers is not None:
             return min(plan.settings.workers, jobs)

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
@@ -25,8 +25,8 @@ Result = TypeVar("Result")
 _LEAST_JOBS_EACH = 6
 _MOST_WORKERS = 8
 
-# In a worker: the function that does a job. It holds the model, so it is inherited, not pickled.
-_work: Callable[[Any], Any]
+# In a worker: does the job with a given number. It holds the model, so it is never pickled.
+_work: Callable[[int], Any]
 
 
 def can_fork() -> bool:
@@ -40,12 +40,14 @@ def workers_worth_starting(jobs: int) -> int:
 
 @contextmanager
 def results_from_workers(
-    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int
+    work: Callable[[Job], Result], jobs: Sequence[Job], workers: int
 ) -> Iterator[Iterator[Result]]:
     """Gives `work(job)` for each job, in order. Leaving the block drops the jobs not yet begun."""
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (work,))
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("fork"), _start, (lambda at: work(jobs[at]),)
+    )
     try:
-        yield pool.map(_do, jobs)
+        yield pool.map(_do, range(len(jobs)))
     except BrokenProcessPool as error:
         raise WorkerError(
             "A counting process has died, perhaps for lack of memory. Try `workers=1`."
@@ -54,7 +56,7 @@ def results_from_workers(
         pool.shutdown(cancel_futures=True)
 
 
-def _start(work: Callable[[Any], Any]) -> None:
+def _start(work: Callable[[int], Any]) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
@@ -69,5 +71,5 @@ def _end_with_parent() -> None:
         signal.raise_signal(signal.SIGKILL)
 
 
-def _do(job: Any) -> Any:
-    return _work(job)
+def _do(number: int) -> Any:
+    return _work(number)

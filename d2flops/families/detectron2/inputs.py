@@ -12,20 +12,26 @@ from PIL import Image
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.data.pictures import Dataset, Size
+from d2flops.data.pictures import Dataset, Size, padded
 from d2flops.data.targets import Targets
 from d2flops.families.base import BuildOptions
 from d2flops.families.checkpoints import Checkpoint
 from d2flops.families.detectron2.config_files import Config
 from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.layouts import Layout, anatomy_by_names
+from d2flops.families.stock import Library, treats_sides_alike
 from d2flops.families.subject import Subject
+from d2flops.recording.entries import Entry, InputSize
 from d2flops.runtime.call import Call
 
 # The feature pyramid is built around the backbone, and takes its name.
 LAYOUTS = [Layout(backbone=r"backbone\.(bottom_up|net|body)", neck="backbone")]
 GROUND_TRUTH = ("instances", "sem_seg")
 _DEFAULT_PROPOSALS = 1000
+_STOCK = Library(
+    "detectron2.modeling", "detectron2.layers", "detectron2.structures", "torchvision.ops"
+)
+_DETECTORS = ("GeneralizedRCNN", "ProposalNetwork", "RetinaNet", "FCOS")
 
 
 class Detectron2Subject(Subject):
@@ -97,26 +103,42 @@ class Detectron2Subject(Subject):
     @cached_property
     def _only_rescales_instances(self) -> bool:
         """Whether the image's original size is used for nothing but the final boxes and masks."""
-        cls = type(self.model)
-        is_detectron2s = cls.__module__.startswith("detectron2.modeling.")
-        return is_detectron2s and cls.__name__ in (
-            "GeneralizedRCNN",
-            "ProposalNetwork",
-            "RetinaNet",
-        )
+        return type(self.model).__name__ in _DETECTORS and _STOCK.made(self.model)
+
+    @cached_property
+    def capacity_is_a_bound(self) -> bool:
+        """It is for detectron2's own detectors, if they are made of its own layers."""
+        return self._only_rescales_instances and _STOCK.made_all_of(self.model)
+
+    @cached_property
+    def _treats_sides_alike(self) -> bool:
+        return treats_sides_alike(self.model)
+
+    def _padded(self, original: Size) -> Size:
+        backbone: Any = self.model.backbone
+        constraints = getattr(backbone, "padding_constraints", {})
+        side = constraints.get("square_size", 0)
+        size = (side, side) if side > 0 else self.input_size(original)
+        return padded(size, constraints.get("size_divisibility", backbone.size_divisibility))
 
     def cost_key(self, original: Size) -> Hashable:
+        """Stock layers see only the padded image. The size before padding just clips boxes."""
+        if self.capacity_is_a_bound:
+            size = self._padded(original)
+            return tuple(sorted(size)) if self._treats_sides_alike else size
         return self.input_size(original) if self._only_rescales_instances else original
+
+    def size_entries(self, original: Size) -> tuple[Entry, ...]:
+        return (InputSize(*self._padded(original)),) if self.capacity_is_a_bound else ()
 
     def adjust(self, mode: str, shape: Size | None) -> None:
         """At capacity, masks are not pasted into the image.
 
         That step holds no contraction, and its size follows from the boxes, which are unknown.
         """
-        if mode == "capacity" and self._only_rescales_instances:
-            if hasattr(self.model, "roi_heads"):
-                model: Any = self.model
-                vars(model)["inference"] = partial(model.inference, do_postprocess=False)
+        model: Any = self.model
+        if mode == "capacity" and self._only_rescales_instances and hasattr(model, "roi_heads"):
+            vars(model)["inference"] = partial(model.inference, do_postprocess=False)
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Backbones converted from Caffe2 and pycls match our names only by their endings."""

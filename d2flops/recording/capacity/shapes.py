@@ -11,6 +11,7 @@ from d2flops.recording.capacity.placeholders import Spec, dense_spec, spec_of
 from d2flops.runtime.operators import Operator, flat_tensors
 
 _MOST_REMEMBERED = 50_000
+_UPSAMPLING = ("aten::upsample_nearest2d", "aten::upsample_bilinear2d")
 _NUMBERS = (int, float, bool)
 
 
@@ -69,6 +70,12 @@ class ShapeInference:
 
     def _by_pattern(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         """Meta kernels in Python are slow, and these need asking only once for all sizes."""
+        if operator.name == "aten::convolution":
+            return self._convolution(operator, args, kwargs)
+        if operator.name in _UPSAMPLING and args[0].is_contiguous() and args[0].ndim == 4:
+            sides = args[1]  # the other overload takes scales, and has None here
+            if sides and len(sides) == 2 and min(sides) > 0 and min(args[0].shape[1:]) > 0:
+                return dense_spec((*args[0].shape[:2], *sides), args[0].dtype)
         is_norm = operator.name == "aten::native_batch_norm"
         if not (is_norm or operator.is_pointwise) or operator.mutates:
             return None
@@ -91,6 +98,24 @@ class ShapeInference:
         if is_norm:
             return dense_spec(shape, pattern[0].dtype), *pattern[1:]
         return dense_spec(shape, pattern.dtype) if type(pattern) is Spec else None
+
+    def _convolution(self, operator: Operator, args: Any, kwargs: Any) -> Spec | None:
+        """The meta device checks a layer once. For other image sizes, arithmetic will do."""
+        x, weight, _bias, stride, padding, dilation, transposed = args[:7]
+        settings = (x.shape[2:], weight.shape[2:], stride, padding, dilation)
+        is_usual = len({len(setting) for setting in settings}) == 1 and not transposed
+        if not (is_usual and x.numel() and x.is_contiguous() and weight.is_contiguous()):
+            return None
+        sides = [
+            (side + 2 * pad - spacing * (kernel - 1) - 1) // step + 1
+            for side, kernel, step, pad, spacing in zip(*settings, strict=True)
+        ]
+        if min(sides) <= 0:
+            return None
+        key = operator, x.shape[1], x.dtype, _key(args[1:], False)
+        if key not in self._patterns:
+            self._patterns[key] = self._infer(operator, args, kwargs)
+        return dense_spec((len(x), len(weight), *sides), self._patterns[key].dtype)
 
     def _infer(self, operator: Operator, args: Any, kwargs: Any) -> Spec | Any:
         args, kwargs = map_arguments((args, kwargs), _on_meta)

@@ -33,6 +33,7 @@ _FEW = 16
 _THRESHOLD_VALUE = 0.6180339887
 _LAZY_BYTES = 1 << 18
 _ZEROS = {f"aten::{name}" for name in ("zeros", "zeros_like", "new_zeros")}
+_FULL = ("aten::new_full", "aten::full_like")
 
 
 class Filtered(NamedTuple):
@@ -124,9 +125,10 @@ class Unknowns:
 
     def allocate(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """A new tensor is real, even `ones_like(unknown)`. An `empty` one is filled with zeros."""
-        uninitialised = "empty" in operator.name and "quantized" not in operator.name
+        uninitialised = operator.leaves_uninitialised and "quantized" not in operator.name
         plain = kwargs.get("layout") in (None, torch.strided) and not operator.mutates
-        if not plain or not (uninitialised or operator.name in _ZEROS):
+        is_zero = operator.name in _ZEROS or (operator.name in _FULL and args[-1] == 0)
+        if not plain or not (uninitialised or is_zero):
             return operator.overload(*args, **kwargs)
         device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
         if device.type == "cpu" and all(map(is_plain, tensors)):

@@ -1,0 +1,88 @@
+"""Telling a library's own, unchanged code from everything else.
+
+A family may take shortcuts only for code that it knows. A subclass, a hook, a replaced method or
+a rule of the user's could make the cost depend on anything.
+"""
+
+import sys
+import sysconfig
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from d2flops.runtime import private, rules
+from d2flops.runtime.objects import SCALARS
+
+_TORCH = ("torch", "builtins", "collections")
+# The settings of torch's layers that may differ between height and width.
+_PER_SIDE = (
+    "kernel_size stride padding output_padding dilation output_size size scale_factor".split()
+)
+
+
+class Library:
+    """The packages or modules, such as "detectron2.layers", whose code a family knows."""
+
+    def __init__(self, *places: str) -> None:
+        self._places = places
+
+    def made_all_of(self, model: nn.Module) -> bool:
+        """Whether every module, and every object that one holds, is the library's or torch's."""
+        modules = list(model.modules())
+        return all(map(self._is_unchanged, modules)) and self._is_unpatched(map(type, modules))
+
+    def made(self, module: nn.Module) -> bool:
+        """The same for one module's own code, whatever its children are."""
+        return self._is_unchanged(module) and self._is_unpatched([type(module)])
+
+    def _has(self, name: str | None, more: tuple[str, ...] = ()) -> bool:
+        return f"{name}.".startswith(tuple(f"{place}." for place in (*self._places, *more)))
+
+    def _is_unchanged(self, module: nn.Module) -> bool:
+        cls = type(module)
+        if not self._has(cls.__module__, ("torch.nn.modules",)):
+            return False
+        if private.has_forward_hooks(module) or rules.rule_for_class(cls):
+            return False
+        # An attribute with a method's name replaces that method.
+        return all(
+            self._is_known(value) and not callable(getattr(cls, name, None))
+            for name, value in vars(module).items()
+        )
+
+    def _is_known(self, value: Any) -> bool:
+        if type(value) in SCALARS or isinstance(value, torch.Tensor):
+            return True
+        return self._has((value if type(value) is FunctionType else type(value)).__module__, _TORCH)
+
+    def _is_unpatched(self, classes: Iterable[type]) -> bool:
+        """Whether no function of these classes, or of the library's files, is from a project."""
+        files = [module for name, module in list(sys.modules.items()) if self._has(name)]
+        owners = [*files, *{base for cls in set(classes) for base in cls.__mro__}]
+        values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+        functions = (v.__func__ if type(v) in (staticmethod, classmethod) else v for v in values)
+        sources = {f.__code__.co_filename for f in functions if type(f) is FunctionType}
+        folders = self._installed_folders()
+        # "<string>" is code that dataclasses wrote.
+        return all(s == "<string>" or s.startswith(("<frozen", *folders)) for s in sources)
+
+    def _installed_folders(self) -> list[str]:
+        """Python's own, and the libraries', which may be checkouts."""
+        packages = {place.partition(".")[0] for place in (*self._places, "torch")}
+        return [
+            *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+            *(
+                folder
+                for name in packages & set(sys.modules)
+                for folder in sys.modules[name].__path__
+            ),
+        ]
+
+
+def treats_sides_alike(model: nn.Module) -> bool:
+    """Whether a stock model costs the same on an image and on its transpose."""
+    settings = (vars(module).get(name) for module in model.modules() for name in _PER_SIDE)
+    return all(len(set(value)) <= 1 for value in settings if isinstance(value, tuple | list))
