@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from d2flops.errors import InputError
+
 
 @dataclass(frozen=True)
 class Anatomy:
@@ -19,6 +21,11 @@ class Anatomy:
     box_heads: Sequence[str] = ()
     #: Arguments and keys under which nothing is pixels, such as the ground truth.
     known_inputs: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for names in (*self.parts.values(), self.box_heads, self.known_inputs):
+            if isinstance(names, str):
+                raise InputError(f"An Anatomy takes lists of names. Write [{names!r}].")
 
 
 def ancestors(name: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Models and datasets that several test files use."""
 
+import ctypes
 import json
 import os
 import socket
@@ -30,6 +31,20 @@ def torch_macs(model, *args, **kwargs):
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         model(*args, **kwargs)
     return counter.get_total_flops() // 2
+
+
+def hidden_kernel(function, *tensors):
+    """Stands in for a compiled extension: it computes on raw memory, behind the dispatcher."""
+
+    def raw(tensor):
+        floats = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
+        return np.ctypeslib.as_array(floats).reshape(tensor.shape)
+
+    held = [tensor.contiguous() for tensor in tensors]
+    values = function(*map(raw, held))
+    result = tensors[0].new_empty(values.shape)
+    raw(result)[...] = values
+    return result
 
 
 def detectron2_model(name, **overrides):

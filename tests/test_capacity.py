@@ -1,4 +1,4 @@
-"""Capacity mode: filters, made-up values, caches and reuse."""
+"""Capacity mode: filters, made-up values and caches."""
 
 import functools
 import inspect
@@ -254,7 +254,7 @@ class Block(nn.Module):
         st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 99)), min_size=5, max_size=12
     )
 )
-def test_reused_calls_cost_what_real_ones_do(settings):
+def test_a_block_costs_what_its_state_says_each_time(settings):
     def forward(m, x, rows, repeats):
         m.block.rows = rows
         return m.block(x[:3], repeats), m.block.layers(m.block.last)
@@ -275,7 +275,7 @@ class ReadsAGlobal(Block):
         return self.layers(x[: CONTEXT["rows"]])
 
 
-def test_a_call_that_reads_a_global_is_not_reused():
+def test_a_block_may_read_a_global():
     def forward(m, x):
         CONTEXT["rows"] = 1 + (len(x) > 7)
         return m.block(x[:2])

@@ -123,6 +123,13 @@ def test_the_whole_dataset_estimate(cli, tmp_path):
     assert cli(*words, "-n", "all").json["estimate"] is None
 
 
+def test_samples_without_detections_do_not_make_the_estimate_exact(cli, tmp_path):
+    for number, shade in enumerate([0, 0, 255]):
+        Image.new("RGB", (4, 4), (shade,) * 3).save(tmp_path / f"{number}.png")
+    done = cli("analyze", f"{MODELS}:filtering", "--data", tmp_path, "-n2", "--mode=measured")
+    assert "192 MACs over all 3 images (no interval" in done.out
+
+
 def test_libraries_are_quiet_unless_verbose(cli):
     words = ("analyze", f"{MODELS}:noisy", "--shape=4x4", "--format=json")
     assert cli(*words).err == ""

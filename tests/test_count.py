@@ -88,6 +88,11 @@ def test_a_wrapped_module_keeps_its_family(coco):
     assert list(wrapped.to_dict()["boxes"]) == [f"module.{n}" for n in plain.to_dict()["boxes"]]
 
 
+def test_a_model_that_resizes_past_the_shape_is_reported():
+    model = nn.Sequential(nn.Upsample((8, 8)), tiny())
+    assert "given 20x30, but made that 8x8" in str(d2flops.count(model, shape=(20, 30)))
+
+
 def test_a_setup_function_runs_once():
     runs = []
     model = Model(TINY, setup=[lambda: runs.append(1)])
@@ -140,7 +145,9 @@ def test_a_models_exception_is_the_cause(coco):
         (lambda: d2flops.count(Model(TINY, overrides={"widht": 3})), "widht"),
         (lambda: d2flops.count(Model(tiny(), weights="w.pth")), "that you built"),
         (lambda: Model(TINY, overrides=["width=3"]), "dict"),
-        (lambda: d2flops.compare(TINY), "two or more"),
+        (lambda: d2flops.compare([TINY]), "two or more"),
+        (lambda: d2flops.compare(TINY, TINY), "in a list"),
+        (lambda: d2flops.count(TINY, training="false"), "True or False"),
         (lambda: d2flops.compare(tiny()), "two or more"),
         (lambda: d2flops.diagnose_parameters(tiny(), [()], shape=(8, 8)), "Leave them out"),
     ],

@@ -28,4 +28,5 @@ def test_text_reports(cli, tmp_path, monkeypatch, name, words):
     shutil.copy(TESTS / "user_models.py", tmp_path / "models.py")
     monkeypatch.chdir(tmp_path)
     printed = re.sub(r"(?m)^(Versions +)d2flops .*, torch .*$", r"\1...", cli(*words).out)
+    printed = re.sub(r"\S*models\.py:\d+", "models.py:LINE", printed)
     assert printed == (TESTS / "golden" / f"{name}.txt").read_text("utf-8")

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from counting_cases import Net, lin, one, op
+from helpers import hidden_kernel
 from torch import nn
 
 import d2flops
@@ -99,6 +100,65 @@ def test_a_trace_names_a_script_that_hides_a_product():
     assert d2flops.analyze(model, X).macs == 3 * 3 * 4
 
 
+def scan_of_an_intermediate(u, w):
+    """As Mamba's fused path does. Every operand is also read in plain sight."""
+    return F.linear(hidden_kernel(lambda v: v.cumsum(0), F.linear(u, w)), w.T)
+
+
+def through_numpy_in_between(u, w):
+    return F.linear(torch.from_numpy(F.linear(u, w).numpy().cumsum(0)), w.T)
+
+
+def gathered_out_of_sight(u, w):
+    """As a sparse convolution does: its C++ fills a buffer, and no visible operator reads `u`."""
+    return F.linear(torch.zeros(3, 4), w)
+
+
+def visibly(u, w):
+    result = torch.empty(3, 5)
+    for row in range(3):
+        result[row] = w @ u[row]
+    return result
+
+
+@pytest.mark.parametrize("mode", ["measured", "capacity"])
+@pytest.mark.parametrize(
+    "body", [scan_of_an_intermediate, through_numpy_in_between, gathered_out_of_sight, visibly]
+)
+def test_a_function_that_hides_part_of_its_work(body, mode):
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, u, w):
+            return body(u, w.detach())
+
+    report = d2flops.analyze(calling(Fused.apply), X, mode=mode)
+    assert report.macs > 0 and report.uncounted == ({} if body is visibly else {"Fused": 1})
+    assert ("exact" in str(report)) == (body is visibly)
+
+
+@pytest.mark.parametrize("mode", ["measured", "capacity"])
+@pytest.mark.parametrize("x", [X, X[:1]])
+@pytest.mark.parametrize(
+    "by_hand",
+    [
+        lambda x, w: (x[:, None].cos() * w).sum(-1),
+        lambda x, w: (x[:, None] * w.softmax(-1)).mean(-1),
+        lambda x, w: (x[:, None] - w).abs().sum(-1),
+        lambda x, w: (x[:, None] - w).norm(dim=-1),
+    ],
+)
+def test_weights_broadcast_and_summed_beside_a_linear(by_hand, x, mode):
+    report = d2flops.analyze(calling(lambda x, w: F.linear(x, w) + by_hand(x, w)), x, mode=mode)
+    assert report.uncounted == {"Net": 1}
+
+
+def test_multiply_and_sum_without_weights_is_free():
+    report = d2flops.analyze(
+        calling(lambda x, w: (x[:, None] * F.linear(x, w)[..., None]).sum(1)), X
+    )
+    assert (report.macs, report.uncounted) == (60, {})
+
+
 def test_a_matmul_written_by_hand():
     report = d2flops.analyze(calling(lambda x, w: (x[:, None] * w).sum(-1)), X)
     assert report.uncounted == {"Net": 1}
@@ -134,6 +194,7 @@ def test_work_in_another_thread():
     [
         lambda x, w: x + w[:3],
         lambda x, w: x * w[:3],
+        lambda x, w: (x + w[:3]).mean(0),
         lambda x, w: w,
         lambda x, w: F.embedding(x.long(), w),
         lambda x, w: F.layer_norm(x, (3, 4), w[:3]),

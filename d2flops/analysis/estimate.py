@@ -16,9 +16,14 @@ def estimate_mean(sample: ReportData, every_size: ReportData) -> Estimate:
     fixed = total.fixed_macs
     sampled = sample.total["value_dependent_macs"]
     mean = fixed + sampled.mean
-    if not total["value_dependent_macs"].max and not sampled.max:
+    at_capacity = total["value_dependent_macs"]
+    is_bounded = not every_size.unknown_branches
+    if is_bounded and not at_capacity.max and not sampled.max:
         return Estimate(population, mean, fixed, mean, mean)
-    if n < 2:
+    # Samples that all cost the same say nothing of the spread, unless they are all at the cap.
+    if n < 2 or (
+        sampled.min == sampled.max and not (is_bounded and sampled.max == at_capacity.max)
+    ):
         return Estimate(population, mean, fixed, None, None)
     error = sampled.std / math.sqrt(n - 1) * math.sqrt(1 - n / population)
     margin = float(stdtrit(n - 1, 0.975)) * error

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from d2flops.analysis.figures import FigureKey, Samples
 from d2flops.analysis.structure import Structure
-from d2flops.recording.entries import Entry, Gap, InputSize, OpenFilter, UnknownBranch
+from d2flops.recording.entries import Entry, Gap, InputSize, OpenFilter, UnknownBranch, WeightBranch
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.summary import Moments
 from d2flops.runtime.interrupts import uninterrupted
@@ -71,11 +71,15 @@ class Totals:
             data.uncounted_modules.setdefault(gap.operator, []).append(gap.module)
         sizes = sorted((e for e in counts if type(e) is InputSize), key=lambda e: (-counts[e], e))
         data.input_sizes = {f"{size.height}x{size.width}": counts[size] for size in sizes}
-        lines = sorted(entry.line for entry in counts if type(entry) is UnknownBranch)
-        data.unknown_branches = list(dict.fromkeys(map(str, lines)))
+        data.unknown_branches = self._lines_of(UnknownBranch)
+        data.weight_branches = self._lines_of(WeightBranch)
         most_kept = dict(sorted(entry for entry in counts if type(entry) is OpenFilter))
         data.notes = [
             f"Nothing caps the filter at {line}. At capacity it kept all {kept:,} elements, and "
             "counted work follows, so a real image may cost far less. Measured mode gives that."
             for line, kept in most_kept.items()
         ]
+
+    def _lines_of(self, kind: type[UnknownBranch | WeightBranch]) -> list[str]:
+        lines = (remark.line for remark in self._remarks if isinstance(remark, kind))
+        return list(map(str, sorted(lines)))

@@ -18,7 +18,7 @@ _PREFIXES = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module
 _OR_TRUST = "If you trust its author, `trust_checkpoint=True` uses pickle, which can run code."
 
 
-@dataclass
+@dataclass(frozen=True)
 class Weights:
     """Where a model's weights came from."""
 

@@ -15,6 +15,8 @@ from d2flops.families.transformers import LAYOUTS as TRANSFORMERS_LAYOUTS
 class PlainSubject(Subject):
     """Research code mostly copies or wraps the large libraries' modules, so their names apply."""
 
+    assumed_resizing = "none, as the model is of no known family"
+
     @cached_property
     def anatomy(self) -> Anatomy:
         """By the first library's layout that fits."""

@@ -1,7 +1,9 @@
 """Finding the family of a name or of a model, among ours and the installed plug-ins."""
 
 import importlib
+import importlib.machinery
 import importlib.metadata
+import importlib.util
 import os
 import pkgutil
 import sys
@@ -86,6 +88,8 @@ def build(name: str, options: BuildOptions) -> Subject:
     subject = family.build(own_name, options)
     if isinstance(subject, nn.Module):
         subject = adopt(subject, built_by=name)
+    if not isinstance(subject, Subject):
+        raise InputError(f"{type(family).__name__}.build must return a Subject or an nn.Module.")
     if options.weights is not None:
         subject.load(read_checkpoint(options.weights, options.trust_checkpoint))
     return subject
@@ -94,11 +98,24 @@ def build(name: str, options: BuildOptions) -> Subject:
 def adopt(model: nn.Module, built_by: str = "the caller") -> Subject:
     """The subject for a model that the user built. Families see it without its wrappers."""
     inner = unwrapped(model)
-    offers = (family.adopt(inner) for family in _installed().families)
+    offers = (_offer(family, inner) for family in _installed().families)
     subject = next(filter(None, offers), None) or PlainSubject(inner)
     subject.runnable = model
     subject.weights = Weights(f"as {built_by} left them", from_user_code=True)
     return subject
+
+
+def _offer(family: Family, model: nn.Module) -> Subject | None:
+    try:
+        return family.adopt(model)
+    except Exception as error:
+        if type(family).__module__.startswith(f"{__package__}."):
+            raise
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        warnings.warn(
+            f"{type(family).__name__}.adopt failed, and is ignored: {cause}", stacklevel=1
+        )
+        return None
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """A model to be counted, with all that its family knows about it."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property
+from typing import final
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from d2flops.anatomy import Anatomy
 from d2flops.data.pictures import Dataset, Size
 from d2flops.data.targets import Targets
+from d2flops.errors import InputError
 from d2flops.families.checkpoints import Checkpoint, Weights, load_tensors
 from d2flops.families.layouts import anatomy_by_names
 from d2flops.recording.entries import Entry
@@ -28,17 +30,19 @@ class Subject:
     pixel_type = torch.float32
     #: Whether the model returns a loss when `call` gives it targets.
     takes_targets = False
+    weights = Weights()
+    #: Remarks for the report, on how the model was built or is fed.
+    notes: Sequence[str] = ()
+    #: How images are resized, for the report, if that is a guess.
+    assumed_resizing = ""
+    #: The seed and the device that its config asks for.
+    seed: int | None = None
+    device: str | None = None
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         #: What is called: the model, or the DDP or `torch.compile` wrapper that the user gave.
         self.runnable = model
-        self.weights = Weights()
-        #: Remarks for the report, on how the model was built or is fed.
-        self.notes: list[str] = []
-        #: The seed and the device that its config asks for.
-        self.seed: int | None = None
-        self.device: str | None = None
 
     @cached_property
     def anatomy(self) -> Anatomy:
@@ -56,9 +60,17 @@ class Subject:
         """An RGB image as a (C, H, W) tensor. Unless `resize` is true, it must keep its size."""
         return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous() / 255
 
+    @final
+    def prepared(self, image: Image.Image, resize: bool) -> torch.Tensor:
+        """What `prepare` returns, checked."""
+        tensor = self.prepare(image, resize)
+        if not isinstance(tensor, torch.Tensor) or tensor.ndim != 3:
+            raise InputError(f"{type(self).__name__}.prepare must return a (C, H, W) tensor.")
+        return tensor
+
     def input_size(self, original: Size) -> Size:
         """The size that `prepare` resizes an image to. Override it to work that out faster."""
-        height, width = self.prepare(Image.new("RGB", original[::-1]), resize=True).shape[1:]
+        height, width = self.prepared(Image.new("RGB", original[::-1]), resize=True).shape[1:]
         return height, width
 
     def resizing_notes(self) -> list[str]:

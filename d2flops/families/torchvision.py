@@ -175,7 +175,7 @@ class Torchvision(Family):
         if _is_detector(model):
             subject: Subject = TorchvisionDetector(model)
             if not options.pretrained and not options.training:
-                subject.notes += _freeze_norms_as_published(builder, model)
+                subject.notes = _freeze_norms_as_published(builder, model)
         else:
             side = getattr(model, "image_size", None)  # the only size that a ViT takes
             sizes = {"crop_size": side, "resize_size": side} if side else {}

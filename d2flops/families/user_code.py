@@ -59,6 +59,8 @@ def _import(place: str) -> ModuleType:
         raise InputError(
             f"Cannot import {place}: there is no module {error.name}. "
             "Install it, or run from the folder that holds it."
+            + " If it is meant as a family's prefix, check its spelling."
+            * (error.name == place)
         ) from error
 
 

@@ -1,5 +1,6 @@
 """What a run leaves behind, in the order that it happened."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from d2flops.costs import Charge, non_contractions
@@ -40,7 +41,14 @@ class OpenFilter(NamedTuple):
     kept: int
 
 
-Entry = Charge | Gap | InputSize | BoxCount | UnknownBranch | OpenFilter
+@dataclass(frozen=True, order=True)  # as a tuple, it would equal an `UnknownBranch`
+class WeightBranch:
+    """A line where the weights themselves decided a shape or a branch."""
+
+    line: SourceLine
+
+
+Entry = Charge | Gap | InputSize | BoxCount | UnknownBranch | OpenFilter | WeightBranch
 
 
 def is_work(entry: Entry) -> bool:

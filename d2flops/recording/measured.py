@@ -49,7 +49,7 @@ class Measured:
 
     def begin(self, call: Call, pixels: PixelInputs, weights: Weights) -> Call:
         """Returns a copy of the inputs that the model may change, with the pixels marked."""
-        self._weight_keys = weights.parameter_keys
+        self._weight_keys = weights.matrix_parameter_keys
 
         def convert(tensor: Tensor, path: Path) -> Tensor:
             if not pixels.holds_pixels(tensor, path):

@@ -50,8 +50,8 @@ class Listener(Protocol):
     ) -> Any:
         """An operator seen before it is lowered. `run` lowers it, with the modes still on."""
 
-    def exported(self, tensor: Tensor) -> None:
-        """A tensor's values are about to leave torch."""
+    def exported(self, tensor: Tensor, as_list: bool) -> None:
+        """A tensor's values are about to leave torch: as a Python list, or as memory."""
 
 
 @cache
@@ -146,6 +146,6 @@ class FunctionMode(TorchFunctionMode):
         return self._whole(function, args, kwargs, operator)
 
     def _export(self, function: Any, args: Any, kwargs: Any) -> Any:
-        self._listener.exported(args[0])
+        self._listener.exported(args[0], as_list=function is Tensor.tolist)
         handler = self._handlers.get(function)
         return handler(function, args, kwargs) if handler else function(*args, **kwargs)

@@ -20,6 +20,7 @@ from d2flops.recording.measured import Measured
 from d2flops.recording.modes import FunctionMode, OperatorMode
 from d2flops.recording.pricing import Pricing
 from d2flops.recording.scopes import Scope
+from d2flops.recording.weight_values import WeightValues
 from d2flops.recording.weights import Weights
 from d2flops.runtime import private, rules
 from d2flops.runtime.call import Call
@@ -65,7 +66,8 @@ class Run:
         self._backward = Backward() if training else None
         self._pricing = Pricing(self._ledger, self._scopes, self._decisions, self._backward)
         self._hidden_work = HiddenWork(self._ledger, self._scopes, weights)
-        self._products = HandWrittenProducts(execution.marks, weights)
+        self._weight_values = WeightValues(self._ledger, execution.marks, weights)
+        self._products = HandWrittenProducts(execution.marks, self._weight_values)
         self._landmarks = Landmarks(execution, box_heads)
 
     def call(self, model: nn.Module, call: Call) -> None:
@@ -149,11 +151,8 @@ class Run:
             self._decisions.decided = True
         result = self._execution.run(operator, args, kwargs, tensors, keys)
         self._hidden_work.saw_kernel(operator, args, kwargs, tensors, keys, result)
-        if (scope := self._scopes.innermost) and self._products.is_completed_by(
-            operator, tensors, keys, result, scope
-        ):
-            self._pricing.report_gap(type(scope.module).__name__)
-        self._landmarks.saw_kernel(operator, result)
+        if (scope := self._scopes.innermost) is not None:
+            self._inspect(operator, tensors, keys, result, scope)
         if self._backward:
             self._pricing.charge_gradients()
         if operator.formula is not None or not operator.is_free:
@@ -163,6 +162,22 @@ class Run:
             module = scope.name if scope else ""
             self._observer.after_kernel(operator, args, result, self._ledger, start, module)
         return result
+
+    def _inspect(
+        self,
+        operator: Operator,
+        tensors: list[torch.Tensor],
+        keys: list[int],
+        result: Any,
+        scope: Scope,
+    ) -> None:
+        """Show a module's kernel to the objects that only watch."""
+        self._landmarks.saw_kernel(operator, result)
+        if self._products.is_completed_by(operator, keys, result, scope.name):
+            self._pricing.report_gap(type(scope.module).__name__)
+        if self._weight_values.are_among(keys):
+            self._weight_values.saw_kernel(operator, tensors, keys, result)
+            self._products.saw_weights(operator, tensors, result, scope.name)
 
     def whole_operator(
         self, operator: Operator, args: Any, kwargs: Any, run: Callable[[], Any]
@@ -176,7 +191,9 @@ class Run:
         inputs, owner = operator.bind(args, kwargs), self._scripted_owner(flat_tensors(args))
         return self._pricing.charge_as_one_call(formula, inputs, run, owner=owner)
 
-    def exported(self, tensor: torch.Tensor) -> None:
+    def exported(self, tensor: torch.Tensor, as_list: bool) -> None:
+        if as_list:
+            self._weight_values.saw_export(tensor)
         self._hidden_work.saw_export(tensor)
 
     def _scripted_owner(self, operands: list[torch.Tensor]) -> str:

@@ -22,7 +22,9 @@ class Weights:
             if is_matrix(weight)
         }
         #: The ids of the memory of the matrices that are parameters.
-        self.parameter_keys = {id(memory_of(w)) for w in model.parameters() if is_matrix(w)}
+        self.matrix_parameter_keys = {id(memory_of(w)) for w in model.parameters() if is_matrix(w)}
+        #: The same for all parameters.
+        self.parameter_keys = {id(memory_of(weight)) for weight in model.parameters()}
         self._by_module = {id(module): _own_matrices(module) for module in model.modules()}
 
     def of(self, module: nn.Module) -> list[torch.Tensor]:

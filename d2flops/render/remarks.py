@@ -57,22 +57,24 @@ def warnings(data: ReportData) -> list[str]:
 
 def _split(data: ReportData) -> str:
     fixed, dependent = data.total.fixed_macs, data.total["value_dependent_macs"].mean
-    return (
-        f"{abbreviated(fixed)} MACs fixed (exact for any weights) + "
-        f"{abbreviated(dependent)} value-dependent"
-    )
+    claim = "exact for any weights"
+    if data.uncounted:
+        claim = "without the uncounted work"
+    elif data.weight_branches:
+        claim = f"for these weights, which may decide a shape at {listed(data.weight_branches, 1)}"
+    return f"{abbreviated(fixed)} MACs fixed ({claim}) + {abbreviated(dependent)} value-dependent"
 
 
 def _estimate(data: ReportData) -> Iterator[tuple[str, str]]:
     if (estimate := data.estimate) is None:
         return
     if estimate.low is None or estimate.high is None:
-        interval = "one sample gives no interval"
+        interval = "no interval, as the samples show no spread"
     elif (
         estimate.mean == estimate.low == estimate.high
         and not data.total["value_dependent_macs"].max
     ):
-        interval = "exact"
+        interval = "without the uncounted work" if data.uncounted else "exact"
     else:
         interval = f"95% interval {abbreviated(estimate.low)} to {abbreviated(estimate.high)}"
     mean = abbreviated(estimate.mean)

@@ -39,7 +39,7 @@ class Estimate:
     num_images: int
     mean: float
     fixed_mean: float
-    #: The 95% interval. One sample gives none.
+    #: The 95% interval. Samples that show no spread give none.
     low: float | None
     high: float | None
 
@@ -60,8 +60,10 @@ class ReportData:
     aliases: dict[str, str] = field(default_factory=dict)
     uncounted: dict[str, int] = field(default_factory=dict)
     uncounted_modules: dict[str, list[str]] = field(default_factory=dict)
-    #: Source lines where capacity mode made up a value ahead of counted work.
+    #: Source lines where capacity mode made up a value, and another may cost more.
     unknown_branches: list[str] = field(default_factory=list)
+    #: Source lines where the weights themselves decided a shape or a branch.
+    weight_branches: list[str] = field(default_factory=list)
     #: "HxW" of the resized and padded image -> samples.
     input_sizes: dict[str, int] = field(default_factory=dict)
     #: ROI head -> boxes that reached it.

@@ -44,6 +44,7 @@ def report_to_dict(data: ReportData) -> dict[str, Any]:
         "uncounted": dict(data.uncounted),
         "uncounted_modules": {name: list(at) for name, at in data.uncounted_modules.items()},
         "unknown_branches": list(data.unknown_branches),
+        "weight_branches": list(data.weight_branches),
         "notes": list(data.notes),
         "method": dict(data.method),
         "versions": dict(data.versions),
@@ -104,6 +105,7 @@ def _read(saved: dict[str, Any]) -> ReportData:
         uncounted=table("uncounted", _number),
         uncounted_modules=table("uncounted_modules", lambda names: list(map(str, names))),
         unknown_branches=list(map(str, saved.get("unknown_branches", []))),
+        weight_branches=list(map(str, saved.get("weight_branches", []))),
         input_sizes=table("input_sizes", _number),
         boxes=table("boxes", _summary),
         distribution={

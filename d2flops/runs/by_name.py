@@ -84,10 +84,10 @@ def compare(
     Each of `models` is what `count` takes, or a report that it or `analyze` returned. The
     differences are from the first. `count` describes the settings.
     """
-    settings = Settings.among(locals())
     # A name is iterable too, and so is an `nn.Sequential`.
-    is_one_model = isinstance(models, str) or callable(models) or not isinstance(models, Iterable)
-    listed = [models] if is_one_model else list(models)
+    if isinstance(models, str) or callable(models) or not isinstance(models, Iterable):
+        raise InputError("A comparison takes two or more models, in a list: compare([a, b]).")
+    settings, listed = Settings.among(locals()), list(models)
     require_several(listed)
     reports, interrupted = cost_reports(listed, settings)
     if interrupted:

@@ -2,11 +2,14 @@
 
 import torch
 
+from d2flops.data.pictures import Size
 from d2flops.families.registry import library_versions
 from d2flops.families.subject import Subject
 from d2flops.results.cost_data import ReportData
 from d2flops.runs.plan import Plan
 from d2flops.version import __version__
+
+_MOST_PADDING = 128
 
 RANDOM_HEADS = (
     "The heads have random weights, so the boxes that they pass on, and the cost of those, are "
@@ -17,7 +20,7 @@ _UNKNOWN_HEADS = (
     "load a trained checkpoint, or use capacity mode."
 )
 _FULL_FOREGROUND = (
-    "At capacity the sampler finds all the foreground boxes that it may keep, so mask and keypoint "
+    "At capacity a sampler finds all the foreground boxes that it may keep, so mask and keypoint "
     "heads cost more than in most real steps. Measured mode gives the cost of one."
 )
 
@@ -49,6 +52,17 @@ def _without_gradients(data: ReportData) -> list[str]:
         and not row["backward_macs"].max
     }
     return [name for name in idle if name.rpartition(".")[0] not in idle]
+
+
+def shape_notes(data: ReportData, shape: Size | None) -> list[str]:
+    """A model of no known family may resize inside, where `shape` cannot reach."""
+    if shape is None:
+        return []
+    for text in data.input_sizes:
+        added = (int(side) - asked for side, asked in zip(text.split("x"), shape, strict=True))
+        if not all(0 <= pixels < _MOST_PADDING for pixels in added):
+            return [f"The model was given {shape[0]}x{shape[1]}, but made that {text} itself."]
+    return []
 
 
 def input_notes(plan: Plan) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from d2flops.analysis.estimate import estimate_mean
 from d2flops.errors import InputError
 from d2flops.results.cost_data import ReportData
-from d2flops.runs.caveats import annotate, input_notes
+from d2flops.runs.caveats import annotate, input_notes, shape_notes
 from d2flops.runs.plan import Plan
 from d2flops.runs.tally import Tally
 
@@ -27,7 +27,7 @@ def cost_report(plan: Plan, tally: Tally) -> ReportData:
         raise InputError(f"Nothing to count in {dataset.description}: {cause}.")
     data.method = plan.method() | {"mode": f"{plan.mode}, {plan.reason}"}
     annotate(data, plan.subject)
-    data.notes += input_notes(plan)
+    data.notes += input_notes(plan) + shape_notes(data, settings.shape)
     is_a_sample = data.num_samples + data.skipped_images < len(dataset.pictures)
     wants_estimate = settings.estimate and not (settings.training or data.partial)
     if plan.mode == "measured" and is_a_sample and wants_estimate:

@@ -42,8 +42,10 @@ class Plan:
             method["source"] = model.name
         if model.overrides:
             method["overrides"] = " ".join(f"{k}={value}" for k, value in model.overrides.items())
+        method["data"] = self.dataset.description + (f", at {shape[0]}x{shape[1]}" if shape else "")
+        if self.subject.assumed_resizing and not shape:
+            method["resizing"] = self.subject.assumed_resizing
         return method | {
-            "data": self.dataset.description + (f", at {shape[0]}x{shape[1]}" if shape else ""),
             "weights": self.subject.weights.description,
             "run": f"on {first_float_weight(self.subject.model).device}, seed {self.seed}",
         }

@@ -11,7 +11,7 @@ from d2flops.data.synthetic import scene_things
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError
 from d2flops.runs.plan import Plan
-from d2flops.runtime.call import Call, first_float_weight
+from d2flops.runtime.call import Call, as_call, first_float_weight
 from d2flops.runtime.objects import map_tensors
 from d2flops.runtime.randomness import seed_everything
 
@@ -27,7 +27,7 @@ def sample_for(plan: Plan, picture: Picture, index: int, things: list[Thing] | N
         pixels = picture.pixels()
         if shape is not None:
             pixels = pixels.resize(shape[::-1], Image.Resampling.BILINEAR)
-        image = subject.prepare(pixels, resize=shape is None)
+        image = subject.prepared(pixels, resize=shape is None)
     else:
         size = shape or subject.input_size(original)
         image = torch.zeros((), dtype=subject.pixel_type).expand(subject.channels, *size)
@@ -39,7 +39,7 @@ def sample_for(plan: Plan, picture: Picture, index: int, things: list[Thing] | N
     weight = first_float_weight(subject.model)
     if image.is_floating_point():
         image = image.to(weight.dtype)
-    call = subject.call(image, shape or original, targets)
+    call = as_call(subject.call(image, shape or original, targets))
     if weight.device.type == "cpu":
         return call
     return map_tensors(call, lambda tensor, _: tensor.to(weight.device))

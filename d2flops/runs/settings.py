@@ -91,8 +91,11 @@ class Settings:
         if not isinstance(self.data, str | os.PathLike | None):
             raise InputError(
                 f"`data=` takes a path or a dataset's name, not a {type(self.data).__name__}. "
-                "For inputs of your own, use d2flops.analyze_dataset."
+                "A size goes in `shape=`, and inputs of your own in d2flops.analyze_dataset."
             )
+        for name in ("training", "estimate", "skip_unreadable"):
+            if getattr(self, name) not in (True, False):
+                raise InputError(f"`{name}=` is {getattr(self, name)!r}. Use True or False.")
         if self.mode is not None:
             check_mode(self.mode)
         check_num_inputs(self.num_inputs)

@@ -116,19 +116,23 @@ class Tally:
         self, plan: Plan, counter: SampleCounter, jobs: Iterable[Job]
     ) -> Iterator[Iterator[Done]]:
         work = partial(count_job, plan, counter)
-        if isinstance(jobs, list) and (workers := self._workers(plan, counter, len(jobs))) > 1:
+        first: list[Done] = []
+        if isinstance(jobs, list) and (workers := self._workers(plan, len(jobs))) > 1:
+            drawn = counter.generators.own_state()
             # The first run loads much of torch's shape code, which the workers then inherit.
             # A backward pass is left to them: it may start threads that cannot be forked.
-            first = [] if plan.settings.training else [work(jobs[0])]
-            with results_from_workers(work, jobs[len(first) :], workers) as others:
-                yield chain(first, others)
-        else:
-            yield map(work, takewhile(lambda _: not self.team.is_called_off(), jobs))
+            if not plan.settings.training or counter.generators.has_own:
+                first, jobs = [work(jobs[0])], jobs[1:]
+            # Each worker would draw the same numbers from its copy of a model's own generator.
+            if counter.generators.own_state() == drawn:
+                with results_from_workers(work, jobs, workers) as others:
+                    yield chain(first, others)
+                return
+        yield chain(first, map(work, takewhile(lambda _: not self.team.is_called_off(), jobs)))
 
-    def _workers(self, plan: Plan, counter: SampleCounter, jobs: int) -> int:
+    def _workers(self, plan: Plan, jobs: int) -> int:
         is_on_cpu = first_float_weight(plan.subject.model).device.type == "cpu"
-        # Each worker would draw the same numbers from its copy of a model's own generator.
-        if self.team.size > 1 or not is_on_cpu or not can_fork() or counter.generators.has_own:
+        if self.team.size > 1 or not is_on_cpu or not can_fork():
             return 1
         if plan.settings.workers is not None:
             return min(plan.settings.workers, jobs)

@@ -13,7 +13,7 @@ from torch import nn
 
 from d2flops.runtime.call import require_module
 from d2flops.runtime.objects import map_tensors
-from d2flops.runtime.randomness import same_randomness_after
+from d2flops.runtime.randomness import Generators, same_randomness_after
 from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot, WriteWatch
 from d2flops.runtime.wrappers import PARALLEL_WRAPPERS, is_compiled, unwrapped
@@ -34,6 +34,8 @@ def borrowed(model: nn.Module, training: bool | None) -> Iterator[Snapshot]:
     require_module(model)
     with _ONE_AT_A_TIME, same_randomness_after():
         snapshot = Snapshot(model, copy_buffers=True)
+        generators = Generators(snapshot.held_objects())
+        drawn = generators.state()
         try:
             with WriteWatch(snapshot):  # `train()` may be overridden to merge weights
                 _set_mode(model, training)
@@ -45,6 +47,7 @@ def borrowed(model: nn.Module, training: bool | None) -> Iterator[Snapshot]:
             yield snapshot
         finally:
             snapshot.restore()
+            generators.restore(drawn)
 
 
 def _set_mode(model: nn.Module, training: bool | None) -> None:

@@ -25,16 +25,19 @@ class Generators:
 
     def __init__(self, objects: Iterable[Any]) -> None:
         kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-        own = {id(item): item for item in objects if type(item) in kinds}
-        #: The model has one that seeding the process does not reach.
-        self.has_own = bool(own)
-        self._all: list[Any] = [random, np.random, torch.default_generator, *own.values()]
+        self._own = list({id(item): item for item in objects if type(item) in kinds}.values())
+        self.has_own = bool(self._own)
+        self._all: list[Any] = [random, np.random, torch.default_generator, *self._own]
         if torch.cuda.is_initialized():
             self._all += torch.cuda.default_generators
 
+    def own_state(self) -> bytes:
+        """That of the model's own generators, which seeding the process does not reach."""
+        return _dump(self._own)
+
     def state(self) -> bytes:
         """Equal at two times only if none was drawn from in between."""
-        return pickle.dumps(list(map(_state_of, self._all)))
+        return _dump(self._all)
 
     def restore(self, state: bytes) -> None:
         for generator, saved in zip(self._all, pickle.loads(state), strict=True):
@@ -44,6 +47,11 @@ class Generators:
                 generator.bit_generator.state = saved
             else:
                 (getattr(generator, "set_state", None) or generator.setstate)(saved)
+
+
+def _dump(generators: list[Any]) -> bytes:
+    """As bytes, since NumPy's states hold arrays, which `==` cannot compare."""
+    return pickle.dumps(list(map(_state_of, generators)))
 
 
 def _state_of(generator: Any) -> Any:

@@ -45,14 +45,16 @@ class Detectron2Subject(Subject):
         if config is not None:
             self._config = config
             self.seed, self.device = config.seed, config.device
+        else:
+            self.assumed_resizing = "detectron2's default, as the model came without a config"
         #: How many proposals it must be given, if it makes none itself.
         self._proposals = 0
         if getattr(model, "proposal_generator", ...) is None:
             self._proposals = config.proposals if config else _DEFAULT_PROPOSALS
-            self.notes.append(
+            self.notes = [
                 f"The model has no proposal generator, so it was given {self._proposals} made-up "
                 "proposals for each image."
-            )
+            ]
 
     @cached_property
     def _config(self) -> Config:

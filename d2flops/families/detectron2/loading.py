@@ -12,7 +12,7 @@ from torch import nn
 from d2flops.errors import Error, InputError, first_line, require
 from d2flops.families.base import BuildOptions, Family
 from d2flops.families.building import building, no_published_weights
-from d2flops.families.checkpoints import read_checkpoint
+from d2flops.families.checkpoints import Weights, read_checkpoint
 from d2flops.families.detectron2.config_files import Config
 from d2flops.families.detectron2.inputs import Detectron2Subject
 from d2flops.families.detectron2.lazy_config import LazyConfigFile
@@ -37,6 +37,9 @@ class Detectron2(Family):
     def build(self, name: str, options: BuildOptions) -> Subject:
         path = config_path(name)
         require("detectron2", f"The config {path}", INSTALL)
+        from detectron2.utils.file_io import PathManager
+
+        PathManager.set_logging(False)  # its telemetry fails, and prints a traceback
         config = _load_config(path, options)
         seed_everything(next(s for s in (options.seed, config.seed, 0) if s is not None))
         skips_own_weights = options.weights or options.structure_only
@@ -47,7 +50,7 @@ class Detectron2(Family):
             subject.load(read_checkpoint(checkpoint, options.trust_checkpoint))
         elif config.weights and not skips_own_weights:
             why = f"{config.weights_key} is not downloaded unless you ask for pretrained weights"
-            subject.weights.description = f"random ({why})"
+            subject.weights = Weights(f"random ({why})")
         return subject
 
     def adopt(self, model: nn.Module) -> Subject | None:

@@ -1,6 +1,6 @@
 """detectron2's yacs configs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,10 @@ class YacsConfig:
             cfg.merge_from_file(str(path))
             del vars(cfg)["load_yaml_with_base"]
         for key, value in options.overrides.items():
+            if isinstance(value, Mapping):
+                raise InputError(
+                    f"The override {key} is a dict. Use dotted keys, as in MODEL.MASK_ON."
+                )
             self._override(key, str(value))
         self.weights, self.device = cfg.MODEL.WEIGHTS, cfg.MODEL.DEVICE
         self.seed = cfg.SEED if cfg.SEED >= 0 else None

@@ -1,8 +1,8 @@
 """Recording a sample at capacity: once as usual, and then in trials of its made-up values."""
 
 import gc
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 from d2flops.errors import CapacityError, Error, first_line
 from d2flops.recording.capacity.bound_check import BoundCheck, Outcome
@@ -43,58 +43,60 @@ class BoundedRecorder:
     def record(self, call: Call) -> Recording:
         before = self._generators.state()
         try:
-            run, guards = self._record_past_guards(call, before)
+            run, usual = self._record_to_the_end(call, before)
             after, entries = self._generators.state(), run.ledger.since(0)
             if self._needs_trials and run.guesses.reads:
-                entries += self._check(call, run, guards, before)
+                entries += self._check(call, run, usual, before)
                 self._generators.restore(after)
             return Recording(entries, not run.drew_random_numbers and after == before)
         finally:
             if self._marks.by_key:
                 self._recorder.caches.evict(self._marks.of)
 
-    def _record_past_guards(self, call: Call, drawn: Any) -> tuple[Capacity, frozenset[Site]]:
-        """`if bad.any(): raise` must read as false, which shows only by trying."""
-        guards: frozenset[Site] = frozenset()
+    def _record_to_the_end(self, call: Call, drawn: bytes) -> tuple[Capacity, Variation]:
+        """Run until the model no longer raises. Returns that run, and what it took."""
+        usual = Variation()
         while True:
-            run = Capacity(self._marks, self._shapes, Variation(guards))
+            run = Capacity(self._marks, self._shapes, usual)
             try:
                 self._recorder.record(call, run)
-                return run, guards
+                return run, usual
             except Error:
                 raise
             except Exception as error:
                 site = _read_just_before_the_end(run)
-                if site and run.guesses.last_was_a_condition and site not in guards:
-                    guards |= {site}
-                    self._generators.restore(drawn)
-                elif site or (
-                    run.decisions.decided and isinstance(error, RuntimeError | IndexError)
-                ):
+                is_about_shapes = isinstance(error, RuntimeError | IndexError)
+                if site and run.guesses.last_was_a_condition and site not in usual.negated:
+                    # `if bad.any(): raise` must read as false, which shows only by trying.
+                    usual = replace(usual, negated=usual.negated | {site})
+                elif run.used_a_cap:
+                    # One use of a mask kept its cap and another lost it, so their lengths differ.
+                    usual = Variation(ignores_caps=True)
+                elif site or (run.decisions.decided and is_about_shapes):
                     raise _fails_on_made_up_values(error, site) from error
                 else:
                     raise
+            self._generators.restore(drawn)
 
-    def _check(self, call: Call, run: Capacity, guards: frozenset[Site], drawn: Any) -> list[Entry]:
+    def _check(self, call: Call, run: Capacity, usual: Variation, drawn: bytes) -> list[Entry]:
         longest = _LONGEST_TRIAL_FACTOR * run.operators + _LONGEST_TRIAL_EXTRA
-        check = BoundCheck(_outcome(run), partial(self._trial, call, guards, drawn, longest))
-        entries: list[Entry] = [*map(UnknownBranch, check.lines_that_may_cost_more(guards))]
+
+        def trial(changes: Changes) -> Outcome:
+            self._generators.restore(drawn)  # so that only the changes can make a difference
+            varied = Capacity(self._marks, self._shapes, replace(usual, changes=changes), longest)
+            try:
+                self._recorder.record(call, varied)
+            except (CapacityError, RanTooLong):
+                return _outcome(varied)._replace(was_stopped=True)
+            except Exception:
+                pass  # a failed assertion costs nothing more, and the work before it still counts
+            return _outcome(varied)
+
+        check = BoundCheck(_outcome(run), trial)
+        entries: list[Entry] = [*map(UnknownBranch, check.lines_that_may_cost_more(usual.negated))]
         if run.open_filters.before_work and check.filters_decide_the_cost():
             entries += run.open_filters.before_work
         return entries
-
-    def _trial(
-        self, call: Call, guards: frozenset[Site], drawn: Any, longest: int, changes: Changes
-    ) -> Outcome:
-        self._generators.restore(drawn)  # so that only the changes can make a difference
-        run = Capacity(self._marks, self._shapes, Variation(guards, changes), longest)
-        try:
-            self._recorder.record(call, run)
-        except (CapacityError, RanTooLong):
-            return _outcome(run)._replace(was_stopped=True)
-        except Exception:
-            pass  # a failed assertion costs nothing more, and the work before it still counts
-        return _outcome(run)
 
     def finish(self) -> list[str]:
         """Notes for the report, once every sample has run."""

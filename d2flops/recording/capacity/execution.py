@@ -46,6 +46,9 @@ class Capacity(Measured):
         self.operators = 0
         #: From any of torch's generators, on any device.
         self.drew_random_numbers = False
+        #: A filter kept fewer than all its elements, because of a cap.
+        self.used_a_cap = False
+        self._rules = () if variation.ignores_caps else RULES
         self._most_operators = most_operators
         self._unknowns = Unknowns(self.marks, self.decisions, self.guesses, shapes)
 
@@ -85,7 +88,7 @@ class Capacity(Measured):
             if not any(tensor.numel() > _LARGEST_REAL for tensor in tensors):
                 return operator.overload(*args, **kwargs)
         unknowns = self._unknowns
-        has_rules = operator.name in RULES and not operator.has_out_arguments
+        has_rules = operator.name in self._rules and not operator.has_out_arguments
         facts = unknowns.facts_of_result(operator, args, kwargs) if has_rules else ()
         unknowns.latest_filter = None
         result = self._on_unknowns(operator, args, kwargs, tensors)
@@ -96,6 +99,7 @@ class Capacity(Measured):
         if unknowns.latest_filter is None:
             self.open_filters.saw_kernel(operator, keys, result)
         else:
+            self.used_a_cap |= unknowns.latest_filter.is_capped
             self.open_filters.saw_filter(keys, result, *unknowns.latest_filter)
         return result
 
@@ -124,7 +128,9 @@ class Capacity(Measured):
             if is_nms(name):
                 return self._suppress_nothing(boxes, boxes.new_empty(0, dtype=torch.int64))
             if boxes.ndim in (1, 2):  # a variant, whose results we learn by running it
-                return self._suppress_nothing(boxes, run())
+                with self.guesses.discarded():
+                    result = run()
+                return self._suppress_nothing(boxes, result)
         if name not in OUTPUT_SHAPES:
             return run()
         if context is not None:

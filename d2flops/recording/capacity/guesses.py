@@ -2,7 +2,8 @@
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from types import FrameType
@@ -92,6 +93,8 @@ class Variation:
     #: A trial's values. A condition is flipped whatever its value. A filter keeps that share of
     #: its elements for a value below 1, and else that many.
     changes: Mapping[Choice, float] = field(default_factory=dict)
+    #: Masks keep all their elements, whatever is known of them.
+    ignores_caps: bool = False
 
 
 class Guesses:
@@ -154,6 +157,15 @@ class Guesses:
         changed = self._change(self._note(Kind.COMPARED if is_compared else Kind.NUMBER))
         return value if changed is None else type(value)(changed)
 
+    @contextmanager
+    def discarded(self) -> Iterator[None]:
+        """For code whose results are thrown away, so that what it reads cannot matter."""
+        reads, last_read, self.reads = self.reads, self.last_read, {}
+        try:
+            yield
+        finally:
+            self.reads, self.last_read = reads, last_read
+
     def was_used_as_a_threshold(self, site: Site) -> None:
         reads = self.reads[site]
         reads.kind = Kind.DERIVED if reads.kind in (Kind.COMPARED, Kind.DERIVED) else Kind.THRESHOLD
@@ -164,7 +176,7 @@ class Guesses:
         if mask is not None:
             choice = self._site_of_mask.of(mask) or choice
             self._site_of_mask.set(mask, choice)
-        if kind is Kind.FILTER and choice.site is not None:
+        if kind is Kind.FILTER and choice.site in self.reads:
             self.reads[choice.site].kind = kind
         amount = self._change(choice)
         if amount is None:

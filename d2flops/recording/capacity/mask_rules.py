@@ -52,6 +52,12 @@ def _both(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
     yield from filter(None, (facts.get(mask, Cap) for mask in alike_masks(name, args)))
 
 
+@rule_for("cat stack")
+def _joined(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
+    if any(facts.get(mask, Cap) for mask in args[0]):
+        yield Cap(sum(map(facts.most_true, args[0])))
+
+
 def keeps_its_values(name: str, args: list[Any]) -> bool:
     """Whether a copy has the source's type, or a wider one of the same kind."""
     before = args[0].dtype
