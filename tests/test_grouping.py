@@ -79,6 +79,19 @@ def test_a_group_is_run_once(count, build, runs):
     assert count(build())[1] == runs
 
 
+@ZOO
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    ["COCO-PanopticSegmentation/panoptic_fpn_R_50_1x", "COCO-Keypoints/keypoint_rcnn_R_50_FPN_1x"],
+)
+def test_the_trials_that_a_family_skips_would_find_nothing(name, training):
+    model = detectron2_model(name, TEST__DETECTIONS_PER_IMAGE=3)
+    vouched = d2flops.count(model, shape=(64, 96), training=training).to_dict()
+    model.backbone.register_forward_hook(lambda *_: None)
+    assert vouched == d2flops.count(model, shape=(64, 96), training=training).to_dict()
+
+
 def test_a_dilated_detr_does_not_fit_its_groups_and_runs_every_size(count):
     backbone = transformers.TimmBackboneConfig(
         backbone="resnet18", output_stride=16, out_indices=[4]

@@ -109,8 +109,12 @@ class Detectron2Subject(Subject):
 
     @cached_property
     def capacity_is_a_bound(self) -> bool:
-        """It is for detectron2's own detectors, if they are made of its own layers."""
-        return self._only_rescales_instances and _STOCK.made_all_of(self.model)
+        """It is for detectron2's own models, if they are made of its own layers."""
+        return _STOCK.made_all_of(self.model)
+
+    @property
+    def _sees_only_the_padded_size(self) -> bool:
+        return self._only_rescales_instances and self.capacity_is_a_bound
 
     @cached_property
     def _treats_sides_alike(self) -> bool:
@@ -125,13 +129,13 @@ class Detectron2Subject(Subject):
 
     def cost_key(self, original: Size) -> Hashable:
         """Stock layers see only the padded image. The size before padding just clips boxes."""
-        if self.capacity_is_a_bound:
+        if self._sees_only_the_padded_size:
             size = self._padded(original)
             return tuple(sorted(size)) if self._treats_sides_alike else size
         return self.input_size(original) if self._only_rescales_instances else original
 
     def size_entries(self, original: Size) -> tuple[Entry, ...]:
-        return (InputSize(*self._padded(original)),) if self.capacity_is_a_bound else ()
+        return (InputSize(*self._padded(original)),) if self._sees_only_the_padded_size else ()
 
     def adjust(self, mode: str, shape: Size | None) -> None:
         """At capacity, masks are not pasted into the image.

@@ -20,8 +20,8 @@ from d2flops.runtime.source_lines import SourceLine
 # For what one trial uncovers. Past that, its line is named without being cleared.
 _MOST_NESTED_TRIALS = 24
 # The further trials stop when all the trials of a sample have run this many operators.
-_SPARE_OPERATORS = 10_000
-_OPERATORS_TO_START_A_RUN = 50
+_SPARE_OPERATORS = 3_000
+_OPERATORS_TO_START_A_RUN = 10
 
 
 class Outcome(NamedTuple):
