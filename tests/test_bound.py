@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from counting_cases import Net, conv, lin
 from helpers import hidden_kernel, write_coco
 from torch import nn
@@ -134,6 +135,12 @@ d2flops.register_rule(keep_dim, lambda call: 0)
         work_behind_a_guard,
         rows_from_a_table,
         rows_written_to_a_table,
+        lambda m, x, s: m.head(x) if len(set(x.argmax(1).tolist())) > 2 else x,
+        lambda m, x, s: m.head(x) if s.numpy().std() > 0.1 else x,
+        lambda m, x, s: m.head(x[: int(((s > 0).sum() - (s > 1).sum()).abs())]),
+        lambda m, x, s: m.head(x[: F.one_hot(x.argmax(1)).shape[1]]),
+        lambda m, x, s: m.head(x.tensor_split(s.argmax()[None])[0]),
+        lambda m, x, s: m.head(x[np.from_dlpack(s) > 0]),
         lambda m, x, s: m.head(x[KeepBright.apply(s)]),
         lambda m, x, s: m.head(x[RuledKeepBright.apply(s)]),
         lambda m, x, s: m.head(x[keep_dim(s)]),
@@ -181,6 +188,8 @@ class SoftNMSop(torch.autograd.Function):
         (lambda m, x, s: m.head(x) if float(s.max()) > 0.05 else m.head(x[:9]), 200),
         (as_fcos_selects, 30),
         (mask_from_a_table, 200),
+        (lambda m, x, s: m.head(x[s.masked_fill(s < 0, -torch.inf).isinf()]), 200),
+        (lambda m, x, s: m.head(x[:9][torch.where(s < 0, -torch.inf, s).topk(9)[0].isfinite()]), 9),
         (lambda m, x, s: m.head(x[SoftNMSop.apply(x, s)[1][:100]]), 100),
         (lambda m, x, s: m.head(SoftNMSop.apply(x, s)[0]), 200),
     ],
@@ -247,6 +256,10 @@ def fill_by_index(y):
         (fill_by_index, 0),
         (lambda y: len(torch.where(y < 0)[0]), 320),
         (lambda y: y[y < 0].shape, 320),
+        (lambda y: len(y[y.isfinite()]), 0),
+        (lambda y: len(y[y.masked_fill(y < 0, -torch.inf).isfinite()]), 320),
+        (lambda y: y.relu().to_sparse(), 320),
+        (lambda y: nn.utils.rnn.pack_padded_sequence(y.T, y.argmax(1) + 1, False, False), 320),
         (lambda y: list(y[y[:, 0] < 9]), 320),
     ],
 )
@@ -311,6 +324,18 @@ def test_draws_from_a_models_own_generator_keep_samples_apart(make, draw, tmp_pa
         d2flops.count(model, coco, workers=2),
     ):
         assert (report.macs.mean, report.to_dict()["unknown_branches"]) == (expected, [])
+
+
+def test_sparse_inputs_of_one_shape_are_different_samples():
+    model = Net(lambda m, x, edges: torch.sparse.mm(edges, x))
+    samples = [(torch.ones(4, 5), torch.ones(4, 4).tril(k).to_sparse()) for k in (-3, 0)]
+    assert d2flops.analyze_dataset(model, samples, mode="capacity").macs.mean == (1 + 10) * 5 / 2
+
+
+def test_a_mask_and_its_opposite_cannot_both_keep_all():
+    model = scored(lambda m, x, s: torch.cat([x[s > 0], x[~(s > 0)]]) + x)
+    with pytest.raises(d2flops.Error, match=r"test_bound.py:\d+.*measured"):
+        d2flops.analyze(model, X, mode="capacity")
 
 
 def test_weights_that_decide_a_shape_are_not_called_exact():

@@ -6,6 +6,7 @@ import inspect
 import pytest
 import torch
 import torchvision
+import torchvision.tv_tensors
 from counting_cases import Net, conv, lin
 from helpers import detectron2_model, image_inputs, python, small_torchvision_mask_rcnn, torch_macs
 from hypothesis import given
@@ -172,6 +173,27 @@ def test_sizes_and_padding_masks_are_real():
     inputs = (torch.randn(10, 3), torch.tensor([4.0, 9.0]), torch.arange(10) < 6)
     report = at_capacity(Padded(3, 5), inputs)
     assert (report.macs, report.value_dependent_macs) == (4 * 15, 0)
+
+
+@pytest.mark.parametrize("mode", ["measured", "capacity"])
+def test_inputs_keep_their_class_and_attributes(mode):
+    def forward(m, image, boxes):
+        assert type(image) is torchvision.tv_tensors.Image
+        return m.conv(image[:, : image.rows, : boxes.canvas_size[1]])
+
+    image = torchvision.tv_tensors.Image(torch.rand(3, 8, 8))
+    image.rows = 2
+    boxes = torchvision.tv_tensors.BoundingBoxes(
+        torch.ones(1, 4), format="XYXY", canvas_size=(8, 5)
+    )
+    assert d2flops.analyze(Net(forward, conv=conv(3, 1, 1)), (image, boxes), mode=mode).macs == 30
+
+
+def test_quantization_aware_training():
+    quantization = torch.ao.quantization
+    model = nn.Sequential(quantization.QuantStub(), nn.Conv2d(3, 8, 3))
+    model.qconfig = quantization.get_default_qat_qconfig()
+    assert at_capacity(quantization.prepare_qat(model), torch.rand(1, 3, 8, 8)).macs == 8 * 36 * 27
 
 
 def test_pixels_that_arrive_through_numpy_are_unknown_too():

@@ -152,6 +152,7 @@ def open_filters(select):
     "select",
     [
         lambda x, s: x[s > 0],
+        lambda x, s: x[s >= s.topk(9).values[-1] - 0.5],
         lambda x, s: x[torch.nonzero(s > 0)[:, 0]][:, :8] * 2,
         lambda x, s: x[torchvision.ops.nms(x[:, :4], s, 0.5)],
     ],

@@ -152,6 +152,32 @@ def test_weights_broadcast_and_summed_beside_a_linear(by_hand, x, mode):
     assert report.uncounted == {"Net": 1}
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w: torch.cdist(x, w, p=1),
+        lambda x, w: torch.stack([(x * row).sum(-1) for row in w]),
+        lambda x, w: through_numpy(x, F.normalize(w)),
+    ],
+)
+def test_other_layers_written_by_hand(layer):
+    assert d2flops.analyze(calling(layer), X).uncounted
+
+
+def test_a_backward_pass_that_hides_its_work():
+    class HalfHidden(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            return x @ w.T
+
+        @staticmethod
+        def backward(ctx, grad):
+            return None, through_numpy(grad.T, X.T)
+
+    report = d2flops.analyze(calling(HalfHidden.apply), X, training=True)
+    assert report.uncounted == {"HalfHidden": 1}
+
+
 def test_multiply_and_sum_without_weights_is_free():
     report = d2flops.analyze(
         calling(lambda x, w: (x[:, None] * F.linear(x, w)[..., None]).sum(1)), X

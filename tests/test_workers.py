@@ -1,5 +1,6 @@
 """Sharing a dataset among this machine's processes."""
 
+import json
 import os
 import signal
 import subprocess
@@ -8,7 +9,8 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import TESTS, tiny_macs, write_coco
+import torch
+from helpers import TESTS, python, tiny_macs, write_coco
 
 import d2flops
 
@@ -34,17 +36,25 @@ def others_in(log, parent=None):
     return set(map(int, runs)) - {parent or os.getpid()}
 
 
-@pytest.mark.parametrize(
-    "settings", [{"mode": "capacity"}, {"mode": "measured"}, {"mode": "capacity", "training": True}]
-)
-def test_workers_do_the_work_and_change_no_figure(coco, log, settings):
+@pytest.mark.parametrize("mode", ["capacity", "measured"])
+def test_workers_do_the_work_and_change_no_figure(coco, log, mode):
     model = d2flops.Model(SIGNING, overrides={"log": log, "seconds": 0.01})
-    alone = d2flops.count(model, coco, **settings)
+    alone = d2flops.count(model, coco, mode=mode)
     assert others_in(log) == set()
-    shared = d2flops.count(model, coco, workers=3, **settings)
+    shared = d2flops.count(model, coco, workers=3, mode=mode)
     assert len(others_in(log)) == 3 and len(log.read_text().split()) == 2 * len(SIZES)
     assert shared.to_dict() == alone.to_dict()
-    assert shared.total("forward_macs").mean == tiny_macs(20.5, 5)
+    assert shared.macs.mean == tiny_macs(20.5, 5)
+
+
+def test_training_uses_workers_where_it_can(cli, coco, log):
+    """A process that has started autograd's threads counts alone. A new one has not."""
+    words = ("analyze", SIGNING, f"--set=log={log}", "--set=seconds=0.01", f"--data={coco}")
+    words += ("--training", "--workers=2", "--format=json")
+    fresh = json.loads(python("-m", "d2flops", *words).stdout)
+    assert len(others_in(log)) == 2
+    torch.ones((), requires_grad=True).backward()
+    assert cli(*words).json == fresh and fresh["forward_macs"]["mean"] == tiny_macs(20.5, 5)
 
 
 def test_the_command_uses_the_cores_that_it_has(cli, coco, log):

@@ -51,7 +51,7 @@ class Decisions:
         #: How many times a marked value was read to be used as an index.
         self.indices_read = 0
         self._ledger = ledger
-        self._reading: tuple[Any, Any] | None = None
+        self._reading: tuple[Any, Any, Any] | None = None
 
     def follow_selections(self, function: Any, arguments: Any, run: Callable[[], Any]) -> Any:
         """Run a torch function that may make or take a selection, while nothing is decided."""
@@ -81,7 +81,7 @@ class Decisions:
 
     def run_reading(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a function that may read a tensor's value, and remember meanwhile which it is."""
-        self._reading = function, args
+        self._reading = function, args, kwargs
         try:
             return function(*args, **kwargs)
         finally:
@@ -95,9 +95,9 @@ class Decisions:
         """Note a read. Whether torch makes it only to pick an element or to check its range."""
         if self._reading is None or self.is_reading_a_number():
             return False
-        function, args = self._reading
+        function, args, kwargs = self._reading
         if function is functional.one_hot:
-            return len(args) < 2 or args[1] != -1
+            return (args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) != -1
         parts = args[1] if isinstance(args[1], tuple) else (args[1],)
         bounds = [(p.start, p.stop, p.step) for p in parts if isinstance(p, slice)]
         flags = [p for p in parts if isinstance(p, Tensor) and p.dtype in MASK_TYPES]

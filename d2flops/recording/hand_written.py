@@ -10,7 +10,6 @@ from torch import Tensor
 
 from d2flops.recording.marks import Marks
 from d2flops.recording.weight_values import WeightValues
-from d2flops.recording.weights import is_matrix
 from d2flops.runtime.memory_table import MemoryTable
 from d2flops.runtime.operators import Operator
 
@@ -42,7 +41,7 @@ class HandWrittenProducts:
         if operator.name not in _PRODUCTS + _DIFFERENCES:
             return
         activations = next((tensor for tensor in tensors if self._marks.of(tensor)), None)
-        has_a_matrix = any(is_matrix(t) and self._weight_values.are_in(t) for t in tensors)
+        has_a_matrix = any(map(self._weight_values.is_from_a_matrix, tensors))
         if activations is not None and has_a_matrix:
             # Adding a table of positions repeats no activation, and is no layer.
             if operator.name in _PRODUCTS or result.numel() > activations.numel():

@@ -76,9 +76,10 @@ class HiddenWork:
             self._unwritten.forget(key)
         return found
 
-    def saw_export(self, tensor: torch.Tensor) -> None:
+    def saw_export(self, tensor: torch.Tensor, is_from_weights: bool) -> None:
         scope = self._scopes.innermost
-        if scope and id(memory_of(tensor)) in self._weights.owners and is_matrix(tensor):
+        is_a_weight = is_from_weights or id(memory_of(tensor)) in self._weights.owners
+        if scope and is_a_weight and is_matrix(tensor):
             self._exporters.add(scope)
         if self._functions and tensor.is_floating_point() and is_matrix(tensor):
             self._functions[-1].hid_work = True
@@ -122,6 +123,15 @@ class HiddenWork:
             # buffer to write to, a hidden kernel is the likelier cause.
             or (function.allocated and not all(others_were_read))
         )
+
+    def run_backward(self, run: Callable[[], Any]) -> tuple[Any, bool]:
+        """The same for a function's backward pass, which may rightly leave a gradient unread."""
+        self._functions.append(function := _Function())
+        try:
+            result = run()
+        finally:
+            self._functions.pop()
+        return result, self._accounted_for(result) or function.hid_work
 
     def run_module(self, scope: Scope, run: Callable[[], Any]) -> tuple[Any, bool]:
         """The result of a module, and whether it hid work."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from d2flops.recording.decisions import INDEXING, MASK_TYPES, Decisions
 from d2flops.recording.hidden_filters import may_be_filtered
+from d2flops.recording.infinities import Infinities
 from d2flops.recording.ledger import Ledger
 from d2flops.recording.marks import Mark, Marks
 from d2flops.recording.pixels import PixelInputs
@@ -29,6 +30,7 @@ class Measured:
         self.marks = marks or Marks()
         self.ledger, self.scopes = Ledger(), Scopes()
         self.decisions = Decisions(self.ledger)
+        self.infinities = Infinities(self.marks)
         #: How many channels each input image has.
         self.input_channels: set[int] = set()
         self._weight_keys: AbstractSet[int] = frozenset()
@@ -39,11 +41,13 @@ class Measured:
         """For the torch functions that reach values in ways that the dispatcher does not show."""
         return {
             **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__), self._export),
-            **dict.fromkeys((Tensor.data_ptr, Tensor.__dlpack__), self._point_at),
+            **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), self._split),
             **dict.fromkeys((torch.tensor, torch.as_tensor, Tensor.new_tensor), self._gather),
             **dict.fromkeys((torch.isnan, Tensor.isnan, torch.isinf, Tensor.isinf), self._health),
             **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._health),
             **dict.fromkeys(INDEXING, self._index),
+            Tensor.data_ptr: self._point_at,
+            Tensor.__dlpack__: self._share,
             Tensor.__deepcopy__: self._copy,
         }
 
@@ -81,6 +85,7 @@ class Measured:
             outputs = flat_tensors([result])
             if operator.name == "aten::_pack_padded_sequence":
                 del outputs[1:]  # the batch sizes follow from the lengths
+                self.decisions.decided |= self.marks.of(args[1]) is not None
             for output in outputs:
                 self.marks.set(output, Mark.UNKNOWN)
             if operator.decides and not self.decisions.decided:
@@ -134,6 +139,17 @@ class Measured:
             self._pointed_at.append(args[0])
         return function(*args, **kwargs)
 
+    def _share(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """DLPack gives another library the values."""
+        self.decisions.decided |= self.marks.of(args[0]) is not None
+        return self._point_at(function, args, kwargs)
+
+    def _split(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """`tensor_split` reads its indices straight from memory."""
+        if len(args) > 1 and isinstance(args[1], Tensor) and self.marks.of(args[1]):
+            args = (args[0], self._export(Tensor.tolist, args[1:2], {}), *args[2:])
+        return function(*args, **kwargs)
+
     def _allocated(self, operator: Operator, result: Any) -> Any:
         """Empty memory made right after a raw pointer was taken holds that code's result."""
         if self._pointed_at and operator.leaves_uninitialised:
@@ -175,7 +191,8 @@ class Measured:
     def _health(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A check for NaN guards against divergence; it does not make cost depend on the image."""
         result = function(*args, **kwargs)
-        self.marks.forget(id(memory_of(result)))
+        if not self.infinities.are_in(args[0] if args else kwargs["input"]):
+            self.marks.forget(id(memory_of(result)))
         return result
 
     def end(self) -> None:

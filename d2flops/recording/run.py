@@ -150,6 +150,7 @@ class Run:
         if self._decisions.selections.has_any(keys):  # from a script or an extension
             self._decisions.decided = True
         result = self._execution.run(operator, args, kwargs, tensors, keys)
+        self._execution.infinities.saw_kernel(operator, args, keys, result)
         self._hidden_work.saw_kernel(operator, args, kwargs, tensors, keys, result)
         if (scope := self._scopes.innermost) is not None:
             self._inspect(operator, tensors, keys, result, scope)
@@ -189,12 +190,18 @@ class Run:
         if formula is None:
             return run()
         inputs, owner = operator.bind(args, kwargs), self._scripted_owner(flat_tensors(args))
-        return self._pricing.charge_as_one_call(formula, inputs, run, owner=owner)
+        start = len(self._ledger)
+        result = self._pricing.charge_as_one_call(formula, inputs, run, owner=owner)
+        # A distance other than the Euclidean is free between boxes, but to weights it is a layer.
+        if operator.name == "aten::cdist" and not self._ledger.has_work_since(start):
+            if any(map(self._weight_values.is_from_a_matrix, flat_tensors(inputs))):
+                self._pricing.report_gap(operator.name)
+        return result
 
     def exported(self, tensor: torch.Tensor, as_list: bool) -> None:
         if as_list:
             self._weight_values.saw_export(tensor)
-        self._hidden_work.saw_export(tensor)
+        self._hidden_work.saw_export(tensor, self._weight_values.are_in(tensor))
 
     def _scripted_owner(self, operands: list[torch.Tensor]) -> str:
         """Calls within a scripted module are invisible, so the weight tells whose work it is."""
@@ -216,7 +223,13 @@ class Run:
     def _autograd_backward(self, cls: type, backward: Callable[..., Any], args: Any) -> Any:
         self._pricing.charge_gradients()
         name = rules.function_name(cls)
-        return self._execution.run_foreign_backward(name, partial(backward, *args), args[0])
+        run = partial(self._execution.run_foreign_backward, name, partial(backward, *args), args[0])
+        if rules.function_formula(cls) is not None:
+            return run()
+        result, hid_work = self._hidden_work.run_backward(run)
+        if hid_work:
+            self._pricing.report_gap(cls.__name__)
+        return result
 
     def _foreign(
         self,

@@ -8,7 +8,7 @@ from d2flops.recording.decisions import MASK_TYPES
 from d2flops.recording.entries import WeightBranch
 from d2flops.recording.ledger import Ledger
 from d2flops.recording.marks import Marks
-from d2flops.recording.weights import Weights
+from d2flops.recording.weights import Weights, is_matrix
 from d2flops.runtime.memory_table import MemoryTable
 from d2flops.runtime.objects import memory_of
 from d2flops.runtime.operators import Operator, flat_tensors
@@ -20,6 +20,7 @@ class WeightValues:
 
     def __init__(self, ledger: Ledger, marks: Marks, weights: Weights) -> None:
         self._ledger, self._marks, self._parameter_keys = ledger, marks, weights.parameter_keys
+        self._matrix_keys = weights.matrix_parameter_keys
         self._derived = MemoryTable[bool]()
 
     def are_among(self, keys: list[int]) -> bool:
@@ -27,6 +28,11 @@ class WeightValues:
 
     def are_in(self, tensor: Tensor) -> bool:
         return self.are_among([id(memory_of(tensor))]) and not self._marks.of(tensor)
+
+    def is_from_a_matrix(self, tensor: Tensor) -> bool:
+        """Whether it is a matrix of them, or any part of a parameter that is one."""
+        is_a_part = id(memory_of(tensor)) in self._matrix_keys
+        return self.are_in(tensor) and (is_a_part or is_matrix(tensor))
 
     def saw_kernel(
         self, operator: Operator, tensors: list[Tensor], keys: list[int], result: Any

@@ -20,7 +20,12 @@ from d2flops.runs.distributed import Team
 from d2flops.runs.jobs import Done, Job, count_job, jobs_of
 from d2flops.runs.plan import Plan
 from d2flops.runs.progress import progress
-from d2flops.runs.workers import can_fork, results_from_workers, workers_worth_starting
+from d2flops.runs.workers import (
+    can_fork,
+    can_fork_for_training,
+    results_from_workers,
+    workers_worth_starting,
+)
 from d2flops.runtime.call import first_float_weight
 from d2flops.runtime.interrupts import uninterrupted
 
@@ -124,7 +129,8 @@ class Tally:
             if not plan.settings.training or counter.generators.has_own:
                 first, jobs = [work(jobs[0])], jobs[1:]
             # Each worker would draw the same numbers from its copy of a model's own generator.
-            if counter.generators.own_state() == drawn:
+            is_safe = counter.generators.own_state() == drawn
+            if is_safe and (not plan.settings.training or can_fork_for_training()):
                 with results_from_workers(work, jobs, workers) as others:
                     yield chain(first, others)
                 return

@@ -34,6 +34,21 @@ def can_fork() -> bool:
     return sys.platform == "linux" and not multiprocessing.current_process().daemon
 
 
+def can_fork_for_training() -> bool:
+    """Not once autograd has started threads for an accelerator, which shows only by trying."""
+    with results_from_workers(lambda _: _can_run_backward(), [None], workers=1) as answers:
+        return next(answers)
+
+
+def _can_run_backward() -> bool:
+    try:
+        with torch.enable_grad():
+            torch.ones((), requires_grad=True).backward()
+    except RuntimeError:
+        return False
+    return True
+
+
 def workers_worth_starting(jobs: int) -> int:
     return max(1, min(len(os.sched_getaffinity(0)), jobs // _LEAST_JOBS_EACH, _MOST_WORKERS))
 

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from d2flops.runtime import private
+
 Path = tuple[Any, ...]
 
 SCALARS = frozenset(
@@ -99,7 +101,10 @@ def private_copy(tensor: torch.Tensor, _path: Path = ()) -> torch.Tensor:
     """A copy that a model may overwrite, and through which no gradient reaches the caller."""
     with torch.inference_mode(False), torch.enable_grad():
         twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        return twin if tensor.is_leaf else twin.clone()
+        twin = twin if tensor.is_leaf else twin.clone()
+    if not private.has_own_dispatch(tensor):  # whose attributes are its data, and are copies by now
+        vars(twin).update(vars(tensor))
+    return twin
 
 
 class Indescribable(Exception):  # noqa: N818

@@ -63,8 +63,10 @@ class Operator:
         self.draws = torch.Tag.nondeterministic_seeded in tags and self.name not in FORMULAS
         self.is_nms = is_nms(self.name)
         #: The values of its inputs decide a shape, or come back as a Python value.
-        self.decides = self.is_nms or bool(
-            tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+        self.decides = (
+            self.is_nms
+            or self.name.startswith("aten::_to_sparse")
+            or bool(tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
         )
         tagged_free = self.name.startswith("aten::") and bool(tags & _FREE_TAGS)
         made_of_free = self.is_composite and is_free_composite(self.name)
@@ -77,6 +79,7 @@ class Operator:
         self.mutates = bool(self._written)
         self.has_out_arguments = any(argument.is_out for argument in self.arguments)
         self.returned_count = len(schema.returns) if schema else 1
+        self.returns_new_tensors = bool(schema) and any(not r.alias_info for r in schema.returns)
         # Batch norm updates its statistics without declaring it.
         self._statistics = [
             position

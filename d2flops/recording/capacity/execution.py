@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from d2flops.recording.capacity.facts import RULES
 from d2flops.recording.capacity.filters import FILTERS
-from d2flops.recording.capacity.guesses import Guesses, Variation
+from d2flops.recording.capacity.guesses import FALLING, RISING, Guesses, Variation
 from d2flops.recording.capacity.open_filters import OpenFilters
 from d2flops.recording.capacity.placeholders import is_plain
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
@@ -50,7 +50,7 @@ class Capacity(Measured):
         self.used_a_cap = False
         self._rules = () if variation.ignores_caps else RULES
         self._most_operators = most_operators
-        self._unknowns = Unknowns(self.marks, self.decisions, self.guesses, shapes)
+        self._unknowns = Unknowns(self, self.guesses, shapes)
 
     def handlers(self) -> dict[Any, Handler]:
         numbers = (Tensor.item, Tensor.__float__, Tensor.__int__)
@@ -64,7 +64,11 @@ class Capacity(Measured):
     def _own_pixels(self, tensor: Tensor) -> Tensor:
         if not is_plain(tensor):
             return super()._own_pixels(tensor)
-        return self._unknowns.dense(tensor.shape, tensor).requires_grad_(tensor.requires_grad)
+        twin = self._unknowns.dense(tensor.shape, tensor)
+        if not private.has_own_dispatch(tensor) and not isinstance(tensor, nn.Parameter):
+            twin = twin.as_subclass(type(tensor))  # such as torchvision's `Image`
+            vars(twin).update(vars(tensor))
+        return twin.requires_grad_(tensor.requires_grad)
 
     def seed_gradient(self, result: Tensor) -> Tensor:
         return self._unknowns.dense(result.shape, result)
@@ -97,7 +101,7 @@ class Capacity(Measured):
         for fact in facts:
             unknowns.facts.add(flat_tensors([result])[0], fact)
         if unknowns.latest_filter is None:
-            self.open_filters.saw_kernel(operator, keys, result)
+            self.open_filters.saw_kernel(operator, tensors, keys, result)
         else:
             self.used_a_cap |= unknowns.latest_filter.is_capped
             self.open_filters.saw_filter(keys, result, *unknowns.latest_filter)
@@ -175,9 +179,14 @@ class Capacity(Measured):
                 values = values[: self.guesses.groups()]
             elif mark is Mark.COUNT:
                 self.guesses.derived()
-            elif (value := self.guesses.number(1.0)) != 1:
-                values = torch.full_like(values, value if values.is_signed() else value > 0)
+            elif (change := self.guesses.array()) is not None:
+                values = _for_a_trial(values, change)
             return function(values, *rest, **kwargs)
+
+    def _share(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if self.marks.of(args[0]):
+            self.guesses.number(0)  # the other library sees zeros, and no trial can vary them
+        return super()._share(function, args, kwargs)
 
     def _iterate(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A loop over `unique(labels)` would see every element as a class of its own."""
@@ -186,10 +195,19 @@ class Capacity(Measured):
         return function(*args, **kwargs)
 
     def _health(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """Unknown values are taken to be finite."""
+        """Unknown values are taken to be finite, unless the model itself made some infinite."""
         tensor = args[0] if args else kwargs["input"]
-        if self.marks.of(tensor) is None:
+        if self.marks.of(tensor) is None or self.infinities.are_in(tensor):
             return function(*args, **kwargs)
         finite = function in (torch.isfinite, Tensor.isfinite)
         with private.no_dispatch():
             return torch.full(tensor.shape, finite, dtype=torch.bool, device=tensor.device)
+
+
+def _for_a_trial(values: Tensor, change: float) -> Tensor:
+    if change not in (RISING, FALLING):
+        return torch.full_like(values, change if values.is_signed() else change > 0)
+    ramp = torch.arange(values.numel(), device=values.device)
+    ramp = ramp if change == RISING else ramp.flip(0)
+    scaled = ramp / max(len(ramp) - 1, 1) if values.is_floating_point() else ramp
+    return scaled.to(values.dtype).reshape(values.shape)

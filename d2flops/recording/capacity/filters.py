@@ -118,6 +118,8 @@ def _both(unknowns: Unknowns, operator: Operator, args: Any, kwargs: Any) -> Any
 
 @_handles("isnan isinf")
 def _finite(unknowns: Unknowns, operator: Operator, args: Any, kwargs: Any) -> Any:
+    if unknowns.infinities.are_in(args[0]):
+        return NotImplemented
     return torch.zeros(args[0].shape, dtype=torch.bool, device=args[0].device)
 
 

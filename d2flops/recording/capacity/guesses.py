@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
@@ -71,6 +71,8 @@ class Reads:
     contractions_at_last: int
     count: int = 0
     count_around_work: int = 0
+    #: It handed over several numbers at once, as `tolist` and `numpy` do.
+    is_an_array: bool = False
 
 
 class Choice(NamedTuple):
@@ -82,6 +84,8 @@ class Choice(NamedTuple):
 
 
 EVERY_FILTER = Choice(None)
+#: In place of one value for all the elements of an array: each its own, rising or falling.
+RISING, FALLING = math.inf, -math.inf
 
 
 @dataclass(frozen=True)
@@ -155,7 +159,13 @@ class Guesses:
         frame: FrameType | None = next(model_frames(), None) if is_returned else None
         is_compared = frame is not None and bytecode.result_is_only_compared(frame)
         changed = self._change(self._note(Kind.COMPARED if is_compared else Kind.NUMBER))
-        return value if changed is None else type(value)(changed)
+        return value if changed is None or math.isinf(changed) else type(value)(changed)
+
+    def array(self) -> float | None:
+        """What a trial gives an array's elements: a value, `RISING` or `FALLING`. Else None."""
+        choice = self._note(Kind.NUMBER)
+        self.reads[cast(Site, choice.site)].is_an_array = True
+        return self._change(choice)
 
     @contextmanager
     def discarded(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from d2flops.recording.entries import OpenFilter
@@ -25,10 +26,20 @@ class OpenFilters:
         origin = _CAPPED if is_capped else self._inherited(keys)
         self._set(result, origin or OpenFilter(running_line(), kept))
 
-    def saw_kernel(self, operator: Operator, keys: list[int], result: Any) -> None:
+    def saw_kernel(
+        self, operator: Operator, tensors: list[Tensor], keys: list[int], result: Any
+    ) -> None:
         if operator.name == "aten::topk":
             self._set(result, _CAPPED)
-        elif self._origins.has_any(keys) and (origin := self._inherited(keys)):
+            return
+        if not self._origins.has_any(keys):
+            return
+        if isinstance(result, Tensor) and result.dtype is torch.bool:
+            # A mask is as long as its largest operand, whatever its threshold or flags came from.
+            keys = [
+                key for key, t in zip(keys, tensors, strict=True) if t.numel() >= result.numel()
+            ]
+        if origin := self._inherited(keys):
             self._set(result, origin)
             if origin != _CAPPED and operator.formula is not None:
                 self.before_work.add(origin)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from d2flops.recording.capacity.placeholders import is_plain
 from d2flops.recording.pixels import PixelInputs
 from d2flops.runtime.call import Call
 from d2flops.runtime.objects import Indescribable, Path, describe, map_tensors
@@ -17,6 +18,8 @@ def signature_of(call: Call, pixels: PixelInputs) -> Hashable:
     """Equal for samples that differ only in their pixels and names. None if there is no telling."""
 
     def without_pixels(tensor: Tensor, path: Path) -> Any:
+        if not is_plain(tensor):  # the cost of a sparse tensor follows from what it stores
+            raise Indescribable
         layout = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
         if pixels.holds_pixels(tensor, path):
             return layout

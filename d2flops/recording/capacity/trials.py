@@ -3,7 +3,15 @@
 from collections.abc import Collection, Iterator, Mapping
 from itertools import combinations, pairwise
 
-from d2flops.recording.capacity.guesses import EVERY_FILTER, Choice, Kind, Reads, Site
+from d2flops.recording.capacity.guesses import (
+    EVERY_FILTER,
+    FALLING,
+    RISING,
+    Choice,
+    Kind,
+    Reads,
+    Site,
+)
 
 #: The values that one trial changes.
 Changes = dict[Choice, float]
@@ -35,6 +43,8 @@ def required_trials(reads: Mapping[Site, Reads], counts: Collection[int]) -> Ite
     if numbers := sites_of(reads, Kind.NUMBER):
         for value in _EXTREMES[Kind.NUMBER]:
             yield dict.fromkeys(map(Choice, numbers), value)
+    if arrays := [Choice(site) for site, read in reads.items() if read.is_an_array]:
+        yield from (dict.fromkeys(arrays, order) for order in (RISING, FALLING))
     if sites_of(reads, Kind.FILTER, Kind.TALLY):
         yield from ({EVERY_FILTER: amount} for amount in (CLOSED, HALF_OPEN, *_around(counts)))
 
@@ -53,7 +63,8 @@ def further_trials(reads: Mapping[Site, Reads]) -> Iterator[Changes]:
         for number in range(min(read.count, _MOST_READS_VARIED)) if read.count > 1 else ():
             values = (CLOSED,) if read.kind is Kind.FILTER else _values_for(read.kind)
             yield from ({Choice(site, number): value} for value in values)
-    for site in sites_of(reads, Kind.FILTER) if len(filters) > 1 else ():
+    # A count that changes while its filter does not could skip a top-k that no image skips.
+    for site in (sites_of(reads, Kind.FILTER) or filters) if len(filters) > 1 else ():
         yield from ({Choice(site): amount} for amount in (CLOSED, HALF_OPEN))
     for site in sites_of(reads, Kind.NUMBER):
         nearby = reads[site].nearby_numbers

@@ -19,9 +19,9 @@ from d2flops.recording.capacity.placeholders import (
 )
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
 from d2flops.recording.capacity.threshold_rules import ORDERINGS, Ranked, cap_at
-from d2flops.recording.decisions import Decisions
 from d2flops.recording.hidden_filters import kept_next_to_nothing
-from d2flops.recording.marks import HOLDS_VALUES, Mark, Marks
+from d2flops.recording.marks import HOLDS_VALUES, Mark
+from d2flops.recording.measured import Measured
 from d2flops.runtime import private
 from d2flops.runtime.objects import memory_of
 from d2flops.runtime.operators import Operator, flat_tensors
@@ -47,11 +47,10 @@ class Filtered(NamedTuple):
 class Unknowns:
     """The unknown tensors of one run. They have shapes, and no values."""
 
-    def __init__(
-        self, marks: Marks, decisions: Decisions, guesses: Guesses, shapes: ShapeInference
-    ) -> None:
-        self.marks, self.decisions, self.guesses = marks, decisions, guesses
-        self.facts = Facts(marks)
+    def __init__(self, execution: Measured, guesses: Guesses, shapes: ShapeInference) -> None:
+        self.marks, self.decisions = execution.marks, execution.decisions
+        self.infinities, self.guesses = execution.infinities, guesses
+        self.facts = Facts(self.marks)
         #: Set by each filter, for whoever called it to read.
         self.latest_filter: Filtered | None = None
         self._thresholds: dict[float, tuple[Ranked, Site]] = {}
@@ -81,7 +80,8 @@ class Unknowns:
         """How many elements a filter on unknown values selects."""
         self.decisions.decided = True
         kept = self.guesses.kept(most, mask)
-        self.latest_filter = Filtered(kept, is_capped=self.facts.get(mask, Cap) is not None)
+        is_capped = mask is not None and most < mask.numel() and bool(self.facts.get(mask, Cap))
+        self.latest_filter = Filtered(kept, is_capped)
         return kept
 
     def kept_at_least_one(self, most: int) -> int:
@@ -140,12 +140,14 @@ class Unknowns:
 
     def by_shape(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """An operator's result, as unknown tensors of the right shapes."""
-        makes_exotic = operator.name.startswith(("aten::quantize_", "aten::_to_sparse"))
+        makes_exotic = operator.name.startswith(
+            ("aten::quantize_", "aten::_to_sparse", "aten::_sparse_")
+        )
         if makes_exotic or not all(map(is_plain, tensors)):
             return self._on_stand_ins(operator, args, kwargs, tensors)
         try:
             specs = self._shapes.outputs(operator, args, kwargs)
-        except (RuntimeError, TypeError, AttributeError):
+        except (RuntimeError, TypeError, AttributeError, ValueError):
             # There is no meta kernel. If the call itself is wrong, the real kernel will say so.
             return self._on_stand_ins(operator, args, kwargs, tensors)
         single = type(specs) is Spec
@@ -219,5 +221,7 @@ class Unknowns:
                 target.set_(storage, 0, spec.shape, spec.stride)
         for target in targets:
             self.pretend_written(target)
+        if operator.returns_new_tensors:  # as a fake quantizer does, beside updating its range
+            return self.by_shape(operator, args, kwargs, tensors)
         returned = operator.returned_count
         return targets[0] if returned == 1 else tuple(targets[:returned]) or None
