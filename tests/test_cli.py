@@ -130,6 +130,13 @@ def test_samples_without_detections_do_not_make_the_estimate_exact(cli, tmp_path
     assert "192 MACs over all 3 images (no interval" in done.out
 
 
+def test_a_dearer_path_on_other_images_does_not_leave_the_estimate_exact(cli, tmp_path):
+    for number, side in enumerate([4, 4, 9]):
+        Image.new("RGB", (side, side)).save(tmp_path / f"{number}.png")
+    done = cli("analyze", f"{MODELS}:refining", "--data", tmp_path, "-n2", "--mode=measured")
+    assert "over all 3 images (no interval" in done.out
+
+
 def test_libraries_are_quiet_unless_verbose(cli):
     words = ("analyze", f"{MODELS}:noisy", "--shape=4x4", "--format=json")
     assert cli(*words).err == ""

@@ -74,6 +74,18 @@ def random_rows():
     return RandomRows(3, 1, 1)
 
 
+class Refining(nn.Conv2d):
+    """Runs a second time on a large image that is dark."""
+
+    def forward(self, images):
+        result = super().forward(images)
+        return result if images.max() > 0.5 or images.shape[2] < 9 else super().forward(images)
+
+
+def refining():
+    return Refining(3, 1, 1)
+
+
 def two_stage():
     """A detector small enough to price by hand: see test_golden.py."""
     model = Filtering()

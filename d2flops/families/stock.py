@@ -6,7 +6,8 @@ a rule of the user's could make the cost depend on anything.
 
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -17,10 +18,9 @@ from d2flops.runtime import private, rules
 from d2flops.runtime.objects import SCALARS
 
 _TORCH = ("torch", "builtins", "collections")
-# The settings of torch's layers that may differ between height and width.
-_PER_SIDE = (
-    "kernel_size stride padding output_padding dilation output_size size scale_factor".split()
-)
+# The settings of layers that may differ between height and width.
+_PER_SIDE = """kernel_size stride padding output_padding dilation output_size size scale_factor
+    window_size shift_size""".split()
 
 
 class Library:
@@ -63,23 +63,31 @@ class Library:
         files = [module for name, module in list(sys.modules.items()) if self._has(name)]
         owners = [*files, *{base for cls in set(classes) for base in cls.__mro__}]
         values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
-        functions = (v.__func__ if type(v) in (staticmethod, classmethod) else v for v in values)
-        sources = {f.__code__.co_filename for f in functions if type(f) is FunctionType}
         folders = self._installed_folders()
-        # "<string>" is code that dataclasses wrote.
-        return all(s == "<string>" or s.startswith(("<frozen", *folders)) for s in sources)
+        return all(_is_from(folders, function) for function in _functions_among(values))
 
-    def _installed_folders(self) -> list[str]:
+    def _installed_folders(self) -> tuple[str, ...]:
         """Python's own, and the libraries', which may be checkouts."""
-        packages = {place.partition(".")[0] for place in (*self._places, "torch")}
-        return [
-            *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-            *(
-                folder
-                for name in packages & set(sys.modules)
-                for folder in sys.modules[name].__path__
-            ),
-        ]
+        folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+        for package in {place.partition(".")[0] for place in (*self._places, "torch")}:
+            folders += getattr(sys.modules.get(package), "__path__", ())
+        return (*folders, "<frozen")
+
+
+def _functions_among(values: Iterable[Any]) -> Iterator[FunctionType]:
+    for value in values:
+        if type(value) in (staticmethod, classmethod):
+            value = value.__func__
+        elif type(value) is partial:
+            value = value.func
+        if type(value) is FunctionType:
+            yield value
+
+
+def _is_from(folders: tuple[str, ...], function: FunctionType) -> bool:
+    file = function.__code__.co_filename
+    was_generated = file == "<string>" and function.__name__.startswith("__")  # as dataclasses do
+    return was_generated or file.startswith(folders)
 
 
 def treats_sides_alike(model: nn.Module) -> bool:

@@ -14,7 +14,11 @@ from d2flops.runtime import private
 from d2flops.runtime.memory_table import MemoryTable
 from d2flops.runtime.operators import Operator, flat_tensors
 
-_WRITES_A_VALUE = re.compile(r"aten::(masked_fill|index_fill|index_put|scatter|where)_?")
+_WRITES = {
+    f"aten::{name}{suffix}"
+    for name in ("masked_fill", "index_fill", "index_put", "scatter", "where")
+    for suffix in ("", "_")
+}
 _MAKES_FINITE = re.compile(r"aten::\w*(softmax|sigmoid|exp|tanh|clamp|nan_to_num)\w*")
 
 
@@ -31,8 +35,7 @@ class Infinities:
         if self._holders.has_any(keys):
             holds_one = operator.formula is None and not _MAKES_FINITE.fullmatch(operator.name)
         else:
-            is_a_write = _WRITES_A_VALUE.fullmatch(operator.name)
-            holds_one = bool(is_a_write) and any(map(self._is_infinite, args[1:]))
+            holds_one = operator.name in _WRITES and any(map(self._is_infinite, args[1:]))
         for output in flat_tensors([result]) if holds_one else ():
             if output.is_floating_point() and self._marks.of(output):
                 self._holders.set(output, True)

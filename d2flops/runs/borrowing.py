@@ -14,10 +14,15 @@ from d2flops.runtime.guard import borrowed
 
 @contextmanager
 def counter_for(
-    subject: Subject, mode: str, training: bool, shape: Size | None = None
+    subject: Subject,
+    mode: str,
+    training: bool,
+    shape: Size | None = None,
+    checks_the_bound: bool = True,
 ) -> Iterator[SampleCounter]:
     # Asked now: once the model is set up for recording, it no longer looks stock to its family.
-    anatomy, needs_trials = subject.anatomy, mode == "capacity" and not subject.capacity_is_a_bound
+    needs_trials = mode == "capacity" and checks_the_bound and not subject.capacity_is_a_bound
+    anatomy = subject.anatomy
     with borrowed(subject.runnable, training):
         subject.adjust(mode, shape)
         yield SampleCounter(

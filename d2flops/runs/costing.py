@@ -40,7 +40,7 @@ def cost_report(plan: Plan, tally: Tally) -> ReportData:
 
 def _every_size(measured: ReportData, plan: Plan, tally: Tally) -> ReportData | None:
     """The whole dataset at capacity, if that agrees with the measured fixed part."""
-    plan = replace(plan, mode="capacity")
+    plan = replace(plan, mode="capacity", checks_the_bound=False)
     same_images = tally.try_count(plan, "Estimating")
     if same_images is None:
         return None
@@ -48,4 +48,7 @@ def _every_size(measured: ReportData, plan: Plan, tally: Tally) -> ReportData | 
     if difference >= 1 and not measured.skipped_images:
         return None
     every_image = replace(plan.settings, num_inputs=None)
-    return tally.try_count(replace(plan, settings=every_image), "Estimating")
+    # Without value-dependent work the estimate is called exact, and only trials can show that.
+    may_be_exact = not measured.total["value_dependent_macs"].max
+    plan = replace(plan, settings=every_image, checks_the_bound=may_be_exact)
+    return tally.try_count(plan, "Estimating")

@@ -28,6 +28,8 @@ class Plan:
     mode: Mode
     #: Why that mode.
     reason: str
+    #: False where only the fixed part of a count at capacity will be used.
+    checks_the_bound: bool = True
 
     @property
     def seed(self) -> int:

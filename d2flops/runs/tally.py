@@ -71,7 +71,13 @@ class Tally:
             if plan.mode == "capacity":
                 stack.enter_context(_tuned_for_python())
             counter = stack.enter_context(
-                counter_for(plan.subject, plan.mode, settings.training, settings.shape)
+                counter_for(
+                    plan.subject,
+                    plan.mode,
+                    settings.training,
+                    settings.shape,
+                    plan.checks_the_bound,
+                )
             )
             try:
                 self._count_share(plan, counter, jobs, label, own)

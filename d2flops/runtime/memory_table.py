@@ -35,4 +35,4 @@ class MemoryTable(Generic[Value]):
         self.by_key.pop(key, None)
 
     def has_any(self, keys: list[int]) -> bool:
-        return not self.by_key.keys().isdisjoint(keys)
+        return not self.by_key.keys().isdisjoint(keys) if self.by_key else False

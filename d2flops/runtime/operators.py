@@ -34,7 +34,7 @@ def is_nms(name: str) -> bool:
 
 def is_named_like_nms(name: str) -> bool:
     """Also soft-NMS and the other variants, which may return boxes and scores too."""
-    return "nms" in name.rpartition("::")[2].lower()
+    return re.search(r"NMS|Nms|(::|_)nms", name) is not None
 
 
 class Operator:

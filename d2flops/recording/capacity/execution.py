@@ -66,7 +66,7 @@ class Capacity(Measured):
             return super()._own_pixels(tensor)
         twin = self._unknowns.dense(tensor.shape, tensor)
         if not private.has_own_dispatch(tensor) and not isinstance(tensor, nn.Parameter):
-            twin = twin.as_subclass(type(tensor))  # such as torchvision's `Image`
+            twin = twin.as_subclass(type(tensor))  # transforms may dispatch on the class
             vars(twin).update(vars(tensor))
         return twin.requires_grad_(tensor.requires_grad)
 
