@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchvision
 import transformers
 from helpers import detectron2_model, small_torchvision_mask_rcnn, torchvision_detector, write_coco
 from torch import nn
@@ -20,6 +21,12 @@ def small_detr():
         backbone_config=backbone, d_model=32, encoder_layers=1, decoder_layers=1
     )
     return transformers.DetrForObjectDetection(config)
+
+
+def with_frozen_norm():
+    model = small_torchvision_mask_rcnn()
+    model.backbone.insert(1, torchvision.ops.FrozenBatchNorm2d(8))
+    return model
 
 
 def with_one_sided_stride():
@@ -50,6 +57,7 @@ def count(tmp_path, monkeypatch):
         pytest.param(lambda: detectron2_model("COCO-Detection/rpn_R_50_C4_1x"), marks=ZOO),
         lambda: small_torchvision_mask_rcnn(box_detections_per_img=5),
         with_one_sided_stride,
+        with_frozen_norm,
         lambda: torchvision_detector("fcos_resnet50_fpn", min_size=100, max_size=170),
         lambda: torchvision_detector("ssdlite320_mobilenet_v3_large"),
         small_detr,

@@ -81,7 +81,17 @@ class TorchvisionDetector(Subject):
         return InputSize(*self._padded(original)), Charge("transform", cost)
 
     def adjust(self, mode: str, shape: Size | None) -> None:
-        """At capacity, masks are not pasted into the image, as for detectron2."""
+        """At capacity, two steps that hold no contraction are skipped, if they are stock.
+
+        Pasting masks has the size of the boxes, which is unknown. Frozen batch norm is written as
+        a dozen free operators, which would be half of all that a ResNet runs.
+        """
+        from torchvision.ops import FrozenBatchNorm2d
+
+        if mode == "capacity" and self.capacity_is_a_bound:
+            for module in self.model.modules():
+                if type(module) is FrozenBatchNorm2d:
+                    vars(module)["forward"] = lambda features: features
         transform = self.model.get_submodule("transform")
         if mode == "capacity" and _STOCK.made(self.model) and _STOCK.made(transform):
             vars(transform)["postprocess"] = lambda detections, *_: detections

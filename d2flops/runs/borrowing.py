@@ -20,7 +20,7 @@ def counter_for(
     shape: Size | None = None,
     checks_the_bound: bool = True,
 ) -> Iterator[SampleCounter]:
-    # Asked now: once the model is set up for recording, it no longer looks stock to its family.
+    # Asked first: once the model is set up for recording, it no longer looks stock to its family.
     needs_trials = mode == "capacity" and checks_the_bound and not subject.capacity_is_a_bound
     anatomy = subject.anatomy
     with borrowed(subject.runnable, training):
