@@ -106,6 +106,24 @@ def test_exif_rotation(tmp_path, suffix, stated):
     assert picture.size() == picture.pixels().size[::-1] == (20, 30)
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("kind", ["png", "tif", "lzw.tif"])
+def test_every_orientation_is_turned_once(tmp_path, kind, mode):
+    stored = np.array(photo((3, 2)).convert(mode))
+    turned = stored.swapaxes(0, 1)
+    # As the TIFF 6.0 specification defines the values 1 to 8.
+    upright = [stored, stored[:, ::-1], stored[::-1, ::-1], stored[::-1]]
+    upright += [turned, turned[:, ::-1], turned[::-1, ::-1], turned[::-1]]
+    for orientation, expected in enumerate(upright, start=1):
+        exif, path = Image.Exif(), tmp_path / f"{orientation}.{kind}"
+        exif[0x0112] = orientation
+        compression = "tiff_lzw" if "lzw" in kind else None
+        Image.fromarray(stored).save(path, exif=exif, compression=compression)
+        picture = Picture("turned", None, str(path))
+        assert picture.size() == expected.shape[:2]
+        assert np.array_equal(picture.pixels().convert(mode), expected), orientation
+
+
 def test_unreadable_images(cli, coco):
     (coco.parent / "2.jpg").write_text("no image")
     whole = (coco.parent / "5.jpg").read_bytes()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+from PIL.TiffImagePlugin import TiffImageFile
 
 from d2flops.errors import InputError, first_line
 
@@ -47,6 +48,13 @@ def _too_large(subject: str) -> InputError:
     )
 
 
+def _stored_size(image: Image.Image) -> Size:
+    """Before any rotation. For a TIFF, Pillow's own size is rotated from version 11 on."""
+    if isinstance(image, TiffImageFile):
+        return image.tag_v2[ExifTags.Base.ImageLength], image.tag_v2[ExifTags.Base.ImageWidth]
+    return image.height, image.width
+
+
 @dataclass(slots=True)
 class Thing:
     """An annotated object, in the image's pixels."""
@@ -75,14 +83,13 @@ class Picture:
         if self.path is None and self.stated_size is not None:
             return self.stated_size
         with self._opened() as image:
-            stored = (image.height, image.width)
+            stored = _stored_size(image)
             # Asking a PNG for EXIF data that is not in its header would decode it.
             has_exif = image.format != "PNG" or "exif" in image.info
             turned = (
                 has_exif and image.getexif().get(ExifTags.Base.Orientation) in _TURNED_ON_ITS_SIDE
             )
-            # Pillow already gives a TIFF's size upright.
-            upright = stored[::-1] if turned and image.format != "TIFF" else stored
+            upright = stored[::-1] if turned else stored
         if self.stated_size not in (None, upright, upright[::-1] if turned else upright):
             assert self.stated_size is not None
             raise InputError(
@@ -98,7 +105,8 @@ class Picture:
             return self.draw()
         self.size()
         with self._opened() as stored:
-            image = ImageOps.exif_transpose(stored)
+            stored.load()  # which turns a TIFF upright
+            image = stored if stored.format == "TIFF" else ImageOps.exif_transpose(stored)
             if image.mode.startswith("I"):  # converting 16 bits would clip them to white
                 image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
             return image.convert("RGB")
@@ -110,7 +118,8 @@ class Picture:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-                with Image.open(self.path) as image:
+                # Given a path, Pillow maps a raw TIFF into memory, and scrambles a rotated one.
+                with open(self.path, "rb") as file, Image.open(file) as image:
                     check_size((image.height, image.width), self.path)
                     yield image
         except InputError:
