@@ -14,7 +14,8 @@ _HOMES = {
     "runtime.call": "Call",
     "runtime.rules": "register_rule",
     "families.base": "Family",
-    "tracing.flatten": "flatten_to_tuple register_type",
+    "tracing.flatten": "flatten_to_tuple",
+    "tracing.containers": "register_type",
     "tracing.adapter": "TracingAdapter",
     "tracing.fvcore_classes": "FlopCountAnalysis ActivationCountAnalysis flop_count_operators "
     "activation_count_operators",
@@ -40,7 +41,8 @@ if TYPE_CHECKING:
     from d2flops.runtime.call import Call
     from d2flops.runtime.rules import register_rule
     from d2flops.tracing.adapter import TracingAdapter
-    from d2flops.tracing.flatten import flatten_to_tuple, register_type
+    from d2flops.tracing.containers import register_type
+    from d2flops.tracing.flatten import flatten_to_tuple
     from d2flops.tracing.fvcore_classes import (
         ActivationCountAnalysis,
         FlopCountAnalysis,

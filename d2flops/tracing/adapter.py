@@ -14,6 +14,7 @@ from d2flops.runtime.call import as_call, require_module
 from d2flops.runtime.objects import map_tensors, tensors_in
 from d2flops.runtime.wrappers import PARALLEL_WRAPPERS
 from d2flops.tracing.flatten import Schema, flatten_at
+from d2flops.tracing.storable import restore_tuples
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class _WithConstants:
     schema: Schema
     positions: tuple[int, ...]
     constants: tuple[Any, ...] = field(compare=False)
+
+    def __post_init__(self) -> None:
+        restore_tuples(self, "positions")
 
     def __call__(self, values: Sequence[Any]) -> Any:
         leaves = list(values)
