@@ -1,8 +1,10 @@
 """Classy Vision's profiler and its `ModelComplexityHook`."""
 
+import importlib
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -122,6 +124,9 @@ class ModelComplexityHook:
     """Logs a task's FLOPs, activations and parameters when training starts. It never raises."""
 
     def __init__(self) -> None:
+        # Classy Vision's task takes only its own `ClassyHook`s. Other trainers do without it.
+        with suppress(ImportError):
+            importlib.import_module("classy_vision.hooks").ClassyHook.register(ModelComplexityHook)
         self.num_flops: int | None = None
         self.num_activations: int | None = None
         self.num_parameters: int | None = None
@@ -163,6 +168,10 @@ class ModelComplexityHook:
 
     def get_classy_state(self) -> dict[str, Any]:
         return {}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "ModelComplexityHook":
+        return cls(**config)
 
     @classmethod
     def name(cls) -> str:

@@ -60,7 +60,7 @@ def get_model_complexity_info(
     verbose: bool = False,
     ignore_modules: Collection[Any] = (),
     custom_modules_hooks: Mapping[Any, Any] | None = None,
-    backend: str | FLOPS_BACKEND = FLOPS_BACKEND.PYTORCH,
+    backend: str | enum.Enum = FLOPS_BACKEND.PYTORCH,
     flops_units: str | None = None,
     param_units: str | None = None,
     output_precision: int = 2,
@@ -72,7 +72,8 @@ def get_model_complexity_info(
     The ignore list and the hooks are keyed by module class, or for `aten` by operator.
     """
     require_module(model)
-    if getattr(backend, "value", backend) not in ("pytorch", "aten"):
+    backend = getattr(backend, "value", backend)  # of our enum, or of ptflops' own
+    if backend not in ("pytorch", "aten"):
         raise InputError(f"Unknown backend {backend!r}. Use 'pytorch' or 'aten'.")
     given = input_constructor(input_res) if input_constructor else blank_input(model, input_res)
     call = Call(**given) if isinstance(given, dict) else Call(given)
@@ -80,7 +81,7 @@ def get_model_complexity_info(
     as_macs = partial(flops_to_string, units=flops_units, precision=output_precision)
     as_params = partial(params_to_string, units=param_units, precision=output_precision)
     try:
-        if FLOPS_BACKEND(backend) is FLOPS_BACKEND.ATEN:
+        if backend == "aten":
             counts, free = _ptflops_operators.count(model, call, ignore_modules, hooks)
             macs, unpriced = counts["Global"].total(), [f"{name} operation" for name in free]
             table = partial(_operator_table, counts, as_macs)
