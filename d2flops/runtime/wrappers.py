@@ -1,5 +1,7 @@
 """Looking through DataParallel, DistributedDataParallel and `torch.compile`."""
 
+from collections.abc import Iterator
+
 from torch import nn
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -9,11 +11,17 @@ def is_compiled(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule"
 
 
+def wrappers_of(model: nn.Module) -> Iterator[nn.Module]:
+    """Outermost first."""
+    while isinstance(model, PARALLEL_WRAPPERS) or is_compiled(model):
+        yield model
+        model = next(model.children())
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DistributedDataParallel, DataParallel and `torch.compile`."""
-    while isinstance(model, PARALLEL_WRAPPERS) or is_compiled(model):
-        model = next(model.children())
-    return model
+    wrappers = list(wrappers_of(model))
+    return next(wrappers[-1].children()) if wrappers else model
 
 
 def bare_names(model: nn.Module) -> dict[str, str]:

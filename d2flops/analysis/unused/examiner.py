@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from d2flops.analysis.unused.findings import History, findings
 from d2flops.analysis.unused.probe import Probe
@@ -12,7 +13,7 @@ from d2flops.errors import InputError
 from d2flops.results.diagnosis_data import DiagnosisData
 from d2flops.runtime import private
 from d2flops.runtime.call import as_call
-from d2flops.runtime.wrappers import unwrapped
+from d2flops.runtime.wrappers import unwrapped, wrappers_of
 
 
 def examine(model: nn.Module, batches: Iterable[Any], probe: Probe) -> DiagnosisData:
@@ -30,7 +31,15 @@ def examine(model: nn.Module, batches: Iterable[Any], probe: Probe) -> Diagnosis
 
 def ddp_order(model: nn.Module) -> list[str]:
     """The parameters that DDP synchronises, as its error messages number them."""
-    inner = unwrapped(model)
-    skipped = private.ignored_by_ddp(inner)
-    ignored = {id(weight) for name, weight in inner.named_parameters() if name in skipped}
-    return [n for n, w in model.named_parameters() if w.requires_grad and id(w) not in ignored]
+    ddp = next((m for m in wrappers_of(model) if isinstance(m, DistributedDataParallel)), None)
+    inner = unwrapped(model) if ddp is None else ddp.module
+    ignored = private.ignored_by_ddp(inner) if ddp is None else ddp.parameters_to_ignore
+    first_names = {id(weight): name for name, weight in model.named_parameters()}
+    # DDP puts a dot even before a top-level parameter's name, so it does not ignore "scale".
+    synchronised = (
+        first_names[id(weight)]
+        for owner, module in inner.named_modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.requires_grad and f"{owner}.{name}" not in ignored
+    )
+    return list(dict.fromkeys(synchronised))
