@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
-from torch import nn
-
 from d2flops.analysis.figures import Samples, figures_of
 from d2flops.analysis.structure import Structure
 from d2flops.analysis.totals import Totals
@@ -15,17 +13,17 @@ from d2flops.recording.entries import Entry
 from d2flops.recording.recorder import Recorder
 from d2flops.results.cost_data import ReportData
 from d2flops.runtime.call import Call
-from d2flops.runtime.guard import Isolation
+from d2flops.runtime.guard import Isolation, Loan
 
 _MOST_REMEMBERED = 256
 
 
 class SampleCounter:
-    """Turns samples into figures. Make it inside `borrowed`, which undoes its changes."""
+    """Turns samples into figures."""
 
     def __init__(
         self,
-        model: nn.Module,
+        loan: Loan,
         mode: str,
         training: bool,
         anatomy: Anatomy,
@@ -33,14 +31,14 @@ class SampleCounter:
         needs_trials: bool,
     ) -> None:
         self._mode, self._training = mode, training
-        self._structure = Structure(model, anatomy)
+        self._structure = Structure(loan.model, anatomy)
         self._recorder = Recorder(
-            model, training, anatomy, libraries, after_run=self._structure.count_parameters
+            loan, training, anatomy, libraries, after_run=self._structure.count_parameters
         )
-        self.generators = self._recorder.generators()
+        self.generators = loan.generators
         self._at_capacity = None
         if mode == "capacity":
-            self._at_capacity = BoundedRecorder(self._recorder, self.generators, needs_trials)
+            self._at_capacity = BoundedRecorder(self._recorder, loan, needs_trials)
         self._by_signature: dict[Hashable, Recording] = {}
 
     def record(self, call: Call) -> Recording:

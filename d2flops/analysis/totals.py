@@ -7,7 +7,6 @@ from d2flops.analysis.structure import Structure
 from d2flops.recording.entries import Entry, Gap, InputSize, OpenFilter, UnknownBranch, WeightBranch
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.summary import Moments
-from d2flops.runtime.interrupts import uninterrupted
 
 
 class Totals:
@@ -19,7 +18,6 @@ class Totals:
         self._remarks: Counter[Entry] = Counter()
         self._samples_by_macs: Counter[int] = Counter()
 
-    @uninterrupted()
     def add(self, samples: Samples) -> None:
         count = len(samples)
         varying = {key for own, _ in samples.variants for key in own.values}

@@ -1,26 +1,37 @@
 """detectron2's `tools/analyze_model.py`: its flags and result lines, over our counter."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TextIO
 
 from d2flops.cli import arguments as flags
-from d2flops.cli.commands import INTERRUPTED, Result
+from d2flops.cli.commands import Result
 from d2flops.cli.main import execute
 from d2flops.cli.requests import models_of, settings_of
 from d2flops.render import cost_tables, remarks
 from d2flops.results.cost_data import ReportData
 from d2flops.runs.distributed import Team
+from d2flops.runs.launching import INTERRUPTED
 
 TASKS = ("flop", "activation", "parameter", "structure")
 _TABLE_DEPTH = 3
+# The flags of detectron2's tool, which takes any abbreviation that fits only one of them.
+_ORIGINAL_FLAGS = """--config-file --tasks --num-inputs --resume --eval-only --num-gpus --help
+    --num-machines --machine-rank --dist-url""".split()
 _EXAMPLES = """\
 examples:
   %(prog)s --config-file configs/mask_rcnn_small.yaml --tasks flop parameter -n 10
   %(prog)s --config-file config.yaml --tasks flop -n 100 MODEL.WEIGHTS model_final.pth
   %(prog)s --config-file config.py --tasks flop -n 100 train.init_checkpoint=model_final.pth
 """
+
+
+def _spelled_out(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    fitting = [full for full in _ORIGINAL_FLAGS if flag.startswith("--") and full.startswith(flag)]
+    return fitting[0] + equals + value if len(fitting) == 1 else word
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -38,7 +49,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     flags.add_data_flags(parser, 100)
     flags.add_counting_flags(parser, "measured")
     parser.set_defaults(mode="measured", output=None, format="text")
-    arguments = parser.parse_intermixed_args(argv)
+    typed = sys.argv[1:] if argv is None else argv
+    arguments = parser.parse_intermixed_args(list(map(_spelled_out, typed)))
     arguments.models = [arguments.config_file]
     # Overrides that directly follow the tasks have been read as more tasks.
     words = arguments.tasks
@@ -101,8 +113,9 @@ def _run_tasks(arguments: argparse.Namespace, team: Team, messages: TextIO) -> R
     from d2flops.tracing.parameters import parameter_count_table
 
     (named,), settings, tasks = models_of(arguments), settings_of(arguments), arguments.tasks
+    tally = Tally(team, messages)
     if "flop" in tasks or "activation" in tasks:
-        counts = count_on_own_data(named, settings, Tally(team, messages), "flop" in tasks)
+        counts = count_on_own_data(named, settings, tally, "flop" in tasks)
     else:
         counts = structure_only(named, settings)
     model, data, at_capacity = counts
@@ -127,7 +140,7 @@ def _run_tasks(arguments: argparse.Namespace, team: Team, messages: TextIO) -> R
     if at_capacity is not None and at_capacity.unknown_branches:
         warnings += remarks.warnings(replace(at_capacity, uncounted={}, skipped_images=0, notes=[]))
     lines += [f"! {warning}" for warning in warnings]
-    return Result("\n".join(lines).rstrip() + "\n", warnings, INTERRUPTED * data.partial)
+    return Result("\n".join(lines).rstrip() + "\n", warnings, INTERRUPTED * tally.interrupted)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

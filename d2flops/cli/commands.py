@@ -14,8 +14,7 @@ from d2flops.render import (
 )
 from d2flops.runs.by_name import cost_reports, require_several
 from d2flops.runs.distributed import Team
-
-INTERRUPTED = 130
+from d2flops.runs.launching import INTERRUPTED
 
 
 class Result(NamedTuple):

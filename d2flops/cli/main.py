@@ -18,8 +18,9 @@ from d2flops.cli.requests import cluster_of, with_flags
 from d2flops.errors import Error, ModelError, WorkerError
 from d2flops.files import check_is_no_input, check_writable, write_atomically
 from d2flops.render.document import one_line
-from d2flops.runs.distributed import Team, launch
+from d2flops.runs.distributed import Team
 from d2flops.runs.failures import explain
+from d2flops.runs.launching import INTERRUPTED, launch
 
 BAD_INPUT = 2
 
@@ -58,7 +59,10 @@ def _in_one_process(
                 team.gather(None)
             except WorkerError:
                 raise
-            except (Exception, KeyboardInterrupt) as error:
+            except KeyboardInterrupt:
+                team.call_off()
+                raise
+            except (Exception, SystemExit) as error:
                 team.report_failure(explain(error))
                 raise
         if team.rank == 0:
@@ -66,8 +70,8 @@ def _in_one_process(
         return result.status
     except KeyboardInterrupt:
         print("d2flops: interrupted before there was anything to report.", file=sys.stderr)
-        return commands.INTERRUPTED
-    except Exception as error:
+        return INTERRUPTED
+    except (Exception, SystemExit) as error:  # the user's own exit status would pass for a verdict
         return _fail(error, arguments)
 
 
@@ -86,7 +90,7 @@ def _deliver(result: commands.Result, arguments: argparse.Namespace) -> None:
             print(f"d2flops: warning: {one_line(warning)}", file=sys.stderr)
 
 
-def _fail(error: Exception, arguments: argparse.Namespace) -> int:
+def _fail(error: BaseException, arguments: argparse.Namespace) -> int:
     if arguments.verbose:
         traceback.print_exception(error)
     message = with_flags(one_line(explain(error)))

@@ -5,7 +5,7 @@ import os
 import re
 
 from d2flops.errors import InputError
-from d2flops.runs.distributed import Cluster
+from d2flops.runs.launching import Cluster
 from d2flops.runs.saved import is_saved_report
 from d2flops.runs.settings import Model, Settings
 

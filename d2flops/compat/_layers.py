@@ -87,10 +87,9 @@ def walk(
 
 def observe(model: nn.Module, call: Call, observer: Observer) -> list[Entry]:
     """Run the model in eval mode under an observer, and warn of what stays uncounted."""
-    with borrowed(model, training=False):
-        entries = Recorder(model, False, Anatomy(), isolated_libraries, observer=observer).record(
-            call
-        )
+    with borrowed(model, training=False) as loan:
+        recorder = Recorder(loan, False, Anatomy(), isolated_libraries, observer=observer)
+        entries = recorder.record(call)
     if names := sorted({entry.operator for entry in entries if type(entry) is Gap}):
         message = f"The count is a lower bound: d2flops.register_rule can price {', '.join(names)}."
         warnings.warn(message, stacklevel=4)
@@ -101,7 +100,8 @@ def blank_input(
     model: nn.Module, shape: Sequence[int], batch: int = 1, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
     """Zeros on the model's device, and by default of its dtype."""
-    return first_float_weight(model).new_zeros((batch, *shape), dtype=dtype)
+    weight = first_float_weight(model)
+    return torch.zeros((batch, *shape), dtype=dtype or weight.dtype, device=weight.device)
 
 
 def window(size: int | Sequence[int], dimensions: int) -> int:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from d2flops.families.subject import Subject
+from d2flops.runtime.devices import DeviceChoice
 
 
 @dataclass
@@ -34,6 +36,16 @@ class BuildOptions:
     seed: int | None = None
     #: The user's setup functions that take a config, to call before its file is merged in.
     config_hooks: Sequence[Callable[[Any], Any]] = ()
+    devices: DeviceChoice = DeviceChoice("cpu")
+
+    def expects_to_be_measured(self, loads_weights: bool = False) -> bool:
+        """`loads_weights` says that the family has a checkpoint of its own for the model."""
+        has_weights = loads_weights or self.weights is not None or self.pretrained
+        return self.needs_values and (has_weights or not self.random_means_capacity)
+
+    def device(self, preferred: str | None = None, loads_weights: bool = False) -> torch.device:
+        """Where the model is expected to run. `preferred` is the device that its config names."""
+        return self.devices.device(self.expects_to_be_measured(loads_weights), preferred)
 
     def keywords(self) -> dict[str, Any]:
         """The overrides, with text such as "8" or "true" read as the value that it spells."""
@@ -70,7 +82,7 @@ class Family:
         return False
 
     def build(self, name: str, options: BuildOptions) -> Subject | nn.Module:
-        """Build a model on the CPU, from its name without the prefix.
+        """Build a model from its name without the prefix, on the CPU or on `options.device()`.
 
         A bare module is treated as one that the user built.
         """

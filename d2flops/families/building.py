@@ -32,8 +32,7 @@ class _SkipRandomInit(TorchFunctionMode):
 @contextmanager
 def building(options: BuildOptions, loads_weights: bool = False) -> Iterator[None]:
     """Drawing random weights is most of the time spent building, and capacity mode needs none."""
-    has_weights = loads_weights or options.weights or options.pretrained
-    if options.needs_values and (has_weights or not options.random_means_capacity):
+    if options.expects_to_be_measured(loads_weights):
         yield
     else:
         with _SkipRandomInit():

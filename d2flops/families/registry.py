@@ -20,6 +20,7 @@ from d2flops.families.base import BuildOptions, Family
 from d2flops.families.checkpoints import Weights, read_checkpoint
 from d2flops.families.plain import PlainSubject
 from d2flops.families.subject import Subject
+from d2flops.runtime.devices import made_current
 from d2flops.runtime.randomness import seed_everything
 from d2flops.runtime.wrappers import unwrapped
 
@@ -80,12 +81,13 @@ def family_named(name: str) -> tuple[Family, str]:
 
 
 def build(name: str, options: BuildOptions) -> Subject:
-    """Build the model on the CPU, and load its weights."""
+    """Build the model, and load its weights."""
     if options.weights is not None and not options.weights.is_file():
         raise InputError(f"There is no checkpoint file {options.weights}. Check the path.")
     family, own_name = family_named(name)
-    seed_everything(options.seed or 0)
-    subject = family.build(own_name, options)
+    with made_current(options.device()):
+        seed_everything(options.seed or 0)
+        subject = family.build(own_name, options)
     if isinstance(subject, nn.Module):
         subject = adopt(subject, built_by=name)
     if not isinstance(subject, Subject):

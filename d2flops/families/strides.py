@@ -28,8 +28,8 @@ class FineStrides:
     """
 
     def __init__(self, model: nn.Module, call_at: Callable[[Size], Call]) -> None:
-        with borrowed(model, training=False):
-            recorder = Recorder(model, False, Anatomy(), nullcontext)
+        with borrowed(model, training=False) as loan:
+            recorder = Recorder(loan, False, Anatomy(), nullcontext)
             smallest, square = (
                 [entry for entry in recorder.record(call_at((side, side))) if type(entry) is Charge]
                 for side in (1, LAST_STRIDE)

@@ -16,6 +16,7 @@ from d2flops.errors import InputError
 from d2flops.families.checkpoints import Checkpoint, Weights, load_tensors
 from d2flops.families.layouts import anatomy_by_names
 from d2flops.recording.entries import Entry
+from d2flops.results.cost_data import ReportData
 from d2flops.runtime.call import Call
 from d2flops.runtime.objects import map_tensors
 
@@ -93,11 +94,19 @@ class Subject:
 
     # ---- running it
 
+    def move_to(self, device: torch.device) -> None:
+        """Called once the mode is settled, on a model that its family built."""
+        self.runnable.to(device)
+
     def adjust(self, mode: str, shape: Size | None) -> None:
         """Change the model's attributes for one count. They are restored afterwards.
 
         `shape` is the size that the user fixed, which the model must not resize.
         """
+
+    def notes_on(self, data: ReportData) -> list[str]:
+        """Remarks for the report that depend on its figures."""
+        return []
 
     def cost_key(self, original: Size) -> Hashable:
         """Equal for two sizes only if the family vouches that they cost the same at capacity."""

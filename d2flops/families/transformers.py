@@ -95,7 +95,9 @@ class TransformersSubject(Subject):
         weight = first_float_weight(self.model)
         return FineStrides(
             self.runnable,
-            lambda size: self.call(weight.new_zeros(self.channels, *size), size, None),
+            lambda size: self.call(
+                torch.zeros(self.channels, *size).to(weight.device, weight.dtype), size, None
+            ),
         )
 
     def cost_key(self, original: Size) -> Hashable:
@@ -143,6 +145,7 @@ def _default_processor(config: Any) -> Any:
     except KeyError:
         return None
     choices = classes.values() if isinstance(classes, dict) else classes
+    choices = [choices] if isinstance(choices, type) else choices
     side = getattr(config, "image_size", None)
     processor = next(filter(None, choices))()
     if isinstance(side, int) and type(config).model_type in ("vit", "deit", "beit", "swin"):
@@ -222,7 +225,9 @@ def _with_weights(cls: Any, source: str, config: Any) -> tuple[nn.Module, Weight
         )
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"Cannot load the weights of hf:{source}: {first_line(error)}") from error
-    missing = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
+    # transformers 4 lists the keys alone, and 5 gives each with its two shapes.
+    resized = (key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"])
+    missing = {*loading["missing_keys"], *resized}
     keys = len(model.state_dict())
     trained = missing.isdisjoint(dict(model.named_parameters()))
     return model, Weights(f"{source}: {keys - len(missing)} of {keys} keys matched", trained)

@@ -7,6 +7,7 @@ from typing import Any
 
 from d2flops.errors import require
 from d2flops.families.detectron2.zoo import INSTALL
+from d2flops.hooks._log import log_failure
 from d2flops.runs.diagnosing import diagnose_parameters
 from d2flops.runs.own_inputs import analyze_dataset
 from d2flops.runs.settings import Mode
@@ -50,10 +51,8 @@ class CostHook(HookBase):
         for step in (self._count, self._diagnose):
             try:
                 scalars = step()
-            except Exception:
-                _logger.warning(
-                    "d2flops could not analyze the model; training goes on.", exc_info=True
-                )
+            except Exception as error:
+                log_failure(_logger, "d2flops could not analyze the model", error)
             else:
                 self.trainer.storage.put_scalars(smoothing_hint=False, **scalars)
 

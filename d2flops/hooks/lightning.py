@@ -4,7 +4,8 @@ import copy
 import importlib
 import importlib.util
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from torch import nn
 from d2flops.compat._layers import blank_input
 from d2flops.errors import Error, MissingDependencyError
 from d2flops.families.registry import isolated_libraries
+from d2flops.hooks._log import log_failure
 from d2flops.render.remarks import warnings
 from d2flops.runs.own_inputs import count_inputs
 from d2flops.runtime.call import Call, as_call
-from d2flops.runtime.guard import borrowed, isolated
+from d2flops.runtime.devices import usable
+from d2flops.runtime.guard import borrowed
 from d2flops.runtime.objects import map_tensors, private_copy
-from d2flops.runtime.shared_caches import SharedCaches
+from d2flops.runtime.sharding import refuse_if_sharded
 from d2flops.tracing.fvcore_classes import ActivationCountAnalysis, FlopCountAnalysis
 
 __all__ = ["FlopCount", "profile_deepspeed", "profile_fvcore"]
@@ -87,20 +90,27 @@ def profile_deepspeed(
 
 def _deepspeed_macs(model: nn.Module, call: Call, detailed: bool = False) -> int:
     _require_deepspeed()
-    with borrowed(model, training=False) as snapshot:
-        from deepspeed.profiling.flops_profiler import FlopsProfiler
-
-        snapshot.copy_everything()
-        call, profiler = map_tensors(call, private_copy), FlopsProfiler(model)
-        profiler.start_profile()
-        try:
-            with isolated(SharedCaches(model), isolated_libraries), torch.no_grad():
-                model(*call.args, **call.kwargs)
+    with borrowed(model, training=False) as loan:
+        loan.snapshot.copy_everything()
+        copies = map_tensors(call, private_copy)
+        with _deepspeed_profiler(model) as profiler:
+            with loan.run(call, isolated_libraries), torch.no_grad():
+                model(*copies.args, **copies.kwargs)
             if detailed:
                 profiler.print_model_profile(detailed=True)
             return int(profiler.get_total_macs())
-        finally:
-            profiler.end_profile()  # it patches torch until then
+
+
+@contextmanager
+def _deepspeed_profiler(model: nn.Module) -> Iterator[Any]:
+    from deepspeed.profiling.flops_profiler import FlopsProfiler
+
+    profiler = FlopsProfiler(model)
+    profiler.start_profile()
+    try:
+        yield profiler
+    finally:
+        profiler.end_profile()  # it patches torch until then
 
 
 class FlopCount(*_callback_classes()):  # type: ignore[misc]
@@ -135,27 +145,41 @@ class FlopCount(*_callback_classes()):  # type: ignore[misc]
         if not trainer.is_global_zero:
             return
         try:
-            figures = self._count(pl_module)
-        except Exception:
-            _logger.warning("FlopCount could not count the model; training goes on.", exc_info=True)
+            figures = self._count(pl_module, trainer.precision_plugin)
+        except Exception as error:
+            log_failure(_logger, "FlopCount could not count the model", error)
             return
         _logger.info("Model cost: %s", figures)
         for logger in trainer.loggers:
             logger.log_hyperparams(dict(figures))
 
-    def _call(self, module: Any) -> Call:
-        if self.inputs is not None:
-            return as_call(self.inputs)
-        example = module.example_input_array
-        if example is not None and (self.input_size is None or self.input_size is _DEFAULT_SIZE):
-            return Call(**example) if isinstance(example, dict) else as_call(example)
-        return Call(blank_input(module, self.input_size or _DEFAULT_SIZE, dtype=self.input_dtype))
-
-    def _count(self, module: Any) -> dict[str, float]:
-        if self.device is not None and torch.empty(0, device=self.device).device != module.device:
+    def _count(self, module: Any, precision: Any) -> dict[str, float]:
+        refuse_if_sharded(module)
+        if self.device is not None and usable(self.device) != module.device:
             # A copy moves, so that the optimizer's parameters stay where they are.
             module = copy.deepcopy(module).to(self.device)
-        call = map_tensors(self._call(module), lambda tensor, _: tensor.to(module.device))
+
+        def count(call: Call) -> dict[str, float]:
+            call = map_tensors(call, lambda x, _: precision.convert_input(x.to(module.device)))
+            with precision.forward_context():
+                return self._figures(module, call)
+
+        if self.inputs is not None:
+            return count(as_call(self.inputs))
+        example = module.example_input_array
+        if example is None or not (self.input_size is None or self.input_size is _DEFAULT_SIZE):
+            size = self.input_size or _DEFAULT_SIZE
+            return count(Call(blank_input(module, size, dtype=self.input_dtype)))
+        if isinstance(example, dict):
+            return count(Call(**example))
+        if not isinstance(example, list):
+            return count(as_call(example))
+        try:
+            return count(Call(*example))  # as Lightning's own summary reads a list
+        except Exception:
+            return count(Call(example))  # a detector's batch
+
+    def _figures(self, module: Any, call: Call) -> dict[str, float]:
         figures = {}
         if "deepspeed" in self.profilers:
             figures["GMACs"] = _deepspeed_macs(module, call) / 1e9

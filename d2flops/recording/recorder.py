@@ -1,6 +1,7 @@
 """Setting a borrowed model up for recording, and putting it back after each run."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -14,10 +15,8 @@ from d2flops.recording.run import Observer, Run
 from d2flops.recording.weights import Weights
 from d2flops.runtime.call import Call
 from d2flops.runtime.gradients import substitute_parameters
-from d2flops.runtime.guard import Isolation, isolated
+from d2flops.runtime.guard import Isolation, Loan
 from d2flops.runtime.interception import intercept_modules
-from d2flops.runtime.randomness import Generators
-from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot
 from d2flops.runtime.wrappers import bare_names
 
@@ -37,21 +36,22 @@ class _Switch:
 
 
 class Recorder:
-    """Records any number of runs. Make it inside `borrowed`, which undoes its changes.
+    """Records any number of runs. The end of the loan undoes its changes to the model.
 
     `after_run` is called while the model is still as the run left it.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        loan: Loan,
         training: bool,
         anatomy: Anatomy,
         libraries: Isolation,
         after_run: Callable[[], None] | None = None,
         observer: Observer | None = None,
     ) -> None:
-        self._model, self._training, self._libraries = model, training, libraries
+        model = loan.model
+        self._loan, self._training, self._libraries = loan, training, libraries
         self._after_run, self._observer = after_run, observer
         self.pixels = PixelInputs(model, anatomy)
         outermost = {bare: name for name, bare in reversed(bare_names(model).items())}
@@ -61,11 +61,7 @@ class Recorder:
         self._weights = Weights(model)
         self._switch = _Switch()
         intercept_modules(model, self._switch)
-        self._snapshot, self.caches = Snapshot(model), SharedCaches(model)
-
-    def generators(self) -> Generators:
-        """Those that the model may draw from."""
-        return Generators([*self._snapshot.held_objects(), *self.caches.held_objects])
+        self._snapshot = Snapshot(model)
 
     def record(self, call: Call, execution: Measured | None = None) -> list[Entry]:
         """One run, by default a real one. The model is restored, so no run affects another."""
@@ -78,14 +74,14 @@ class Recorder:
             self._box_heads,
             self._observer,
         )
-        try:
+        with ExitStack() as stack:
+            stack.callback(execution.end)
+            stack.callback(self._snapshot.restore)
+            stack.callback(setattr, self._switch, "run", None)
             self._switch.run = run
-            with isolated(self.caches, self._libraries), torch.set_grad_enabled(self._training):
-                run.call(self._model, execution.begin(call, self.pixels, self._weights))
+            grad_mode = torch.enable_grad() if self._training else torch.no_grad()
+            with self._loan.run(call, self._libraries), grad_mode:
+                run.call(self._loan.model, execution.begin(call, self.pixels, self._weights))
             if self._after_run:
                 self._after_run()
             return execution.ledger.since(0)
-        finally:
-            self._switch.run = None
-            self._snapshot.restore()
-            execution.end()

@@ -23,17 +23,15 @@ def counter_for(
     # Asked first: once the model is set up for recording, it no longer looks stock to its family.
     needs_trials = mode == "capacity" and checks_the_bound and not subject.capacity_is_a_bound
     anatomy = subject.anatomy
-    with borrowed(subject.runnable, training):
+    with borrowed(subject.runnable, training) as loan:
         subject.adjust(mode, shape)
-        yield SampleCounter(
-            subject.runnable, mode, training, anatomy, isolated_libraries, needs_trials
-        )
+        yield SampleCounter(loan, mode, training, anatomy, isolated_libraries, needs_trials)
 
 
 @contextmanager
 def probe_for(
     subject: Subject, loss: Callable[[Any], Any] | None, shape: Size | None = None
 ) -> Iterator[Probe]:
-    with borrowed(subject.runnable, training=True):
+    with borrowed(subject.runnable, training=True) as loan:
         subject.adjust("measured", shape)
-        yield Probe(subject.runnable, loss, isolated_libraries)
+        yield Probe(loan, loss, isolated_libraries)

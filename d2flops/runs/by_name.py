@@ -105,7 +105,7 @@ class Reports(NamedTuple):
     """The result of a run over several models."""
 
     reports: list[ReportData]
-    #: Ctrl-C ended the run. The last report is then partial, and later models have none.
+    #: Ctrl-C ended the run. The last report may then be partial, and later models have none.
     interrupted: bool
 
 
@@ -120,13 +120,15 @@ def cost_reports(
     to_count = [as_model(model) for model, found in zip(given, finished, strict=True) if not found]
     if not to_count:
         refuse_counting_settings(settings)
-    counted = iter(_count_each(to_count, settings, team or Team(), terminal) if to_count else [])
+    counted, interrupted = Reports([], interrupted=False)
+    if to_count:
+        counted, interrupted = _count_each(to_count, settings, team or Team(), terminal)
     reports: list[ReportData] = []
     for found in finished:
-        reports += found or [next(counted)]
-        if not found and reports[-1].partial:
-            return Reports(reports, interrupted=True)
-    return Reports(reports, interrupted=False)
+        reports += found or [counted.pop(0)]
+        if interrupted and not counted:
+            break
+    return Reports(reports, interrupted)
 
 
 def _finished_reports(model: Any) -> list[ReportData]:
@@ -139,16 +141,21 @@ def _finished_reports(model: Any) -> list[ReportData]:
 
 def _count_each(
     models: list[Model], settings: Settings, team: Team, terminal: TextIO | None
-) -> list[ReportData]:
+) -> Reports:
     from d2flops.runs.costing import cost_report
     from d2flops.runs.plan import make_plans
     from d2flops.runs.tally import Tally
     from d2flops.runtime.randomness import same_randomness_after
 
-    reports = []
-    with same_randomness_after():
-        for plan in make_plans(models, settings, team):
-            reports.append(cost_report(plan, Tally(team, terminal)))
-            if reports[-1].partial:
-                break
-    return reports
+    reports, tally = [], Tally(team, terminal)
+    try:
+        with same_randomness_after():
+            for plan in make_plans(models, settings, team):
+                reports.append(cost_report(plan, tally))
+                if tally.interrupted:
+                    break
+    except KeyboardInterrupt:
+        if not reports:
+            raise
+        return Reports(reports, interrupted=True)
+    return Reports(reports, tally.interrupted)

@@ -29,7 +29,7 @@ def cost_report(plan: Plan, tally: Tally) -> ReportData:
     annotate(data, plan.subject)
     data.notes += input_notes(plan) + shape_notes(data, settings.shape)
     is_a_sample = data.num_samples + data.skipped_images < len(dataset.pictures)
-    wants_estimate = settings.estimate and not (settings.training or data.partial)
+    wants_estimate = settings.estimate and not (settings.training or tally.interrupted)
     if plan.mode == "measured" and is_a_sample and wants_estimate:
         if (everything := _every_size(data, plan, tally)) is not None:
             data.estimate = estimate_mean(data, everything)
@@ -42,7 +42,7 @@ def _every_size(measured: ReportData, plan: Plan, tally: Tally) -> ReportData | 
     """The whole dataset at capacity, if that agrees with the measured fixed part."""
     plan = replace(plan, mode="capacity", checks_the_bound=False)
     same_images = tally.try_count(plan, "Estimating")
-    if same_images is None:
+    if same_images is None or tally.interrupted:
         return None
     difference = abs(same_images.total.fixed_macs - measured.total.fixed_macs)
     if difference >= 1 and not measured.skipped_images:

@@ -12,6 +12,7 @@ from d2flops.runs.plan import make_plans
 from d2flops.runs.settings import Model, Settings
 from d2flops.runs.subjects import load_subject
 from d2flops.runs.tally import Tally
+from d2flops.runtime.devices import DeviceChoice
 
 _RANDOM_BUT_HARMLESS = "The heads have random weights; this model's MACs do not depend on them."
 
@@ -27,7 +28,7 @@ class ToolCounts(NamedTuple):
 
 def structure_only(model: Model, settings: Settings) -> ToolCounts:
     """Needs neither data nor weights."""
-    return ToolCounts(load_subject(model, settings, structure_only=True).model)
+    return ToolCounts(load_subject(model, settings, DeviceChoice("cpu"), structure_only=True).model)
 
 
 def count_on_own_data(
@@ -41,6 +42,6 @@ def count_on_own_data(
     if plan.mode == "measured" and not plan.subject.weights.trained and not data.partial:
         if RANDOM_HEADS not in data.notes:
             data.notes.append(_RANDOM_BUT_HARMLESS)
-        if adds_capacity:
+        if adds_capacity and not tally.interrupted:
             at_capacity = tally.try_count(replace(plan, mode="capacity"), "Counting at capacity")
     return ToolCounts(plan.subject.model, data, at_capacity)

@@ -16,14 +16,15 @@ from d2flops.reports import ParameterDiagnosis
 from d2flops.results.diagnosis_data import DiagnosisData, names_at
 from d2flops.runs.batches import Batches
 from d2flops.runs.borrowing import probe_for
-from d2flops.runs.caveats import input_notes
+from d2flops.runs.caveats import input_notes, mode_notes
 from d2flops.runs.distributed import Team
 from d2flops.runs.failures import naming
 from d2flops.runs.own_inputs import require_stream
 from d2flops.runs.plan import make_plans
 from d2flops.runs.settings import Model, PathName, Settings, as_model
-from d2flops.runs.subjects import load_subject, move_to_device
+from d2flops.runs.subjects import load_subject
 from d2flops.runtime.call import as_call, require_module
+from d2flops.runtime.devices import DeviceChoice
 from d2flops.runtime.gradients import losses_in
 from d2flops.runtime.guard import borrowed
 from d2flops.runtime.objects import tensors_in
@@ -81,9 +82,10 @@ def _diagnose_on_batches(
     model: Model, batches: Any, settings: Settings, loss: Loss | None
 ) -> DiagnosisData:
     require_stream(batches, "batches")
-    subject = load_subject(model, _in_training(settings))
-    if isinstance(model.source, str) and settings.device is not None:
-        move_to_device(subject, settings, "measured", Team())
+    devices = DeviceChoice(settings.device or "cpu")  # the batches are not moved
+    subject = load_subject(model, _in_training(settings), devices)
+    if isinstance(model.source, str):
+        subject.move_to(devices.device(is_measured=True))
     if settings.seed is not None:
         seed_everything(settings.seed)
     with probe_for(subject, loss) as probe:
@@ -118,7 +120,7 @@ def diagnose_on_data(
             data = examine(subject.runnable, batches, probe)
     data.indices, data.method = named_indices, plan.method()
     data.notes = [*batches.notes, *_batch_names(data, batches.names)]
-    data.notes += [_NO_LOSS] * lacked_a_loss + input_notes(plan)
+    data.notes += [_NO_LOSS] * lacked_a_loss + input_notes(plan) + mode_notes(subject)
     return data
 
 
@@ -138,8 +140,8 @@ def find_unused_parameters(model: nn.Module, inputs: Any) -> list[str]:
     require_module(model)
     if not model.training:
         raise InputError("The model must be in training mode. Call model.train() first.")
-    with borrowed(model, training=None):
-        probe = Probe(model, None, isolated_libraries)
+    with borrowed(model, training=None) as loan:
+        probe = Probe(loan, None, isolated_libraries)
         outcomes = probe.step(as_call(inputs), "this batch", require_finite=False)
     used = {name for name, outcome in outcomes.items() if outcome.has_gradient}
     return [name for name, _ in model.named_parameters() if name not in used]

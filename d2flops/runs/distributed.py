@@ -1,17 +1,9 @@
 """Sharing samples among processes, through `torch.distributed` on gloo."""
 
-import multiprocessing
 import os
 import pickle
-import signal
-import socket
-import sys
-import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 from d2flops.errors import WorkerError, first_line
@@ -19,7 +11,6 @@ from d2flops.errors import WorkerError, first_line
 _MEETING_TIME = timedelta(minutes=10)
 # A shard may take hours. A process that has died is noticed at once, by its closed socket.
 _WAITING_TIME = timedelta(days=7)
-_GRACE_SECONDS = 15
 
 
 class Team:
@@ -41,7 +32,7 @@ class Team:
         """Tell the others of a failure, so that they do not wait in `gather` for ever."""
 
 
-class _Distributed(Team):
+class DistributedTeam(Team):
     """Several processes, on one machine or many."""
 
     def __init__(self, url: str, rank: int, size: int, local_rank: int) -> None:
@@ -91,75 +82,3 @@ class _Distributed(Team):
         self.call_off()
         with suppress(WorkerError):
             self._exchange((message, None))
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """The processes that share one run. The default is this process alone."""
-
-    processes_each: int = 1
-    machines: int = 1
-    machine_rank: int = 0
-    #: Where the processes meet. On one machine, None picks a free port.
-    url: str | None = None
-
-
-#: Called in each process as `work(join)`, and returns an exit status. `join()` gives the team.
-Work = Callable[[Callable[[], Team]], int]
-
-
-def _free_local_url() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
-
-
-def _member(work: Work, cluster: Cluster, url: str, local_rank: int) -> None:
-    if local_rank:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first member tells the others to stop
-    rank = cluster.machine_rank * cluster.processes_each + local_rank
-    size = cluster.machines * cluster.processes_each
-    sys.exit(work(partial(_Distributed, url, rank, size, local_rank)))
-
-
-def launch(work: Work, cluster: Cluster) -> int:
-    """Run `work` here, as torchrun's worker, or in this machine's share of the cluster."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        return work(partial(_Distributed, "env://", rank, size, local_rank))
-    if cluster.processes_each * cluster.machines == 1:
-        return work(Team)
-    url = cluster.url or _free_local_url()
-    threads = max(1, (os.cpu_count() or 1) // cluster.processes_each)
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-    spawn = multiprocessing.get_context("spawn")
-    members = [
-        spawn.Process(target=_member, args=(work, cluster, url, local_rank))
-        for local_rank in range(cluster.processes_each)
-    ]
-    for member in members:
-        member.start()
-    return _supervise(members)
-
-
-def _supervise(members: list[Any]) -> int:
-    """Wait for them all. Once one has failed, the rest get a short time to report it."""
-    deadline = None
-    try:
-        while running := [member for member in members if member.is_alive()]:
-            if deadline is None and any(member.exitcode for member in members):
-                deadline = time.monotonic() + _GRACE_SECONDS
-            if deadline is not None and time.monotonic() > deadline:
-                break
-            try:
-                running[0].join(timeout=0.2)
-            except KeyboardInterrupt:
-                os.kill(running[0].pid, signal.SIGINT)
-    finally:
-        for member in members:
-            member.kill()
-    statuses = [member.exitcode for member in members]
-    return next(
-        (2 if status is None or status < 0 else status for status in statuses if status != 0), 0
-    )

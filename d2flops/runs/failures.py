@@ -26,6 +26,11 @@ def explain(error: BaseException) -> str:
         line = failing_line(error)
         is_ours = not line.number or os.path.basename(line.file).startswith(("d2flops", "<"))
         place = "" if is_ours else f" at {line}"
+    if isinstance(error, SystemExit):
+        return (
+            f"The model's or the setup's code called sys.exit({error.code!r}){place}. "
+            'Put what a script does under `if __name__ == "__main__":`.'
+        )
     return f"{type(error).__name__}{place}: {first_line(error).rstrip('.')}."
 
 

@@ -13,8 +13,9 @@ from d2flops.families.registry import family_named
 from d2flops.families.subject import Subject
 from d2flops.runs.distributed import Team
 from d2flops.runs.settings import Mode, Model, Settings
-from d2flops.runs.subjects import load_subject, move_to_device, run_setups
+from d2flops.runs.subjects import load_subject, run_setups
 from d2flops.runtime.call import first_float_weight
+from d2flops.runtime.devices import DeviceChoice
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def make_plans(
     waits_for_setup = any([run_setups(model) for model in models])
     dataset = None if waits_for_setup else _named_dataset(settings)
     needs_values = _may_be_measured(models[0], settings, dataset)
-    subjects = [load_subject(model, settings, needs_values) for model in models]
+    devices = DeviceChoice(settings.device, team.local_rank if team.size > 1 else None)
+    subjects = [load_subject(model, settings, devices, needs_values) for model in models]
     dataset = dataset or _named_dataset(settings)
     dataset = dataset or _default_dataset(subjects[0], settings.training, needs_own_data)
     if dataset.loader is not None and len(models) > 1:
@@ -76,7 +78,7 @@ def make_plans(
     plans = []
     for model, subject in zip(models, subjects, strict=True):
         if isinstance(model.source, str):  # the caller's own module stays where it is
-            move_to_device(subject, settings, mode, team)
+            subject.move_to(devices.device(mode == "measured", subject.device))
         plans.append(Plan(model, subject, settings, dataset, mode, reason))
     return plans
 

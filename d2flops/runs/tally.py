@@ -3,7 +3,7 @@
 import gc
 import io
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice, takewhile
@@ -13,7 +13,7 @@ import torch
 
 from d2flops.analysis.sample_counter import SampleCounter
 from d2flops.analysis.totals import Totals
-from d2flops.errors import Error
+from d2flops.errors import Error, WorkerError
 from d2flops.results.cost_data import ReportData
 from d2flops.runs.borrowing import counter_for
 from d2flops.runs.distributed import Team
@@ -27,7 +27,7 @@ from d2flops.runs.workers import (
     workers_worth_starting,
 )
 from d2flops.runtime.call import first_float_weight
-from d2flops.runtime.interrupts import uninterrupted
+from d2flops.runtime.interrupts import SafeInterrupts, Uninterrupted
 
 
 @dataclass
@@ -47,56 +47,66 @@ class Tally:
     team: Team = field(default_factory=Team)
     #: Where progress shows, if that is a terminal. None is stderr.
     terminal: TextIO | None = None
+    #: Ctrl-C has cut a count short, here or in another member.
+    interrupted: bool = False
 
     def count(self, plan: Plan) -> ReportData:
         """The figures over every member's share. After Ctrl-C they are marked as partial."""
-        data = self._count(plan, jobs_of(plan), "Counting", may_fail=False)
+        data = self._count(plan, "Counting", may_fail=False)
         assert data is not None
         return data
 
     def try_count(self, plan: Plan, label: str) -> ReportData | None:
         """For a count that the report can do without: None if it fails or is interrupted."""
         try:
-            jobs = jobs_of(plan)
-        except Error:  # every member of the team meets the same one
+            data = self._count(plan, label, may_fail=True)
+        except WorkerError:
+            raise
+        except Error:  # from before the count, where every member of the team meets the same one
             return None
-        data = self._count(plan, jobs, label, may_fail=True)
+        except KeyboardInterrupt:
+            if self.team.size > 1:  # the others are waiting for our share
+                raise
+            self.interrupted = True
+            return None
         return None if data is None or data.partial else data
 
-    def _count(
-        self, plan: Plan, jobs: Iterable[Job], label: str, may_fail: bool
-    ) -> ReportData | None:
-        settings, own = plan.settings, _Share()
-        with ExitStack() as stack:
-            if plan.mode == "capacity":
-                stack.enter_context(_tuned_for_python())
-            counter = stack.enter_context(
-                counter_for(
-                    plan.subject,
-                    plan.mode,
-                    settings.training,
-                    settings.shape,
-                    plan.checks_the_bound,
+    def _count(self, plan: Plan, label: str, may_fail: bool) -> ReportData | None:
+        settings, jobs, own, data = plan.settings, jobs_of(plan), _Share(), None
+        try:
+            with ExitStack() as stack:
+                if plan.mode == "capacity":
+                    stack.enter_context(_tuned_for_python())
+                counter = stack.enter_context(
+                    counter_for(
+                        plan.subject,
+                        plan.mode,
+                        settings.training,
+                        settings.shape,
+                        plan.checks_the_bound,
+                    )
                 )
-            )
-            try:
-                self._count_share(plan, counter, jobs, label, own)
-            except KeyboardInterrupt:
-                own.interrupted = True
-                self.team.call_off()
-            except Error:
-                if not may_fail:
-                    raise
-                own.failed = True
-            shares = [own]
-            with suppress(KeyboardInterrupt), uninterrupted():  # our own work is done
-                shares = self.team.gather(own)
-            totals = Totals()
-            for share in shares:
-                totals.merge(share.totals)
-            data = counter.report(totals)
-        data.skipped_images = sum(share.skipped for share in shares)
-        data.partial = any(share.interrupted for share in shares)
+                try:
+                    with SafeInterrupts():
+                        self._count_share(plan, counter, jobs, label, own)
+                except KeyboardInterrupt:
+                    own.interrupted = True
+                    self.team.call_off()
+                except Error:
+                    if not may_fail:
+                        raise
+                    own.failed = True
+                with Uninterrupted():  # the work is done, and must not be lost now
+                    own.interrupted |= self.team.is_called_off()
+                    shares = self.team.gather(own)
+                    data = _joint_report(shares, counter)
+        except KeyboardInterrupt:
+            if data is None:
+                raise
+            # A team's members must agree to stop, which they will in their next count.
+            self.team.call_off()
+            self.interrupted = self.team.size == 1
+        self.interrupted |= data.partial
         return None if any(share.failed for share in shares) else data
 
     def _count_share(
@@ -111,36 +121,34 @@ class Tally:
         if team.size > 1:
             label += f" (1 of {team.size} shares)"
         terminal = io.StringIO() if team.rank else self.terminal
-        # The progress bar has a thread, so it starts after the workers have been forked.
-        with (
-            self._results(plan, counter, jobs) as results,
-            progress(label, expected, terminal) as show,
-        ):
+        with ExitStack() as stack:
+            results = self._results(plan, counter, jobs, stack)
+            # The progress bar has a thread, so it starts after the workers have been forked.
+            show = stack.enter_context(progress(label, expected, terminal))
             for done in results:
-                for samples in done.samples:
-                    own.totals.add(samples)
-                own.skipped += done.skipped
+                with Uninterrupted():
+                    for samples in done.samples:
+                        own.totals.add(samples)
+                    own.skipped += done.skipped
                 show(len(done))
 
-    @contextmanager
     def _results(
-        self, plan: Plan, counter: SampleCounter, jobs: Iterable[Job]
-    ) -> Iterator[Iterator[Done]]:
+        self, plan: Plan, counter: SampleCounter, jobs: Iterable[Job], stack: ExitStack
+    ) -> Iterator[Done]:
+        """Any workers live as long as `stack`."""
         work = partial(count_job, plan, counter)
         first: list[Done] = []
         if isinstance(jobs, list) and (workers := self._workers(plan, len(jobs))) > 1:
             drawn = counter.generators.own_state()
             # The first run loads much of torch's shape code, which the workers then inherit.
             # A backward pass is left to them: it may start threads that cannot be forked.
-            if not plan.settings.training or counter.generators.has_own:
+            if not plan.settings.training or counter.generators.own:
                 first, jobs = [work(jobs[0])], jobs[1:]
             # Each worker would draw the same numbers from its copy of a model's own generator.
             is_safe = counter.generators.own_state() == drawn
             if is_safe and (not plan.settings.training or can_fork_for_training()):
-                with results_from_workers(work, jobs, workers) as others:
-                    yield chain(first, others)
-                return
-        yield chain(first, map(work, takewhile(lambda _: not self.team.is_called_off(), jobs)))
+                return chain(first, stack.enter_context(results_from_workers(work, jobs, workers)))
+        return chain(first, map(work, takewhile(lambda _: not self.team.is_called_off(), jobs)))
 
     def _workers(self, plan: Plan, jobs: int) -> int:
         is_on_cpu = first_float_weight(plan.subject.model).device.type == "cpu"
@@ -150,6 +158,16 @@ class Tally:
             return min(plan.settings.workers, jobs)
         # In measured mode torch's own threads already use every core.
         return workers_worth_starting(jobs) if plan.mode == "capacity" else 1
+
+
+def _joint_report(shares: list[_Share], counter: SampleCounter) -> ReportData:
+    totals = Totals()
+    for share in shares:
+        totals.merge(share.totals)
+    data = counter.report(totals)
+    data.skipped_images = sum(share.skipped for share in shares)
+    data.partial = any(share.interrupted for share in shares)
+    return data
 
 
 @contextmanager

@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -18,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 
 from d2flops.errors import WorkerError
+from d2flops.runs.orphans import end_with_parent
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -30,8 +30,9 @@ _work: Callable[[int], Any]
 
 
 def can_fork() -> bool:
-    """Off Linux a fork of torch is not safe, and a daemon process may have no children."""
-    return sys.platform == "linux" and not multiprocessing.current_process().daemon
+    """Off Linux a fork of torch is not safe, nor once CUDA has started. A daemon may not fork."""
+    is_a_daemon = multiprocessing.current_process().daemon
+    return sys.platform == "linux" and not (is_a_daemon or torch.cuda.is_initialized())
 
 
 def can_fork_for_training() -> bool:
@@ -76,14 +77,7 @@ def _start(work: Callable[[int], Any]) -> None:
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     torch.set_num_threads(1)  # the parent's OpenMP threads did not survive the fork
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """If the parent is killed, nothing else would tell a worker to stop waiting for jobs."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        signal.raise_signal(signal.SIGKILL)
+    end_with_parent()
 
 
 def _do(number: int) -> Any:

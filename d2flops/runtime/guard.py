@@ -1,6 +1,5 @@
 """Borrowing a model: whatever happens meanwhile, it and the process are left as found."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,12 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from d2flops.runtime.call import require_module
+from d2flops.runtime import private
+from d2flops.runtime.call import first_float_weight, require_module
+from d2flops.runtime.devices import made_current
+from d2flops.runtime.interrupts import SafeInterrupts
 from d2flops.runtime.objects import map_tensors
-from d2flops.runtime.randomness import Generators, same_randomness_after
+from d2flops.runtime.randomness import FirstStates, Generators, same_randomness_after
+from d2flops.runtime.sharding import has_other_ranks, refuse_if_sharded
 from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot, WriteWatch
-from d2flops.runtime.wrappers import PARALLEL_WRAPPERS, is_compiled, unwrapped
+from d2flops.runtime.train_mode import set_mode
+from d2flops.runtime.wrappers import PARALLEL_WRAPPERS, is_compiled
 
 #: Gives a context in which a run cannot reach the state that libraries keep, such as their logs.
 Isolation = Callable[[], AbstractContextManager[Any]]
@@ -25,39 +29,60 @@ Isolation = Callable[[], AbstractContextManager[Any]]
 _ONE_AT_A_TIME = threading.RLock()
 
 
-@contextmanager
-def borrowed(model: nn.Module, training: bool | None) -> Iterator[Snapshot]:
-    """The model in train or eval mode, or as it is for None, until the block ends.
+class Loan:
+    """A borrowed model, with all that must be put back when it is returned."""
 
-    Whatever runs it must report writes to the snapshot, as `WriteWatch` does.
-    """
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        #: Whatever runs the model must report writes to this or to a later snapshot.
+        self.snapshot = Snapshot(model, copy_buffers=True)
+        self.caches = SharedCaches(model)
+        #: Those that the model may draw from. They go on from one run to the next.
+        self.generators = Generators([*self.snapshot.held_objects, *self.caches.held_objects])
+        self._first_states = FirstStates()
+        self._first_states.remember(self.generators.own)
+
+    def end(self) -> None:
+        self._first_states.restore()
+        self.snapshot.restore()
+
+    @contextmanager
+    def run(self, inputs: Any, libraries: Isolation) -> Iterator[None]:
+        """One run: eager, in this process alone, and logging to no one.
+
+        The caller gives the model copies of the tensors. The rest of `inputs` is restored here.
+        """
+        with ExitStack() as stack:
+            stack.enter_context(SafeInterrupts())
+            given = Snapshot(inputs, copy_buffers=True)
+            stack.callback(given.restore)
+            self._first_states.remember(given.held_objects)
+            stack.enter_context(self.caches.rolled_back())
+            stack.enter_context(libraries())
+            stack.enter_context(_plain_torch())
+            yield
+
+
+@contextmanager
+def borrowed(model: nn.Module, training: bool | None) -> Iterator[Loan]:
+    """The model in train or eval mode, or as it is for None, until the block ends."""
     require_module(model)
-    with _ONE_AT_A_TIME, same_randomness_after():
-        snapshot = Snapshot(model, copy_buffers=True)
-        generators = Generators(snapshot.held_objects())
-        drawn = generators.state()
+    refuse_if_sharded(model)
+    device = first_float_weight(model).device
+    with _ONE_AT_A_TIME, SafeInterrupts(), same_randomness_after(), made_current(device):
+        loan = Loan(model)
         try:
-            with WriteWatch(snapshot):  # `train()` may be overridden to merge weights
-                _set_mode(model, training)
+            if training is not None:
+                with WriteWatch(loan.snapshot):  # `train()` may be overridden to merge weights
+                    set_mode(model, training, loan.snapshot.modules)
             for module in model.modules():
                 if isinstance(module, PARALLEL_WRAPPERS):
                     vars(module)["forward"] = partial(_forward_alone, module)
                 elif is_compiled(module):
                     vars(module)["forward"] = next(module.children()).__call__
-            yield snapshot
+            yield loan
         finally:
-            snapshot.restore()
-            generators.restore(drawn)
-
-
-def _set_mode(model: nn.Module, training: bool | None) -> None:
-    # A model that is already training keeps the layers that its owner put in eval mode.
-    if training is None or (training and getattr(unwrapped(model), "training", False)):
-        return
-    try:
-        model.train(training)
-    except NotImplementedError:
-        pass  # an exported graph has its mode built in
+            loan.end()
 
 
 def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,16 +94,17 @@ def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def isolated(caches: SharedCaches, libraries: Isolation) -> Iterator[None]:
-    """One run of a model: eager, in this process alone, and logging to no one."""
+def _plain_torch() -> Iterator[None]:
+    """torch without the settings that would hide operators from us, or change them."""
     with ExitStack() as stack:
-        stack.enter_context(caches.rolled_back())
-        stack.enter_context(libraries())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.jit.optimized_execution(False))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        stack.enter_context(private.eager_only())
+        # A backward pass in a device's own thread would run outside our modes.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        # On a GPU, deterministic ROI Align is a function that needs compiling to fit in memory.
+        stack.enter_context(private.nondeterministic_kernels())
+        if has_other_ranks():
             # Synchronised norms and losses then take their single-process path.
             stack.callback(setattr, dist.GroupMember, "WORLD", dist.GroupMember.WORLD)
             dist.GroupMember.WORLD = None

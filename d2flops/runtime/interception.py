@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from d2flops.runtime.interrupts import safe_point
+
 #: Called as `around(name, module, forward, args, kwargs)`, in place of `forward`.
 AroundModule = Callable[[str, nn.Module, Callable[..., Any], Any, Any], Any]
 #: Called as `around(cls, method, args)`, in place of `method`.
@@ -25,6 +27,7 @@ class _Method:
         self.__wrapped__ = method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        safe_point()
         return self._around(self._name, self._module, self.__wrapped__, args, kwargs)
 
     def __reduce__(self) -> Any:

@@ -20,18 +20,28 @@ SCALARS = frozenset(
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
 )
 _NOT_DATA = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
+EMPTY_SLOT = object()
+
+
+def slots_of(value: Any) -> dict[Any, Any]:
+    """The descriptor of each of an object's `__slots__`, with its value or `EMPTY_SLOT`."""
+    found = {}
+    for cls in type(value).__mro__:
+        for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                try:
+                    found[slot] = slot.__get__(value)
+                except AttributeError:
+                    found[slot] = EMPTY_SLOT
+    return found
 
 
 def attributes(value: Any) -> dict[str, Any]:
     """An object's instance attributes, slots included."""
     if isinstance(value, _NOT_DATA):
         return {}
-    found = dict(getattr(value, "__dict__", ()))
-    for cls in type(value).__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                found[name] = getattr(value, name)
-    return found
+    filled = {s.__name__: item for s, item in slots_of(value).items() if item is not EMPTY_SLOT}
+    return dict(getattr(value, "__dict__", ())) | filled
 
 
 def _children(value: Any) -> Iterator[tuple[Any, Any]]:

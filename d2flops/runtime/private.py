@@ -1,13 +1,16 @@
 """Every private torch API that d2flops needs, each behind one small function."""
 
+import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from d2flops.runtime.interrupts import safe_point
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -23,6 +26,7 @@ class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        safe_point()
         if isinstance(func, torch._ops.HigherOrderOperator):
             # It runs the user's functions, under function modes of its own.
             return self.dispatch(func, args, kwargs or {})
@@ -56,6 +60,11 @@ def overload_name(node: Any) -> str:
 def trace_graph(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[Any, Any]:
     """The graph, and the module's outputs."""
     return torch.jit._get_trace_graph(module, inputs)
+
+
+def graph_so_far() -> Any:
+    """What the running tracer has recorded, before it drops the work that reaches no output."""
+    return torch._C._get_tracing_state().graph()
 
 
 def inlined(graph: Any) -> Any:
@@ -142,6 +151,16 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_a_wrapper(tensor: torch.Tensor) -> bool:
+    """A subclass, such as a quantized weight, whose data is in tensors among its attributes."""
+    if tensor.is_nested or not has_own_dispatch(tensor):
+        return False
+    try:
+        return not tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+
+
 def next_node_number() -> int:
     """The number that autograd will give its next node."""
     return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
@@ -155,16 +174,15 @@ def running_node_number() -> int | None:
 
 def run_backward(outputs: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
     """`torch.autograd.backward`, with function modes left on for what is recomputed."""
-    with torch.autograd.set_multithreading_enabled(False):
-        torch.autograd.graph._engine_run_backward(
-            tuple(outputs),
-            tuple(gradients),
-            False,
-            False,
-            (),
-            allow_unreachable=True,
-            accumulate_grad=True,
-        )
+    torch.autograd.graph._engine_run_backward(
+        tuple(outputs),
+        tuple(gradients),
+        False,
+        False,
+        (),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
 
 
 def stored_elements(sparse: torch.Tensor) -> int:
@@ -213,3 +231,40 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """Those of `Tensor.register_hook`."""
+    return tensor._backward_hooks or {}
+
+
+@contextmanager
+def nondeterministic_kernels() -> Iterator[None]:
+    """The public switch would import the compiler, and change its settings too."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(False, warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=warn_only)
+
+
+@contextmanager
+def eager_only() -> Iterator[None]:
+    """Compiled functions run as they were written."""
+    with ExitStack() as stack:
+        dynamo = sys.modules.get("torch._dynamo")
+        if dynamo and hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        elif dynamo:  # before torch 2.6: take away the switch that each of them turns on
+            switches = vars(dynamo.eval_frame)
+            for name in switches.keys() & {"set_eval_frame", "_maybe_set_eval_frame"}:
+                stack.callback(switches.__setitem__, name, switches[name])
+                switches[name] = lambda _: None
+            stack.enter_context(dynamo.config.patch(error_on_nested_jit_trace=False))
+        yield
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    return bool(vars(module).get("_is_fsdp_managed_module"))

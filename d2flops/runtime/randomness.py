@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from d2flops.runtime import private
+from d2flops.runtime.interrupts import SafeInterrupts
 
 
 def seed_everything(seed: int) -> None:
@@ -20,20 +21,27 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
+def _generators_among(objects: Iterable[Any]) -> list[Any]:
+    kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+    found = {id(item): item for item in objects if issubclass(type(item), kinds)}
+    return [item for item in found.values() if not isinstance(item, random.SystemRandom)]
+
+
+def _process_wide() -> list[Any]:
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [random, np.random, torch.default_generator, *gpus]
+
+
 class Generators:
     """The process-wide generators, and those among some objects that a model refers to."""
 
     def __init__(self, objects: Iterable[Any]) -> None:
-        kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-        self._own = list({id(item): item for item in objects if type(item) in kinds}.values())
-        self.has_own = bool(self._own)
-        self._all: list[Any] = [random, np.random, torch.default_generator, *self._own]
-        if torch.cuda.is_initialized():
-            self._all += torch.cuda.default_generators
+        self.own = _generators_among(objects)
+        self._all = [*_process_wide(), *self.own]
 
     def own_state(self) -> bytes:
         """That of the model's own generators, which seeding the process does not reach."""
-        return _dump(self._own)
+        return _dump(self.own)
 
     def state(self) -> bytes:
         """Equal at two times only if none was drawn from in between."""
@@ -41,12 +49,22 @@ class Generators:
 
     def restore(self, state: bytes) -> None:
         for generator, saved in zip(self._all, pickle.loads(state), strict=True):
-            if isinstance(generator, torch.Generator):
-                generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
-            elif isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = saved
-            else:
-                (getattr(generator, "set_state", None) or generator.setstate)(saved)
+            _set_state(generator, saved)
+
+
+class FirstStates:
+    """The state that each generator had when it was first met."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[Any, Any]] = {}
+
+    def remember(self, objects: Iterable[Any]) -> None:
+        for generator in _generators_among(objects):
+            self._saved.setdefault(id(generator), (generator, _state_of(generator)))
+
+    def restore(self) -> None:
+        for generator, state in self._saved.values():
+            _set_state(generator, state)
 
 
 def _dump(generators: list[Any]) -> bytes:
@@ -63,13 +81,24 @@ def _state_of(generator: Any) -> Any:
     return (getattr(generator, "get_state", None) or generator.getstate)()
 
 
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (getattr(generator, "set_state", None) or generator.setstate)(state)
+
+
 @contextmanager
 def same_randomness_after() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices=list(gpus)):
+    with SafeInterrupts():
+        generators, cuda_had_started = Generators(()), torch.cuda.is_initialized()
+        before = generators.state()
+        try:
             yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        finally:
+            generators.restore(before)
+            if torch.cuda.is_initialized() and not cuda_had_started:
+                # It had no state to save. `torch.manual_seed` would have started it with this.
+                torch.cuda.manual_seed_all(torch.initial_seed())

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from d2flops.runtime.interrupts import uninterrupted
+from d2flops.runtime.interrupts import Uninterrupted
 from d2flops.runtime.objects import tensors_in
 
 _LARGEST_DICT = 10_000
@@ -71,7 +71,7 @@ class SharedCaches:
         try:
             yield
         finally:
-            with uninterrupted():
+            with Uninterrupted():
                 for owner, before in namespaces:
                     self._undo(
                         before, vars(owner), partial(setattr, owner), partial(delattr, owner)

@@ -1,6 +1,7 @@
 """fvcore's analyses, for models with structured inputs and with d2flops' formulas."""
 
 import copy
+import logging
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -23,6 +24,9 @@ from d2flops.tracing.graph import (
     scripts_are_free,
     trace,
 )
+
+# Where fvcore writes its own warnings, so that one setting covers both.
+_logger = logging.getLogger(JitModelAnalysis.__module__)
 
 Analysis = TypeVar("Analysis", bound="_OverAdapter")
 
@@ -80,19 +84,27 @@ class _OverAdapter(JitModelAnalysis):
                     warnings.simplefilter("ignore")
                 elif self._warn_trace == "no_tracer_warning":
                     warnings.simplefilter("ignore", torch.jit.TracerWarning)
-                traced = trace(self._model, self._inputs)
+                traced = trace(self._model, self._inputs, self._model.inputs)
             self._stats = self._statistics(traced)
             self._warn_unsupported_ops(self._stats.unsupported_ops[""])
             self._warn_uncalled_mods(self._stats.uncalled_mods)
+            self._warn_of_dropped_work(traced.dropped)
         return self._stats
+
+    def _warn_of_dropped_work(self, modules: set[str]) -> None:
+        if modules and self._enable_warn_uncalled_mods:
+            _logger.warning(
+                "These modules ran work that reaches no output of the model. A trace drops such "
+                "work, so it is not in the count; d2flops.analyze counts it.\n%s",
+                ", ".join(sorted(modules)),
+            )
 
     def _statistics(self, traced: Trace) -> Statistics:
         names = dict.fromkeys(self._aliases.values())
         counts: dict[str, Counter[str]] = {name: Counter() for name in names}
         unsupported: dict[str, Counter[str]] = {name: Counter() for name in names}
-        seen, free_scripts = set(), scripts_are_free(traced.graph)
+        seen, free_scripts = set(traced.called), scripts_are_free(traced.graph)
         for scopes, costs in traced.ruled_calls:
-            seen |= self._charged(scopes)
             for name in self._charged(scopes):
                 counts[name] += self._tally(costs)
         for node in traced.graph.nodes():

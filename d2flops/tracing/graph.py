@@ -1,5 +1,6 @@
 """Tracing a model, and pricing the nodes of its graph with the shared formulas."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,11 +13,10 @@ from d2flops.costs.free import is_free, is_free_composite
 from d2flops.errors import Error, TraceError, first_line
 from d2flops.families.registry import isolated_libraries
 from d2flops.runtime import private, rules
-from d2flops.runtime.guard import borrowed, isolated
+from d2flops.runtime.guard import borrowed
 from d2flops.runtime.interception import intercept_modules
 from d2flops.runtime.objects import private_copy
 from d2flops.runtime.operators import allocates, operator_named, price
-from d2flops.runtime.shared_caches import SharedCaches
 
 
 class Trace(NamedTuple):
@@ -25,35 +25,42 @@ class Trace(NamedTuple):
     graph: Any
     #: The calls of modules that have a rule: the modules then running, outermost first.
     ruled_calls: list[tuple[list[str], tuple[Cost, ...]]]
+    #: The modules that ran, whether or not the graph shows it.
+    called: set[str]
+    #: Those with costly work that the tracer dropped, as it reaches no output.
+    dropped: set[str]
 
 
 RULED_SCOPE = "<ruled>"
 SCRIPT_CALLS = ("prim::CallFunction", "prim::CallMethod")
 
 
-def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Trace:
+def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...], given: Any) -> Trace:
+    """`inputs` are the tensors of what the user has `given`."""
     running: list[str] = []
     ruled_calls: list[tuple[list[str], tuple[Cost, ...]]] = []
+    called: set[str] = set()
+    recorded: Counter[str] = Counter()
 
     def around(name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         formula = None if RULED_SCOPE in running else rules.rule_for_class(type(module))
         scopes = [name, RULED_SCOPE] if formula else [name]
         running.extend(scopes)
+        called.add(name)
         try:
             with private.trace_scope("/".join(scopes)), _outside_inference_mode():
                 result = forward(*args, **kwargs)
         finally:
             del running[-len(scopes) :]
+        if not running and torch.jit.is_tracing():
+            recorded.update(_priced_nodes_by_module(private.graph_so_far()))
         if formula:
-            given = rules.in_signature_order(forward, args, kwargs)
-            ruled_calls.append(([*running, name], price(formula, given, result, module) or ()))
+            ordered = rules.in_signature_order(forward, args, kwargs)
+            ruled_calls.append(([*running, name], price(formula, ordered, result, module) or ()))
         return result
 
-    with (
-        borrowed(model, training=None) as snapshot,
-        isolated(SharedCaches(model), isolated_libraries),
-    ):
-        snapshot.copy_everything()  # a mode that watched for writes would blind the tracer
+    with borrowed(model, training=None) as loan, loan.run(given, isolated_libraries):
+        loan.snapshot.copy_everything()  # a mode that watched for writes would blind the tracer
         intercept_modules(model, around)
         copies = tuple(map(private_copy, inputs))
         try:
@@ -65,9 +72,15 @@ def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Trace:
         else:
             if not outputs:  # a trace keeps only the work that reaches an output
                 raise cannot_trace("it returns no tensor")
-            return Trace(graph, ruled_calls)
+            return Trace(graph, ruled_calls, called, set(recorded - _priced_nodes_by_module(graph)))
         model(*map(private_copy, inputs))  # the model's own exception passes as it is
     raise cannot_trace(first_line(failure)) from failure
+
+
+def _priced_nodes_by_module(graph: Any) -> Counter[str]:
+    priced = (node for node in graph.nodes() if node.kind() in FORMULAS)
+    scopes = (node.scopeName().split("/") for node in priced)
+    return Counter(names[-1] for names in scopes if RULED_SCOPE not in names)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """One training step without the update, and what each parameter saw of it."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,10 +15,9 @@ from d2flops.errors import InputError
 from d2flops.runtime import private
 from d2flops.runtime.call import Call
 from d2flops.runtime.gradients import losses_in, substitute_parameters
-from d2flops.runtime.guard import Isolation, isolated
+from d2flops.runtime.guard import Isolation, Loan
 from d2flops.runtime.interception import intercept_modules
 from d2flops.runtime.objects import map_tensors, private_copy
-from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot, WriteWatch
 
 
@@ -36,16 +35,15 @@ class Outcome:
 
 
 class Probe:
-    """Runs training steps. Make it inside `borrowed`, which undoes its changes to the model."""
+    """Runs training steps. The end of the loan undoes its changes to the model."""
 
-    def __init__(
-        self, model: nn.Module, loss: Callable[[Any], Any] | None, libraries: Isolation
-    ) -> None:
-        self._model, self._loss, self._libraries = model, loss, libraries
+    def __init__(self, loan: Loan, loss: Callable[[Any], Any] | None, libraries: Isolation) -> None:
+        self._model = model = loan.model
+        self._loan, self._loss, self._libraries = loan, loss, libraries
         self._leaves = substitute_parameters(model)
         self._ran: dict[str, bool] = {}
         intercept_modules(model, self._module)
-        self._snapshot, self._caches = Snapshot(model), SharedCaches(model)
+        self._snapshot = Snapshot(model)
 
     def _module(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         self._ran[name] = isinstance(module, torch.jit.ScriptModule)
@@ -58,13 +56,11 @@ class Probe:
         self._ran.clear()
         with ExitStack() as stack:
             stack.callback(self._snapshot.restore)
-            stack.enter_context(isolated(self._caches, self._libraries))
+            stack.enter_context(self._loan.run(call, self._libraries))
             stack.enter_context(torch.enable_grad())
             for name, leaves in self._leaves.items():
                 for leaf in leaves:
-                    accumulator = torch.autograd.graph.get_gradient_edge(leaf).node
-                    hook = accumulator.register_prehook(partial(_arrived, outcomes[name]))
-                    stack.callback(lambda hook, _keep_alive: hook.remove(), hook, accumulator)
+                    stack.enter_context(_watching(leaf, outcomes[name]))
             args, kwargs = map_tensors((call.args, call.kwargs), private_copy)
             with WriteWatch(self._snapshot), tracer:
                 output = self._model(*args, **kwargs)
@@ -110,6 +106,13 @@ class Probe:
             in_script = any(self._ran.get(module) for module in above)
             outcome.took_part = in_script or not tracer.used.isdisjoint(map(id, leaves))
             outcome.cut = next((blamed[id(leaf)] for leaf in leaves if id(leaf) in blamed), None)
+
+
+@contextmanager
+def _watching(leaf: Tensor, outcome: Outcome) -> Iterator[None]:
+    accumulator = torch.autograd.graph.get_gradient_edge(leaf).node  # it lives only while held
+    with accumulator.register_prehook(partial(_arrived, outcome)):
+        yield
 
 
 def _arrived(outcome: Outcome, gradients: tuple[Tensor | None, ...]) -> None:

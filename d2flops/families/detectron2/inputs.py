@@ -22,7 +22,8 @@ from d2flops.families.layouts import Layout, anatomy_by_names
 from d2flops.families.stock import Library, treats_sides_alike
 from d2flops.families.subject import Subject
 from d2flops.recording.entries import Entry, InputSize
-from d2flops.runtime.call import Call
+from d2flops.results.cost_data import ReportData
+from d2flops.runtime.call import Call, first_float_weight
 
 # The feature pyramid is built around the backbone, and takes its name.
 LAYOUTS = [Layout(backbone=r"backbone\.(bottom_up|net|body)", neck="backbone")]
@@ -32,6 +33,10 @@ _STOCK = Library(
     "detectron2.modeling", "detectron2.layers", "detectron2.structures", "torchvision.ops"
 )
 _DETECTORS = ("GeneralizedRCNN", "ProposalNetwork", "RetinaNet", "FCOS")
+_PASTED_OFF_THE_CPU = (
+    "On this device detectron2 pastes each mask over the whole image, and on a CPU only within its "
+    "box. So the fvcore metric is higher than on a CPU. No other metric differs."
+)
 
 
 class Detectron2Subject(Subject):
@@ -145,6 +150,11 @@ class Detectron2Subject(Subject):
         model: Any = self.model
         if mode == "capacity" and self._only_rescales_instances and hasattr(model, "roi_heads"):
             vars(model)["inference"] = partial(model.inference, do_postprocess=False)
+
+    def notes_on(self, data: ReportData) -> list[str]:
+        has_masks = any(name.endswith("mask_head") for name in data.modules)
+        pasted = has_masks and not data.training and "grid_sampler" in data.operators
+        return [_PASTED_OFF_THE_CPU] * (pasted and not first_float_weight(self.model).is_cpu)
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Backbones converted from Caffe2 and pycls match our names only by their endings."""

@@ -70,9 +70,11 @@ class LazyConfigFile:
         if name not in known:
             raise unknown_key(key, [f"{parent_key}.{other}".lstrip(".") for other in known])
 
-    def build_model(self) -> nn.Module:
+    def build_model(self, device: str) -> nn.Module:
         from detectron2.config import instantiate
 
+        for node in (self._get("train"), self._cfg.model):
+            _set_every_device(node, device)
         return instantiate(self._cfg.model)
 
     def augmentations(self) -> list[Any]:
@@ -114,6 +116,19 @@ class LazyConfigFile:
             raise DatasetNotHere(
                 f"Cannot load {key}: {first_line(error)}. Pass `data=`."
             ) from error
+
+
+def _set_every_device(node: Any, device: str) -> None:
+    """Projects give their model a `device` argument beside `train.device`."""
+    from omegaconf import DictConfig, ListConfig, OmegaConf
+
+    if not isinstance(node, DictConfig | ListConfig):
+        return
+    for key in list(node) if isinstance(node, DictConfig) else range(len(node)):
+        if key == "device":
+            node[key] = device
+        elif not (OmegaConf.is_interpolation(node, key) or OmegaConf.is_missing(node, key)):
+            _set_every_device(node[key], device)
 
 
 def _for_hydra(text: str) -> str:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from torch import nn
 
@@ -21,6 +22,7 @@ from d2flops.families.detectron2.zoo import INSTALL, config_path, published_chec
 from d2flops.families.subject import Subject
 from d2flops.files import read_text
 from d2flops.runtime.call import argument_names
+from d2flops.runtime.devices import made_current
 from d2flops.runtime.randomness import seed_everything
 
 
@@ -41,11 +43,12 @@ class Detectron2(Family):
 
         PathManager.set_logging(False)  # its telemetry fails, and prints a traceback
         config = _load_config(path, options)
-        seed_everything(next(s for s in (options.seed, config.seed, 0) if s is not None))
         skips_own_weights = options.weights or options.structure_only
         checkpoint = None if skips_own_weights else _checkpoint(path, config, options)
+        device = options.device(config.device, loads_weights=checkpoint is not None)
+        seed_everything(next(s for s in (options.seed, config.seed, 0) if s is not None))
         with building(options, loads_weights=checkpoint is not None):
-            subject = Detectron2Subject(_build_model(path, config), config)
+            subject: Subject = _BuiltFromConfig(path, config, device)
         if checkpoint is not None:
             subject.load(read_checkpoint(checkpoint, options.trust_checkpoint))
         elif config.weights and not skips_own_weights:
@@ -65,9 +68,26 @@ class Detectron2(Family):
         return events.EventStorage() if events else nullcontext()
 
 
-def _build_model(path: Path, config: Config) -> nn.Module:
+class _BuiltFromConfig(Detectron2Subject):
+    """Its model may have stored the config's device, so it is built on one and never moved."""
+
+    def __init__(self, path: Path, config: Config, device: torch.device) -> None:
+        super().__init__(_build_model(path, config, device), config)
+        self._path, self._built_on = path, device
+
+    def move_to(self, device: torch.device) -> None:
+        """The expected device can be wrong, as when the weights turn out not to fit."""
+        if device != self._built_on:
+            model = _build_model(self._path, self._config, device)
+            model.load_state_dict(self.model.state_dict())
+            self.model = self.runnable = model
+            self._built_on = device
+
+
+def _build_model(path: Path, config: Config, device: torch.device) -> nn.Module:
     try:
-        return config.build_model()
+        with made_current(device):
+            return config.build_model(str(device)).to(device)
     except Error:
         raise
     except Exception as error:

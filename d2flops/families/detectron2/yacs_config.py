@@ -48,7 +48,6 @@ class YacsConfig:
         self.seed = cfg.SEED if cfg.SEED >= 0 else None
         self.image_format = cfg.INPUT.FORMAT
         self.proposals = cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
-        cfg.MODEL.DEVICE = "cpu"
 
     def _keys(self, node: Any, prefix: str = "") -> Iterator[str]:
         for name, value in node.items():
@@ -75,9 +74,10 @@ class YacsConfig:
                 f"{key} cannot be {text!r}. It takes a value like its present one, {node[name]!r}."
             ) from error
 
-    def build_model(self) -> nn.Module:
+    def build_model(self, device: str) -> nn.Module:
         from detectron2.modeling import build_model
 
+        self._cfg.MODEL.DEVICE = device
         return build_model(self._cfg)
 
     def augmentations(self) -> list[Any]:

@@ -1,6 +1,7 @@
 """Recording a sample at capacity: once as usual, and then in trials of its made-up values."""
 
 import gc
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from d2flops.recording.entries import Entry, UnknownBranch
 from d2flops.recording.marks import Marks
 from d2flops.recording.recorder import Recorder
 from d2flops.runtime.call import Call
-from d2flops.runtime.randomness import Generators
+from d2flops.runtime.guard import Loan
 from d2flops.runtime.source_lines import failing_line
 
 # A trial is stopped after this many times the usual run's operators, plus a fixed number.
@@ -36,22 +37,25 @@ class BoundedRecorder:
     `needs_trials` is false for a model whose family vouches that capacity is one.
     """
 
-    def __init__(self, recorder: Recorder, generators: Generators, needs_trials: bool) -> None:
-        self._recorder, self._generators, self._needs_trials = recorder, generators, needs_trials
+    def __init__(self, recorder: Recorder, loan: Loan, needs_trials: bool) -> None:
+        self._recorder, self._needs_trials = recorder, needs_trials
+        self._generators, self._caches = loan.generators, loan.caches
         self._marks, self._shapes = Marks(), ShapeInference()
 
     def record(self, call: Call) -> Recording:
         before = self._generators.state()
-        try:
+        with ExitStack() as stack:
+            stack.callback(self._evict_unknowns)
             run, usual = self._record_to_the_end(call, before)
             after, entries = self._generators.state(), run.ledger.since(0)
             if self._needs_trials and run.guesses.reads:
                 entries += self._check(call, run, usual, before)
                 self._generators.restore(after)
             return Recording(entries, not run.drew_random_numbers and after == before)
-        finally:
-            if self._marks.by_key:
-                self._recorder.caches.evict(self._marks.of)
+
+    def _evict_unknowns(self) -> None:
+        if self._marks.by_key:
+            self._caches.evict(self._marks.of)
 
     def _record_to_the_end(self, call: Call, drawn: bytes) -> tuple[Capacity, Variation]:
         """Run until the model no longer raises. Returns that run, and what it took."""

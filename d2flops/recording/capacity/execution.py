@@ -12,6 +12,7 @@ from d2flops.recording.capacity.filters import FILTERS
 from d2flops.recording.capacity.guesses import FALLING, RISING, Guesses, Variation
 from d2flops.recording.capacity.open_filters import OpenFilters
 from d2flops.recording.capacity.placeholders import is_plain
+from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
 from d2flops.recording.capacity.stubs import OUTPUT_SHAPES
 from d2flops.recording.capacity.unknowns import Unknowns
@@ -90,6 +91,7 @@ class Capacity(Measured):
             return self._allocated(operator, result)
         if not self._touches_pixels(operator, keys):
             if not any(tensor.numel() > _LARGEST_REAL for tensor in tensors):
+                check_ranges(operator, args, kwargs)
                 return operator.overload(*args, **kwargs)
         unknowns = self._unknowns
         has_rules = operator.name in self._rules and not operator.has_out_arguments

@@ -17,6 +17,7 @@ from d2flops.recording.capacity.placeholders import (
     is_plain,
     lazy_zeros,
 )
+from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
 from d2flops.recording.capacity.threshold_rules import ORDERINGS, Ranked, cap_at
 from d2flops.recording.hidden_filters import kept_next_to_nothing
@@ -170,7 +171,7 @@ class Unknowns:
         if not marks or (operator.copies and self.is_mask(tensors[0]) and Mark.COUNT not in marks):
             return None
         try:
-            result = operator.overload(*map_arguments(args, self.stand_in), **kwargs)
+            result = self._run_on_stand_ins(operator, args, kwargs)
         except (RuntimeError, IndexError):
             return None
         for output in flat_tensors([result]):
@@ -186,12 +187,22 @@ class Unknowns:
                 self.marks.set(output, Mark.ASSUMED)
         return result
 
+    def _as_zeros(self, tensor: Tensor) -> Tensor:
+        return torch.zeros_like(tensor) if self.marks.of(tensor) else tensor
+
+    def _run_on_stand_ins(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        # Each row of an ROI operator's boxes starts with the index of its image.
+        holds_indices = operator.is_foreign and "roi" in operator.name.lower()
+        args = map_arguments(args, self._as_zeros if holds_indices else self.stand_in)
+        check_ranges(operator, args, kwargs)
+        return operator.overload(*args, **kwargs)
+
     def _on_stand_ins(
         self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]
     ) -> Any:
         """Run the real kernel to learn its output shapes."""
         try:
-            result = operator.overload(*map_arguments(args, self.stand_in), **kwargs)
+            result = self._run_on_stand_ins(operator, args, kwargs)
         except NotImplementedError as error:
             reason = f"{operator.name} has no kernel for this device, nor a fake one for its shapes"
             raise cannot_go_on(running_line(), reason) from error

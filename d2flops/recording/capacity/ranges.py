@@ -1,0 +1,114 @@
+"""Checking an operator's indices and probabilities before its kernel sees them.
+
+At capacity they may follow from made-up numbers. A CPU kernel raises on one that is out of range,
+but a CUDA kernel fails an assertion, after which the process cannot use its GPU again.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from d2flops.recording.decisions import MASK_TYPES
+from d2flops.runtime.operators import Operator
+
+
+class _Range(NamedTuple):
+    """The values that a tensor may hold, with both ends included."""
+
+    tensor: Tensor
+    least: float
+    most: float
+
+
+#: Each takes an operator's arguments by their names in its schema.
+_Rule = Callable[[dict[str, Any]], Iterator[_Range]]
+_RULES: dict[str, _Rule] = {}
+
+
+def _checks(names: str) -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
+        for name in names.split():
+            _RULES[f"aten::{name}"] = _RULES[f"aten::{name}_"] = rule  # its in-place form too
+        return rule
+
+    return register
+
+
+def check_ranges(operator: Operator, args: Any, kwargs: Any) -> None:
+    """Raise, as a CPU kernel would, if a value is out of its range."""
+    if (rule := _RULES.get(operator.name)) is None:
+        return
+    names = (argument.name for argument in operator.arguments)
+    for tensor, least, most in rule(dict(zip(names, operator.bind(args, kwargs), strict=True))):
+        if isinstance(tensor, Tensor) and tensor.numel() and not tensor.is_meta:
+            for value in (tensor.min().item(), tensor.max().item()):
+                if not least <= value <= most:
+                    raise IndexError(f"{operator.name} takes {least} to {most}, but got {value}")
+
+
+def _length(tensor: Tensor, dim: int) -> int:
+    return tensor.shape[dim] if tensor.ndim else 1
+
+
+@_checks("index index_put _index_put_impl _unsafe_index _unsafe_index_put")
+def _advanced_indexing(given: dict[str, Any]) -> Iterator[_Range]:
+    dim = 0
+    for index in given["indices"]:
+        if index is not None and index.dtype in MASK_TYPES:
+            dim += index.ndim
+            continue
+        length = _length(given["self"], dim)
+        yield _Range(index, -length, length - 1)
+        dim += 1
+
+
+@_checks("gather index_add index_copy index_reduce index_select scatter scatter_add scatter_reduce")
+def _along_a_dimension(given: dict[str, Any]) -> Iterator[_Range]:
+    yield _Range(given["index"], 0, _length(given["self"], given["dim"]) - 1)
+
+
+@_checks("index_fill take put")
+def _from_either_end(given: dict[str, Any]) -> Iterator[_Range]:
+    source = given["self"]
+    length = _length(source, given["dim"]) if "dim" in given else source.numel()
+    yield _Range(given["index"], -length, length - 1)
+
+
+@_checks("embedding embedding_renorm _embedding_bag _embedding_bag_forward_only")
+def _rows_of_a_table(given: dict[str, Any]) -> Iterator[_Range]:
+    yield _Range(given["indices"], 0, len(given["weight" if "weight" in given else "self"]) - 1)
+
+
+@_checks("nll_loss_forward nll_loss2d_forward multi_margin_loss")
+def _classes(given: dict[str, Any]) -> Iterator[_Range]:
+    scores, target = given["self"], given["target"]
+    if "ignore_index" in given and not target.is_meta:
+        target = target[target != given["ignore_index"]]
+    yield _Range(target, 0, _length(scores, min(1, scores.ndim - 1)) - 1)
+
+
+@_checks("max_unpool2d max_unpool3d")
+def _places_in_the_output(given: dict[str, Any]) -> Iterator[_Range]:
+    yield _Range(given["indices"], 0, math.prod(given["output_size"]) - 1)
+
+
+@_checks("repeat_interleave multinomial poisson")
+def _amounts(given: dict[str, Any]) -> Iterator[_Range]:
+    yield _Range(given["repeats" if "repeats" in given else "self"], 0, math.inf)
+
+
+@_checks("binary_cross_entropy")
+def _probabilities(given: dict[str, Any]) -> Iterator[_Range]:
+    yield from (_Range(given[name], 0, 1) for name in ("self", "target"))
+
+
+@_checks("bernoulli")
+def _chances(given: dict[str, Any]) -> Iterator[_Range]:
+    yield _Range(given.get("p", given["self"]), 0, 1)
+
+
+@_checks("_assert_async")
+def _assertion(given: dict[str, Any]) -> Iterator[_Range]:
+    yield _Range(given["self"].bool(), True, True)

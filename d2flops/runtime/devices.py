@@ -1,0 +1,44 @@
+"""Choosing a device, and making it the current one."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from d2flops.errors import InputError, first_line
+
+
+@dataclass(frozen=True)
+class DeviceChoice:
+    """Where the models of one run go."""
+
+    #: By the user.
+    asked: "str | torch.device | None" = None
+    #: Among several processes on a machine, each of which takes a GPU of its own.
+    local_rank: int | None = None
+
+    def device(self, is_measured: bool, preferred: str | None = None) -> torch.device:
+        """Unless one was asked for: the CPU at capacity, else `preferred`, else a GPU if any."""
+        wanted, has_gpu = str(self.asked or preferred or "cuda"), torch.cuda.is_available()
+        if self.asked is None and (not is_measured or (wanted.startswith("cuda") and not has_gpu)):
+            wanted = "cpu"
+        if wanted == "cuda" and has_gpu and self.local_rank is not None:
+            wanted = f"cuda:{self.local_rank % torch.cuda.device_count()}"
+        return usable(wanted)
+
+
+def usable(device: "str | torch.device") -> torch.device:
+    """The device with its number, once a tensor has been made on it."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f'Cannot use the device {str(device)!r}: {first_line(error)[:120]}. Try `device="cpu"`.'
+        ) from error
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """`.cuda()`, `device="cuda"` and extensions' kernels go to the current device."""
+    select = getattr(getattr(torch, device.type, None), "device", None)
+    return nullcontext() if device.index is None or select is None else select(device.index)
