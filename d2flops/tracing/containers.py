@@ -9,6 +9,7 @@ import torch
 
 from d2flops.errors import InputError
 from d2flops.runtime.call import Call
+from d2flops.runtime.objects import tensors_in
 from d2flops.tracing.storable import Keys, Named
 
 
@@ -93,9 +94,21 @@ def _join_mapping(cls: Any, children: list[Any], keys: Keys) -> Any:
         return items
 
 
+def _split_dataclass(value: Any) -> tuple[dict[str, Any], Any]:
+    names = [field.name for field in dataclasses.fields(value)]
+    parts, keys = _named(value, names)
+    # A tensor kept in the schema would come back with its old values.
+    extras = {
+        name: extra
+        for name, extra in getattr(value, "__dict__", {}).items()
+        if name not in names and not list(tensors_in(extra))
+    }
+    return parts, dataclasses.replace(keys, extras=extras)
+
+
 def _join_dataclass(cls: Any, children: list[Any], names: Keys) -> Any:
     value = object.__new__(cls)  # __post_init__ has already done its work on these values
-    for name, child in zip(names.ordered, children, strict=True):
+    for name, child in [*zip(names.ordered, children, strict=True), *names.extras.items()]:
         object.__setattr__(value, name, child)
     return value
 
@@ -142,9 +155,7 @@ def _wrap(cls: Any, children: list[Any], _: Any) -> Any:
 _SEQUENCE = Codec(lambda value: (_indexed(value), None), lambda cls, children, _: cls(children))
 _NAMED_TUPLE = Codec(lambda value: _named(value, value._fields), lambda cls, c, _: cls._make(c))
 _MAPPING = Codec(_split_mapping, _join_mapping)
-_DATACLASS = Codec(
-    lambda value: _named(value, [f.name for f in dataclasses.fields(value)]), _join_dataclass
-)
+_DATACLASS = Codec(_split_dataclass, _join_dataclass)
 _TENSOR_HOLDER = Codec(lambda value: _named(value, ["tensor"]), _wrap)
 _REGISTERED[Call] = Codec(
     lambda call: _named(call, ["args", "kwargs"]), lambda cls, c, _: cls(*c[0], **c[1])

@@ -57,6 +57,8 @@ class Keys:
     #: A rebuilt mapping gets its own order back.
     original: tuple[Any, ...] = field(default=(), compare=False)
     default_factory: Named | None = field(default=None, compare=False)
+    #: What a dataclass has beside its fields, such as a config's own keys.
+    extras: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         restore_tuples(self, "ordered", "original")
