@@ -1,5 +1,6 @@
 """Flattening, `TracingAdapter` and the fvcore subclasses."""
 
+import json
 from collections import OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import fvcore.nn
 import pytest
 import torch
 from counting_cases import Net, conv, lin
-from helpers import detectron2_model, image_inputs, training_inputs
+from helpers import detectron2_model, image_inputs, python, training_inputs
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -138,10 +139,11 @@ def test_a_traced_mask_rcnn_gives_the_eager_outputs():
 
 @pytest.mark.detectron2
 @pytest.mark.parametrize("config", ["mask_rcnn_small.yaml", "retinanet_small.yaml"])
-def test_detections_operators_raise_no_warning(config):
+def test_detections_operators_raise_no_warning(config, caplog):
     model = detectron2_model(config)
     for analysis in (FlopCountAnalysis, d2flops.ActivationCountAnalysis):
         assert not analysis(model, image_inputs(96, 128) + image_inputs(64, 64)).unsupported_ops()
+    assert "no output" not in caplog.text
     frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
     assert d2flops.find_unused_parameters(model.train(), training_inputs()) == frozen
 
@@ -192,3 +194,46 @@ def test_the_parameter_table_is_indented():
         ["   0.0", "   2.0K"],
         ["    0.0.weight", "    (50, 40)"],
     ]
+
+
+@pytest.mark.detectron2
+@given(structures)
+def test_a_schema_survives_detectron2s_json(value):
+    from detectron2.config.instantiate import dump_dataclass, instantiate
+
+    leaves, schema = flatten_to_tuple(value)
+    loaded = instantiate(json.loads(json.dumps(dump_dataclass(schema))))
+    assert loaded == schema and repr(loaded(leaves)) == repr(value)
+
+
+@pytest.mark.detectron2
+def test_another_process_rebuilds_an_adapters_outputs(tmp_path):
+    from detectron2.config.instantiate import dump_dataclass
+
+    adapter = TracingAdapter(detectron2_model("mask_rcnn_small.yaml"), image_inputs(64, 64))
+    torch.save(adapter(*adapter.flattened_inputs), tmp_path / "outputs.pt")
+    (tmp_path / "schema.json").write_text(json.dumps(dump_dataclass(adapter.outputs_schema)))
+    script = """
+import json, torch
+from detectron2.config import instantiate
+schema = instantiate(json.load(open("schema.json")))
+found = schema(torch.load("outputs.pt"))[0]["instances"]
+print(found.image_size.tolist(), type(found.pred_boxes).__name__)
+"""
+    done = python("-c", script, cwd=tmp_path)
+    assert done.stdout == "[64, 64] Boxes\n", done.stderr
+
+
+def test_a_dataclass_keeps_attributes_that_are_not_fields():
+    holder = Holder(torch.ones(1))
+    vars(holder).update(stride=8, cached=torch.zeros(1))
+    leaves, schema = flatten_to_tuple(holder)
+    assert len(leaves) == 1 and vars(schema(leaves)) == {"value": leaves[0], "stride": 8}
+
+
+def test_dropped_work_is_not_called_uncalled(caplog):
+    model = Net(lambda m, x: (m.aux(x), m.fc(x))[1], fc=lin(4, 5), aux=lin(4, 6), idle=lin(4, 7))
+    flops = FlopCountAnalysis(model, torch.ones(1, 4))
+    assert (flops.total(), flops.uncalled_modules()) == (20, {"model.idle"})
+    (dropped,) = (record.message for record in caplog.records if "no output" in record.message)
+    assert dropped.endswith("\nmodel.aux")

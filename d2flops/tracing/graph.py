@@ -78,9 +78,17 @@ def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...], given: Any) -> Tra
 
 
 def _priced_nodes_by_module(graph: Any) -> Counter[str]:
-    priced = (node for node in graph.nodes() if node.kind() in FORMULAS)
+    priced = (node for node in _nested_nodes(graph) if node.kind() in FORMULAS)
     scopes = (node.scopeName().split("/") for node in priced)
     return Counter(names[-1] for names in scopes if RULED_SCOPE not in names)
+
+
+def _nested_nodes(block: Any) -> Iterator[Any]:
+    """While tracing, each module's nodes are in a block of its own."""
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nested_nodes(inner)
 
 
 @contextmanager
