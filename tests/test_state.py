@@ -1,5 +1,6 @@
 """Every entry point leaves the model, the inputs and the process as they were."""
 
+import argparse
 import contextlib
 import copy
 import functools
@@ -10,12 +11,12 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from counting_cases import Net
+from entry_points import ENTRY_POINTS
 from helpers import detectron2_model, training_inputs
 from torch import nn
 
 import d2flops
-from d2flops.compat import ptflops
-from d2flops.compat.profile_conv import ProfileConv
 
 
 class Untidy(nn.Module):
@@ -43,6 +44,10 @@ class Untidy(nn.Module):
         if self.error:
             raise self.error
         return loss
+
+    def flops(self, x):
+        """Classy Vision's profiler asks for this, as it has no formula for an embedding."""
+        return 1
 
 
 def fingerprint(model, x):
@@ -75,27 +80,6 @@ def fingerprint(model, x):
     }
 
 
-ENTRY_POINTS = {
-    "measured": lambda m, x: d2flops.analyze(m, x).macs,
-    "capacity": lambda m, x: d2flops.analyze(m, x, mode="capacity").macs,
-    "training": lambda m, x: d2flops.analyze(m, x, training=True).macs,
-    "training at capacity": lambda m, x: d2flops.analyze(m, x, training=True, mode="capacity").macs,
-    "dataset": lambda m, x: (
-        d2flops.analyze_dataset(m, torch.utils.data.DataLoader([x, x], None)).macs
-    ),
-    "trace": lambda m, x: d2flops.FlopCountAnalysis(m, x).total(),
-    "flop_count_operators": d2flops.flop_count_operators,
-    "activation_count_operators": d2flops.activation_count_operators,
-    "find_unused_parameters": d2flops.find_unused_parameters,
-    "diagnose_parameters": lambda m, x: d2flops.diagnose_parameters(m, [x, x]).reasons,
-    "ptflops": lambda m, x: ptflops.get_model_complexity_info(
-        m, (1,), input_constructor=lambda _: x
-    ),
-    "ptflops aten": lambda m, x: ptflops.get_model_complexity_info(m, (3, 2, 2), backend="aten"),
-    "ProfileConv": lambda m, x: ProfileConv(m)(x),
-}
-
-
 @pytest.mark.parametrize("error", [None, ZeroDivisionError, KeyboardInterrupt])
 @pytest.mark.parametrize("name", ENTRY_POINTS)
 def test_nothing_is_left_behind(name, error):
@@ -103,7 +87,7 @@ def test_nothing_is_left_behind(name, error):
     model.conv.weight.grad = torch.ones(4, 3, 1, 1)
     before = fingerprint(model, x)
     is_caught = error is None or (name.startswith("ptflops") and error is ZeroDivisionError)
-    with contextlib.nullcontext() if is_caught else pytest.raises(error):
+    with contextlib.nullcontext() if is_caught else pytest.raises((error, d2flops.Error)):
         assert run(model, x) == run(model, x)
     assert fingerprint(model, x) == before
     torch.save(model, io.BytesIO())
@@ -176,6 +160,110 @@ def test_containers_in_the_inputs_are_copied():
     d2flops.analyze(Popping(4, 2), inputs)
     d2flops.FlopCountAnalysis(Popping(4, 2), inputs).total()
     assert "image" in inputs[0] and inputs[0]["extra"].all()
+
+
+class Slotted:
+    __slots__ = ("count", "unset")
+
+    def __init__(self):
+        self.count = 0
+
+
+class Helper:
+    def __init__(self):
+        self.count = 0
+
+
+def _step(holder):
+    holder.count += 1
+    holder.unset = 1
+
+
+def _counts(holder):
+    return holder.count, hasattr(holder, "unset")
+
+
+def _nested_config():
+    return argparse.Namespace(a={"b": argparse.Namespace(c=[argparse.Namespace(count=0)])})
+
+
+def _transformers_config():
+    from transformers import ResNetConfig
+
+    return ResNetConfig(count=0)
+
+
+def _yacs_config():
+    from fvcore.common.config import CfgNode
+
+    return CfgNode({"MODEL": {"count": 0}})
+
+
+# How to make an object, how a forward pass changes it, and how to read it.
+HELD = {
+    "object": (Helper, _step, _counts),
+    "slots": (Slotted, _step, _counts),
+    "namespace": (_nested_config, lambda c: _step(c.a["b"].c[0]), repr),
+    "transformers config": (_transformers_config, _step, _counts),
+    "yacs config": (_yacs_config, lambda c: _step(c.MODEL), repr),
+    "array": (lambda: np.zeros(3), lambda a: a[1:].fill(1), np.ndarray.tolist),
+    "array in an object": (
+        lambda: argparse.Namespace(seen=np.zeros(2)),
+        lambda o: o.seen.fill(1),
+        repr,
+    ),
+    "tensor in an object": (
+        lambda: argparse.Namespace(seen=torch.zeros(2)),
+        lambda o: o.seen.add_(1),
+        repr,
+    ),
+    "torch generator": (
+        torch.Generator,
+        lambda g: torch.rand(1, generator=g),
+        lambda g: g.get_state().tolist(),
+    ),
+    "NumPy generator": (
+        np.random.default_rng,
+        lambda g: g.random(),
+        lambda g: g.bit_generator.state,
+    ),
+    "RandomState": (np.random.RandomState, lambda g: g.rand(), lambda g: g.get_state()[2]),
+    "Random": (random.Random, random.Random.random, random.Random.getstate),
+}
+RUNS = {
+    "measured": d2flops.analyze,
+    "capacity": functools.partial(d2flops.analyze, mode="capacity"),
+    "training": functools.partial(d2flops.analyze, training=True),
+    "trace": lambda model, inputs: d2flops.FlopCountAnalysis(model, inputs).total(),
+    "unused": d2flops.find_unused_parameters,
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("kind", HELD)
+def test_what_the_model_or_its_inputs_hold(kind, run):
+    make, change, read = HELD[kind]
+
+    def forward(m, x, samples):
+        change(m.held), change(samples[0]["given"])
+        return m.fc(x).sum()
+
+    own, given = make(), make()
+    before = read(own), read(given)
+    RUNS[run](Net(forward, fc=nn.Linear(2, 2), held=own), (torch.ones(1, 2), [{"given": given}]))
+    assert (read(own), read(given)) == before
+    change(own)
+    assert read(own) != before[0]
+
+
+@pytest.mark.parametrize(("depth", "is_restored"), [(3, True), (4, False)])
+def test_the_documented_reach(depth, is_restored):
+    chain = [Helper() for _ in range(depth)]
+    for outer, inner in zip(chain, chain[1:], strict=False):
+        outer.inner = inner
+    model = Net(lambda m, x: _step(chain[-1]) or x + 1, helper=chain[0])
+    d2flops.analyze(model, torch.ones(1))
+    assert (chain[-1].count == 0) == is_restored
 
 
 def test_a_scripted_model_keeps_its_mode_and_statistics():

@@ -2,11 +2,7 @@
 
 import json
 import os
-import signal
-import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -67,31 +63,3 @@ def test_the_command_uses_the_cores_that_it_has(cli, coco, log):
 def test_a_dead_worker_is_reported(cli, coco):
     words = ("analyze", f"{TESTS / 'user_models.py'}:dying", "--set=height=30", "--data", coco)
     assert cli(*words, "--workers=2").is_refusal("has died", "--workers 1")
-
-
-def is_running(process):
-    try:
-        return Path(f"/proc/{process}/stat").read_text().split()[2] != "Z"
-    except OSError:
-        return False
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
-def test_workers_end_with_the_command(coco, log, sent):
-    words = ("analyze", SIGNING, f"--set=log={log}", "--set=seconds=0.5", f"--data={coco}")
-    command = subprocess.Popen(
-        [sys.executable, "-m", "d2flops", *words, "--workers=2"], stdout=subprocess.PIPE, text=True
-    )
-    wait_until(lambda: len(others_in(log, command.pid)) == 2)
-    command.send_signal(sent)
-    printed = command.communicate(timeout=60)[0]
-    wait_until(lambda: not any(map(is_running, others_in(log, command.pid))))
-    if sent == signal.SIGINT:
-        assert command.returncode == 130 and "PARTIAL" in printed

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -64,7 +65,7 @@ def launch(work: Work, cluster: Cluster) -> int:
         for local_rank in range(cluster.processes_each)
     ]
     presses: list[float] = []
-    # A terminal sends Ctrl-C to every process. The members inherit this, and ignore it.
+    # The members inherit this, so Ctrl-C cannot end one that is still starting.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         for member in members:
@@ -81,6 +82,8 @@ def launch(work: Work, cluster: Cluster) -> int:
 
 def _member(work: Work, cluster: Cluster, url: str, local_rank: int, statuses: Any) -> None:
     end_with_parent()
+    if sys.platform != "win32":
+        os.setpgid(0, 0)  # out of the terminal's reach, even if a library resets our handlers
     rank = cluster.machine_rank * cluster.processes_each + local_rank
     size = cluster.machines * cluster.processes_each
     try:
@@ -94,7 +97,7 @@ def _member(work: Work, cluster: Cluster, url: str, local_rank: int, statuses: A
 
 
 def _interrupt_once(number: int, frame: Any) -> None:
-    """It comes from the terminal and from the parent, and the second would lose the report."""
+    """A scheduler may send it to us and to the parent, and the second would lose the report."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     raise KeyboardInterrupt
 
