@@ -123,6 +123,12 @@ def test_parameters_need_neither_data_nor_weights(tool):
     assert done.status == 0 and "Parameter Count:" in done.out
 
 
+def test_flags_may_be_abbreviated_as_in_detectron2s_tool(tool):
+    whole = tool("--config-file", YACS, "--tasks", "flop", "--num-inputs", "2")
+    assert whole.status == 0 and tool("--c", YACS, "--t", "flop", "--num-i=2") == whole
+    assert tool("--config", YACS, "--tasks", "flop", "--num", "2").status == 2  # it fits three
+
+
 @pytest.mark.parametrize(
     ("words", "named"),
     [

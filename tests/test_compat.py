@@ -207,6 +207,21 @@ def test_the_classy_hook(caplog):
     assert (hook.num_flops, hook.num_activations, hook.num_parameters) == (0, 0, 6)
 
 
+def test_classy_visions_task_takes_the_hook():
+    from classy_vision.tasks import ClassificationTask
+
+    hook = classy.ModelComplexityHook.from_config({})
+    task = ClassificationTask().set_model(nn.Sequential(conv(3, 2, 1))).set_hooks([hook])
+    task.base_model.input_shape = (3, 2, 2)
+    task.hooks[0].on_start(task)
+    assert hook.num_flops == 24
+
+
+@pytest.mark.parametrize("backend", real_ptflops.FLOPS_BACKEND)
+def test_ptflops_own_enum(backend):
+    assert macs(conv(3, 4, 3), (3, 8, 8), backend=backend) == 36 * 4 * 27
+
+
 def test_profile_conv():
     model = nn.Sequential(
         nn.Conv2d(3, 4, (1, 3)), nn.GELU(), nn.AvgPool2d((2, 3)), lin(2, 5), nn.LayerNorm(5)

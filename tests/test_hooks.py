@@ -31,7 +31,7 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def fit(callbacks, folder=None, example=None):
+def fit(callbacks, folder=None, example=None, **settings):
     torch.manual_seed(0)
     module = Module()
     module.example_input_array = example
@@ -44,6 +44,7 @@ def fit(callbacks, folder=None, example=None):
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **settings,
     )
     trainer.fit(module, torch.utils.data.DataLoader(torch.rand(4, 3, 8, 8), 2, shuffle=True))
     logged = yaml.safe_load((folder / "hparams.yaml").read_text()) if folder else None
@@ -69,6 +70,19 @@ def test_lightning_takes_a_detectors_inputs(tmp_path):
     given = fit([FlopCount(inputs=[{"image": x}])], tmp_path / "a")[1]
     assert given == fit([FlopCount()], tmp_path / "b", example=x)[1]
     assert given["MActs"] == ACTIVATIONS / 1e6
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: [{"image": x}], lambda x: {"x": x}])
+def test_lightning_reads_any_example(tmp_path, wrap):
+    logged = fit([FlopCount()], tmp_path, example=wrap(torch.ones(1, 3, 8, 8)))[1]
+    assert logged == {"GMACs": (MACS + NORM) / 1e9, "MActs": ACTIVATIONS / 1e6}
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "64-true"])
+def test_lightning_counts_in_the_trainers_precision(tmp_path, precision):
+    state, logged = fit([FlopCount(input_size=(3, 8, 8))], tmp_path, precision=precision)
+    assert logged == {"GMACs": (MACS + NORM) / 1e9, "MActs": ACTIVATIONS / 1e6}
+    assert all(map(torch.equal, state.values(), fit([], precision=precision)[0].values()))
 
 
 def test_lightning_survives_a_failure_and_no_logger(caplog):

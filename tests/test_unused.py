@@ -41,6 +41,12 @@ def test_reasons_and_verdicts_agree_with_real_ddp(forward, real_ddp):
         assert named == diagnosis.breaks_ddp
 
 
+def test_ignored_parameters_are_numbered_as_ddp_does(real_ddp):
+    diagnosis = diagnose_parameters(unused_cases.with_ignored_parameters(), BATCHES)
+    named = list(diagnosis.names_at(real_ddp["ignoring"]).values())
+    assert named == diagnosis.breaks_ddp == ["last.weight", "last.bias"]
+
+
 def test_training_goes_on_bit_for_bit(real_ddp):
     assert real_ddp["identical"]
 

@@ -118,9 +118,20 @@ def step(model, batch):
     (sum(loss.values()) if isinstance(loss, dict) else loss).backward()
 
 
-def ddps_complaint(forward):
+def with_ignored_parameters():
+    """The last layer gets no gradient. DDP is told to ignore a layer and a top-level weight."""
+    model = build(lambda m, x: (m.a(x) * m.scale).sum())
+    model.scale = nn.Parameter(torch.ones(()))
+    model.tied = model.a
+    model.last = nn.Linear(1, 1)
+    ignored = ["scale", "b.weight", "b.bias", "a.weight"]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    return model
+
+
+def ddps_complaint(model):
     """The indices in DDP's error, or None if it trains."""
-    model = DistributedDataParallel(build(forward), process_group=dist.new_group())
+    model = DistributedDataParallel(model, process_group=dist.new_group())
     try:
         for batch in BATCHES:
             step(model, batch)
@@ -160,7 +171,8 @@ def trains_identically():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     outcome = {"identical": trains_identically()}
-    outcome |= {forward.__name__: ddps_complaint(forward) for forward in CASES}
+    outcome |= {forward.__name__: ddps_complaint(build(forward)) for forward in CASES}
+    outcome["ignoring"] = ddps_complaint(with_ignored_parameters())
     if dist.get_rank() == 0:
         with open(sys.argv[1], "w") as file:
             json.dump(outcome, file)

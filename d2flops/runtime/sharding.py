@@ -23,8 +23,9 @@ _TECHNIQUES = {
 def refuse_if_sharded(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if technique := _technique_of(module):
+            subject = f"The module {name}" if name else "The model"
             raise InputError(
-                f"{name or 'The model'} is spread over processes by {technique}, and counting it "
+                f"{subject} is spread over processes by {technique}, and counting it "
                 "could disturb its training. Count the model before you wrap it, or build another."
             )
 
@@ -39,9 +40,8 @@ def _technique_of(module: nn.Module) -> str | None:
                 return "`replicate`"
     if private.is_managed_by_fsdp(module):  # a part of a sharded model
         return "FSDP"
-    is_split = any(
-        getattr(weight, "tensor_model_parallel", False) for weight in weights
-    )  # Megatron
+    # Megatron marks its weights in a single process too.
+    is_split = any(getattr(weight, "tensor_model_parallel", False) for weight in weights)
     if is_split and has_other_ranks():
         return "tensor parallelism"
     return None

@@ -1,0 +1,75 @@
+"""No made-up index reaches a real kernel. On CUDA, one that is out of range ends the process."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from counting_cases import Net
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import d2flops
+from d2flops.recording.capacity.ranges import check_ranges
+from d2flops.runtime.operators import operator_of
+
+# Each is given a table of 5 x 3 numbers, and two indices.
+USES = {
+    "index": lambda table, at: table[at],
+    "second dimension": lambda table, at: table[:, at],
+    "after a mask": lambda table, at: table[table[:, 0] < 2, at[0].view(1)],
+    "assign": lambda table, at: table.clone().index_put_((at,), torch.ones(())),
+    "index_select": lambda table, at: table.index_select(0, at),
+    "index_add": lambda table, at: table.index_add(0, at, torch.ones(2, 3)),
+    "index_fill": lambda table, at: table.index_fill(1, at, 0),
+    "gather": lambda table, at: table.gather(1, at[None]),
+    "scatter": lambda table, at: table.scatter(0, at[None], 1.0),
+    "take": lambda table, at: table.take(at),
+    "embedding": lambda table, at: F.embedding(at, table),
+    "cross_entropy": lambda table, at: F.cross_entropy(table[:2], at, ignore_index=-2),
+    "binary_cross_entropy": lambda table, at: F.binary_cross_entropy(at / 4, table[0, :2]),
+    "repeat_interleave": lambda table, at: torch.repeat_interleave(at.clamp(max=9)),
+}
+
+
+class Kernels(TorchDispatchMode):
+    """Keeps the errors of real kernels, and those of our check."""
+
+    def __init__(self):
+        super().__init__()
+        self.failed, self.foreseen = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        try:
+            check_ranges(operator_of(func), args, kwargs or {})
+        except IndexError:
+            self.foreseen.append(func)
+        try:
+            return func(*args, **(kwargs or {}))
+        except (IndexError, RuntimeError) as error:
+            self.failed += [] if isinstance(error, NotImplementedError) else [func]
+            raise
+
+
+@pytest.mark.parametrize("name", USES)
+@given(indices=st.tuples(st.integers(-6, 6), st.integers(-16, 16)))
+def test_the_check_refuses_just_what_the_cpu_kernel_does(name, indices):
+    with Kernels() as kernels:
+        try:
+            USES[name](torch.rand(5, 3), torch.tensor(indices))
+        except (IndexError, RuntimeError):
+            pass
+    assert kernels.foreseen == kernels.failed
+
+
+@pytest.mark.parametrize("leaves_torch", [False, True])
+@pytest.mark.parametrize("name", USES)
+def test_capacity_mode_gives_no_kernel_a_bad_index(name, leaves_torch):
+    def forward(m, x):
+        labels = m.conv(x).flatten(2).argmax(1)[0, -2:]
+        return USES[name](m.table, torch.tensor(labels.tolist()) if leaves_torch else labels)
+
+    model = Net(forward, conv=nn.Conv2d(3, 3, 1), table=torch.rand(5, 3))
+    with Kernels() as kernels:
+        report = d2flops.analyze(model, torch.rand(1, 3, 8, 8), mode="capacity")
+    assert (kernels.foreseen, report.macs) == ([], 64 * 9)
