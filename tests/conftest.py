@@ -2,6 +2,7 @@ import importlib.util
 import json
 from typing import NamedTuple
 
+import accelerator
 import pytest
 import torch
 from hypothesis import settings
@@ -14,6 +15,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--without-detectron2", action="store_true", help="leave out the tests that need it"
     )
+    parser.addoption(
+        "--stand-in", metavar="LIBRARY", help="run the device tests on accelerator.cpp, once built"
+    )
+
+
+def pytest_configure(config):
+    if library := config.getoption("--stand-in"):
+        accelerator.register(library)
 
 
 def pytest_collection_modifyitems(config, items):
