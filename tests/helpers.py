@@ -92,6 +92,15 @@ def small_torchvision_mask_rcnn(**settings):
     )
 
 
+def detr_config(backbone_config, **settings):
+    import transformers
+
+    # transformers 4 would download a timm backbone.
+    offline = {"use_timm_backbone": False, "backbone": None, "use_pretrained_backbone": False}
+    older = offline if transformers.__version__.startswith("4.") else {}
+    return transformers.DetrConfig(backbone_config=backbone_config, **settings, **older)
+
+
 def photo(size, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8))
 

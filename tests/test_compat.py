@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+import d2flops
 from d2flops.compat import classy, ptflops
 from d2flops.compat.profile_conv import ProfileConv
 
@@ -220,6 +221,18 @@ def test_classy_visions_task_takes_the_hook():
 @pytest.mark.parametrize("backend", real_ptflops.FLOPS_BACKEND)
 def test_ptflops_own_enum(backend):
     assert macs(conv(3, 4, 3), (3, 8, 8), backend=backend) == 36 * 4 * 27
+
+
+def test_torchaos_quantized_weights():
+    quantization = pytest.importorskip("torchao.quantization")
+    model, x = nn.Sequential(lin(32, 16), nn.ReLU(), lin(16, 8)), torch.rand(1, 32)
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    before, products = model(x), 32 * 16 + 16 * 8
+    assert d2flops.FlopCountAnalysis(model, x).total() == d2flops.analyze(model, x).macs == products
+    assert (
+        macs(model, (32,)) == products + 2 * 16 and macs(model, (32,), backend="aten") == products
+    )
+    assert torch.equal(model(x), before)
 
 
 def test_profile_conv():

@@ -8,6 +8,7 @@ from helpers import (
     TESTS,
     TINY,
     detectron2_model,
+    detr_config,
     image_inputs,
     small_torchvision_mask_rcnn,
     torch_macs,
@@ -62,9 +63,7 @@ def small_backbone(*stages):
 
 LAYERS = {"encoder_layers": 1, "decoder_layers": 2, "num_queries": 12}
 TRANSFORMERS = {
-    "detr": lambda: transformers.DetrConfig(
-        backbone_config=small_backbone(4), d_model=32, **LAYERS
-    ),
+    "detr": lambda: detr_config(small_backbone(4), d_model=32, **LAYERS),
     "rt_detr": lambda: transformers.RTDetrConfig(
         backbone_config=small_backbone(2, 3, 4), encoder_in_channels=[16, 32, 32], **LAYERS
     ),
@@ -99,6 +98,7 @@ def never_trained(name):
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformers(cli, count, tmp_path, name):
+    pytest.importorskip(f"transformers.models.{name}")
     TRANSFORMERS[name]().save_pretrained(tmp_path / name)
     model = f"hf:{tmp_path / name}"
     assert set(check_both_modes(count, model, "--shape=64x96")["parts"]) == {
@@ -174,11 +174,20 @@ def test_a_transformers_folder_brings_its_weights_and_processor(count, tmp_path)
     ).save_pretrained(tmp_path / "detr")
     result = count(f"hf:{tmp_path / 'detr'}")
     assert (result["mode"], result["input_sizes"]) == ("measured", {"96x128": 1})
-    model.set_attn_implementation("eager")
+    if hasattr(model, "set_attn_implementation"):  # older versions have no other
+        model.set_attn_implementation("eager")
     assert result["macs"]["mean"] == torch_macs(
         model.requires_grad_(False), torch.rand(1, 3, 96, 128)
     )
     assert result["value_dependent_macs"]["max"] == 0
+
+
+def test_a_layer_that_transformers_reinitialises_is_not_trained(count, tmp_path):
+    model = transformers.DetrForObjectDetection(TRANSFORMERS["detr"]())
+    model.save_pretrained(tmp_path / "detr")
+    result, keys = count(f"hf:{tmp_path / 'detr'}", "--set=num_queries=7"), len(model.state_dict())
+    assert f"{keys - 1} of {keys} keys matched" in result["method"]["weights"]
+    assert result["mode"] == "capacity"
 
 
 @pytest.mark.detectron2

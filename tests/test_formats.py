@@ -77,6 +77,7 @@ def test_later_and_damaged_reports():
 
 
 def test_the_html_report_in_a_browser(cli, tmp_path):
+    pytest.importorskip("playwright")
     from playwright.sync_api import expect, sync_playwright
 
     chromium = next(

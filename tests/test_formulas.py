@@ -148,6 +148,10 @@ def test_a_sparse_product_counts_what_is_stored():
     assert d2flops.analyze(model, (torch.eye(6).to_sparse(), torch.ones(6, 5))).macs == 6 * 5
 
 
+NEWER_ATTENTION = pytest.mark.skipif(torch.__version__ < "2.5", reason="came with torch 2.5")
+
+
+@NEWER_ATTENTION
 @given(
     small,
     small,
@@ -182,6 +186,7 @@ def test_attention_costs_its_unfused_form(batch, heads, queries, keys, groups, b
         "_scaled_dot_product_cudnn_attention",
     ],
 )
+@NEWER_ATTENTION
 def test_gpu_attention_kernels(kernel):
     q, k = (torch.empty(2, 4, n, 16, device="meta", dtype=torch.half) for n in (10, 7))
     extra = () if "flash" in kernel else (None, False)
@@ -214,6 +219,7 @@ def test_a_complex_multiply_add_is_four_real_ones(product, real_macs, mode):
 
 
 @pytest.mark.parametrize("mode", ["measured", "capacity"])
+@NEWER_ATTENTION
 def test_flex_attention_with_functions_that_index_tensors(mode):
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -229,6 +235,7 @@ def test_flex_attention_with_functions_that_index_tensors(mode):
     assert (report.macs, report.uncounted) == (4 * 32 * 32 * (16 + 16), {})
 
 
+@NEWER_ATTENTION
 def test_flex_attention():
     from torch.nn.attention.flex_attention import flex_attention
 

@@ -4,7 +4,13 @@ import pytest
 import torch
 import torchvision
 import transformers
-from helpers import detectron2_model, small_torchvision_mask_rcnn, torchvision_detector, write_coco
+from helpers import (
+    detectron2_model,
+    detr_config,
+    small_torchvision_mask_rcnn,
+    torchvision_detector,
+    write_coco,
+)
 from torch import nn
 
 import d2flops
@@ -17,9 +23,7 @@ ZOO = pytest.mark.detectron2
 
 def small_detr():
     backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4)
-    config = transformers.DetrConfig(
-        backbone_config=backbone, d_model=32, encoder_layers=1, decoder_layers=1
-    )
+    config = detr_config(backbone, d_model=32, encoder_layers=1, decoder_layers=1)
     return transformers.DetrForObjectDetection(config)
 
 
@@ -102,9 +106,9 @@ def test_the_trials_that_a_family_skips_would_find_nothing(name, training):
 
 def test_a_dilated_detr_does_not_fit_its_groups_and_runs_every_size(count):
     backbone = transformers.TimmBackboneConfig(
-        backbone="resnet18", output_stride=16, out_indices=[4]
+        backbone="resnet18", output_stride=16, out_indices=[4], use_pretrained_backbone=False
     )
-    config = transformers.DetrConfig(backbone_config=backbone, encoder_layers=1, decoder_layers=1)
+    config = detr_config(backbone, encoder_layers=1, decoder_layers=1)
     model = transformers.DetrForObjectDetection(config)
     grouped, _ = count(model)
     model.register_forward_hook(lambda *_: None)

@@ -60,6 +60,8 @@ def fit(callbacks, folder=None, example=None, **settings):
     ],
 )
 def test_lightning_logs_and_trains_as_without_it(tmp_path, profilers, expected):
+    if "deepspeed" in profilers:
+        pytest.importorskip("deepspeed")
     state, logged = fit([FlopCount(profilers, (3, 8, 8))], tmp_path)
     assert logged == expected
     assert all(map(torch.equal, state.values(), fit([])[0].values()))
@@ -95,6 +97,11 @@ def test_lightning_survives_a_failure_and_no_logger(caplog):
     assert "could not count" in caplog.text
 
 
+def test_deepspeeds_profiler():
+    pytest.importorskip("deepspeed")
+    assert profile_deepspeed(Module(), (3, 8, 8), torch.float32) == (MACS, 0)
+
+
 def test_profilers(monkeypatch):
     flops, total, _, activations = profile_fvcore(
         Module(), (3, 8, 8), torch.float32, batch_size=2, detailed=True
@@ -104,7 +111,6 @@ def test_profilers(monkeypatch):
         2 * (MACS + NORM),
         2 * ACTIVATIONS,
     )
-    assert profile_deepspeed(Module(), (3, 8, 8), torch.float32) == (MACS, 0)
     with pytest.raises(NotImplementedError):
         FlopCount("thop")
     monkeypatch.setitem(sys.modules, "deepspeed", None)

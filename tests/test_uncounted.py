@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -270,6 +271,7 @@ def test_bad_rules():
         d2flops.analyze(cls(), X)
 
 
+@pytest.mark.skipif(version("transformers") < "5", reason="its PyTorch form is no class in 4")
 def test_deformable_attention_costs_what_its_pytorch_form_does():
     from transformers.models.deformable_detr.modeling_deformable_detr import (
         MultiScaleDeformableAttention,

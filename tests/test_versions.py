@@ -28,9 +28,10 @@ def test_a_compiled_function_runs_as_written_and_stays_compiled(mode):
         return lambda *args: compiled_runs.append(1) or graph(*args)
 
     class Model(torch.nn.Linear):
-        @torch.compile(backend=backend)
         def forward(self, x):
             return super().forward(x).relu()
+
+        forward = torch.compile(forward, backend=backend)
 
     model, x = Model(4, 5), torch.ones(2, 4)
     model(x)

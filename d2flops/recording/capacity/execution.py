@@ -67,7 +67,8 @@ class Capacity(Measured):
             return super()._own_pixels(tensor)
         twin = self._unknowns.dense(tensor.shape, tensor)
         if not private.has_own_dispatch(tensor) and not isinstance(tensor, nn.Parameter):
-            twin = twin.as_subclass(type(tensor))  # transforms may dispatch on the class
+            with private.no_dispatch():  # on older torch it fails under the caller's own mode
+                twin = twin.as_subclass(type(tensor))  # transforms may dispatch on the class
             vars(twin).update(vars(tensor))
         return twin.requires_grad_(tensor.requires_grad)
 
