@@ -20,7 +20,7 @@ from d2flops.runtime.sharding import has_other_ranks, refuse_if_sharded
 from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot, WriteWatch
 from d2flops.runtime.train_mode import set_mode
-from d2flops.runtime.wrappers import PARALLEL_WRAPPERS, is_compiled
+from d2flops.runtime.wrappers import PARALLEL_WRAPPERS, is_a_deepspeed_engine, is_compiled
 
 #: Gives a context in which a run cannot reach the state that libraries keep, such as their logs.
 Isolation = Callable[[], AbstractContextManager[Any]]
@@ -78,7 +78,7 @@ def borrowed(model: nn.Module, training: bool | None) -> Iterator[Loan]:
             for module in model.modules():
                 if isinstance(module, PARALLEL_WRAPPERS):
                     vars(module)["forward"] = partial(_forward_alone, module)
-                elif is_compiled(module):
+                elif is_compiled(module) or is_a_deepspeed_engine(module):
                     vars(module)["forward"] = next(module.children()).__call__
             yield loan
         finally:
