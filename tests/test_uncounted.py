@@ -301,3 +301,8 @@ def test_deformable_attention_costs_what_its_pytorch_form_does():
                 {},
             )
     assert d2flops.FlopCountAnalysis(fused, args).by_operator() == expected
+
+
+def test_asking_a_library_for_its_version_is_free():
+    model = op(lambda x: x + torch.ops.torchvision._cuda_version())
+    assert d2flops.analyze(model, X).uncounted == {}

@@ -70,7 +70,10 @@ class Operator:
         )
         tagged_free = self.name.startswith("aten::") and bool(tags & _FREE_TAGS)
         made_of_free = self.is_composite and is_free_composite(self.name)
-        self.is_free = self.is_view or tagged_free or made_of_free or is_free(self.name)
+        is_a_query = schema is not None and not self.arguments  # such as for a library's version
+        self.is_free = (
+            self.is_view or tagged_free or made_of_free or is_a_query or is_free(self.name)
+        )
         self._written = [
             position
             for position, argument in enumerate(self.arguments)
