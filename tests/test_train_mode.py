@@ -40,6 +40,17 @@ class TakesAnything(Layers):
         STARTED.append("train")
 
 
+class TakesDatasets(Layers):
+    def train(self, train, validation=None):
+        STARTED.append("train")
+
+
+class Evaluates(Layers):
+    def eval(self):
+        self.conv.eval()
+        STARTED.append("eval")
+
+
 class Inherits(Facade):
     def train(self, mode=True):
         return super().train(mode)
@@ -69,7 +80,7 @@ def nothing_started():
 def test_no_entry_point_starts_a_trainer(name):
     x = torch.rand(2, 3, 2, 2)
     for place in PLACES.values():
-        for cls in (Facade, Loops, TakesAnything, Inherits):
+        for cls in (Facade, Loops, TakesAnything, TakesDatasets, Evaluates, Inherits):
             model, plain = place(cls()), place(Layers())
             plain.load_state_dict(model.state_dict())
             assert ENTRY_POINTS[name](model, x) == ENTRY_POINTS[name](plain, x)
@@ -91,7 +102,7 @@ def test_the_flags_are_set_all_the_same(training):
     "override",
     [
         lambda self, mode=True: _frozen(self, mode),
-        lambda self, mode, verbose=False: _frozen(self, mode),
+        lambda this, mode, verbose=False: _frozen(this, mode),
         lambda self, is_training=True: _frozen(self, is_training),
     ],
 )
@@ -109,3 +120,24 @@ def test_an_override_that_takes_the_mode_counts(override):
 def _frozen(model, mode):
     nn.Module.train(model, mode)
     model.a.requires_grad_(False)
+
+
+class Deploys(nn.Sequential):
+    def eval(self):
+        self.pop(1)
+        return super().eval()
+
+
+def test_an_eval_that_hands_on_counts():
+    model, x = Deploys(nn.Linear(4, 5, bias=False), nn.Linear(5, 6)), torch.ones(1, 4)
+    assert d2flops.analyze(model, x).macs == 20 and len(model) == 2
+    assert d2flops.flop_count_operators(model, x) == {"linear": 20e-9}
+
+
+@pytest.mark.parametrize("name", ["ptflops", "flop_count_operators", "profile_fvcore"])
+@pytest.mark.parametrize(
+    ("cls", "method"), [(Facade, "Facade.train"), (Evaluates, "Evaluates.eval")]
+)
+def test_a_counter_without_a_report_warns(name, cls, method):
+    with pytest.warns(UserWarning, match=f"{method} .* was not called"):
+        ENTRY_POINTS[name](cls(), torch.rand(2, 3, 2, 2))

@@ -7,7 +7,7 @@ from d2flops.families.registry import library_versions
 from d2flops.families.subject import Subject
 from d2flops.results.cost_data import ReportData
 from d2flops.runs.plan import Plan
-from d2flops.runtime.train_mode import classes_with_another_train
+from d2flops.runtime.train_mode import notes_on_skipped_methods
 from d2flops.version import __version__
 
 _MOST_PADDING = 128
@@ -38,17 +38,9 @@ def annotate(data: ReportData, subject: Subject) -> None:
     depends_on_values = data.boxes or data.total["value_dependent_macs"].max
     if data.mode == "measured" and depends_on_values and not subject.weights.trained:
         data.notes.append(_UNKNOWN_HEADS if subject.weights.from_user_code else RANDOM_HEADS)
-    data.notes += mode_notes(subject) + subject.notes_on(data)
+    data.notes += notes_on_skipped_methods(subject.model, data.training) + subject.notes_on(data)
     data.versions = {"d2flops": __version__, "torch": str(torch.__version__)}
     data.versions |= library_versions(subject.model)
-
-
-def mode_notes(subject: Subject) -> list[str]:
-    return [
-        f"{name}.train does not take nn.Module's `mode`, and may start a trainer, so it was not "
-        "called. Only the module's `training` flag was set."
-        for name in classes_with_another_train(subject.model)
-    ]
 
 
 def _without_gradients(data: ReportData) -> list[str]:

@@ -16,7 +16,7 @@ from d2flops.reports import ParameterDiagnosis
 from d2flops.results.diagnosis_data import DiagnosisData, names_at
 from d2flops.runs.batches import Batches
 from d2flops.runs.borrowing import probe_for
-from d2flops.runs.caveats import input_notes, mode_notes
+from d2flops.runs.caveats import input_notes
 from d2flops.runs.distributed import Team
 from d2flops.runs.failures import naming
 from d2flops.runs.own_inputs import require_stream
@@ -29,6 +29,7 @@ from d2flops.runtime.gradients import losses_in
 from d2flops.runtime.guard import borrowed
 from d2flops.runtime.objects import tensors_in
 from d2flops.runtime.randomness import same_randomness_after, seed_everything
+from d2flops.runtime.train_mode import notes_on_skipped_methods
 
 Loss = Callable[[Any], Any]
 
@@ -120,7 +121,8 @@ def diagnose_on_data(
             data = examine(subject.runnable, batches, probe)
     data.indices, data.method = named_indices, plan.method()
     data.notes = [*batches.notes, *_batch_names(data, batches.names)]
-    data.notes += [_NO_LOSS] * lacked_a_loss + input_notes(plan) + mode_notes(subject)
+    data.notes += [_NO_LOSS] * lacked_a_loss + input_notes(plan)
+    data.notes += notes_on_skipped_methods(subject.model, training=True)
     return data
 
 

@@ -5,9 +5,11 @@ Some libraries give that name to the method that starts their trainer.
 
 import inspect
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch import nn
 from d2flops.runtime.wrappers import unwrapped
 
 _NAME_OF_THE_MODE = re.compile(r"(\w+_)?mode|(is_)?train(ing)?|flag")
+_PARENTS = {"super", "Module"}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -27,10 +30,15 @@ def set_mode(model: nn.Module, training: bool, reachable: Iterable[nn.Module]) -
     # Any parent may call its children's methods, so the others are hidden behind torch's own.
     with ExitStack() as stack:
         for module in reachable:
-            for name in ("train", "eval"):
-                if not _only_switches(module, name) or _is_exported(module):
-                    stack.enter_context(_as_in_torch(module, name))
-        model.train(training)
+            has_another_train = not _only_switches(module, "train") or _is_exported(module)
+            if has_another_train:
+                stack.enter_context(_as_in_torch(module, "train"))
+            if has_another_train or not _only_switches(module, "eval"):
+                stack.enter_context(_as_in_torch(module, "eval"))
+        if training:
+            model.train(True)
+        else:
+            model.eval()
 
 
 @contextmanager
@@ -45,10 +53,23 @@ def _as_in_torch(module: nn.Module, name: str) -> Iterator[None]:
         attributes.update(own)
 
 
-def classes_with_another_train(model: nn.Module) -> list[str]:
-    """Those among the model's modules whose `train` is not called."""
+def notes_on_skipped_methods(model: nn.Module, training: bool) -> list[str]:
+    """A sentence for each method that torch would call, and `set_mode` does not."""
     others = (module for module in model.modules() if not _only_switches(module, "train"))
-    return sorted({type(module).__name__ for module in others})
+    skipped = {f"{type(module).__name__}.train" for module in others}
+    if not training and _only_switches(model, "train") and not _only_switches(model, "eval"):
+        skipped.add(f"{type(model).__name__}.eval")
+    return [
+        f"{name} is not like nn.Module's, and may start a trainer, so it was not called. Only the "
+        "module's `training` flag was set. If it changes the model, call it yourself first."
+        for name in sorted(skipped)
+    ]
+
+
+def warn_of_skipped_methods(model: nn.Module) -> None:
+    """For the counters that run in eval mode, and have no report to hold a note."""
+    for note in notes_on_skipped_methods(model, training=False):
+        warnings.warn(note, stacklevel=2)
 
 
 def _is_exported(module: nn.Module) -> bool:
@@ -58,25 +79,44 @@ def _is_exported(module: nn.Module) -> bool:
 
 def _only_switches(module: nn.Module, name: str) -> bool:
     """Whether its method keeps to `nn.Module`'s contract, with all that `super()` leads to."""
-    owners = (module, *type(module).__mro__)
-    methods = [vars(owner)[name] for owner in owners if name in vars(owner)]
-    overrides = (method for method in methods if method is not getattr(nn.Module, name))
-    return all(_has_the_signature(method, name) for method in overrides)
+    methods = [
+        MethodType(vars(cls)[name], module) if callable(vars(cls)[name]) else None
+        for cls in type(module).__mro__
+        if name in vars(cls) and vars(cls)[name] is not getattr(nn.Module, name)
+    ]
+    methods += [vars(module)[name]] if name in vars(module) else []
+    return all(map(_is_a_plain_train if name == "train" else _is_a_plain_eval, methods))
 
 
-def _has_the_signature(method: Any, name: str) -> bool:
+def _parameters_of(method: Any) -> list[inspect.Parameter] | None:
     try:
-        parameters = [p for p in inspect.signature(method).parameters.values() if p.name != "self"]
+        return list(inspect.signature(method).parameters.values())
     except (TypeError, ValueError):
+        return None
+
+
+def _names_in(method: Any) -> set[str]:
+    """The globals and attributes that its code uses."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return set(code.co_names) if code else set()
+
+
+def _is_a_plain_train(method: Any) -> bool:
+    if not (parameters := _parameters_of(method)):
         return False
-    if parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL:
-        code = getattr(inspect.unwrap(method), "__code__", None)
-        return code is not None and {"super", name} <= set(code.co_names)  # it hands them on
-    if name == "eval":
-        return not parameters
-    return (
-        bool(parameters) and _is_the_mode(parameters[0]) and all(map(_is_optional, parameters[1:]))
-    )
+    first, *rest = parameters
+    if first.kind is first.VAR_POSITIONAL:
+        return {"super", "train"} <= _names_in(method)  # it hands them on
+    # In `train(self, train, val=None)` the first is a dataset.
+    is_in_doubt = bool(rest) and "mode" not in first.name and not isinstance(first.default, bool)
+    return _is_the_mode(first) and not is_in_doubt and all(map(_is_optional, rest))
+
+
+def _is_a_plain_eval(method: Any) -> bool:
+    """A method that evaluates the model may take no arguments either, so its code must tell."""
+    parameters, names = _parameters_of(method), _names_in(method)
+    hands_on = "train" in names or ("eval" in names and bool(names & _PARENTS))
+    return parameters is not None and all(map(_is_variadic, parameters)) and hands_on
 
 
 def _is_the_mode(parameter: inspect.Parameter) -> bool:
@@ -88,6 +128,9 @@ def _is_the_mode(parameter: inspect.Parameter) -> bool:
     )
 
 
+def _is_variadic(parameter: inspect.Parameter) -> bool:
+    return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+
+
 def _is_optional(parameter: inspect.Parameter) -> bool:
-    is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    return is_variadic or parameter.default is not parameter.empty
+    return _is_variadic(parameter) or parameter.default is not parameter.empty

@@ -14,6 +14,7 @@ from torch import nn
 
 from d2flops.costs import Cost
 from d2flops.runtime.guard import borrowed
+from d2flops.runtime.train_mode import warn_of_skipped_methods
 from d2flops.tracing.adapter import TracingAdapter
 from d2flops.tracing.graph import (
     RULED_SCOPE,
@@ -162,6 +163,7 @@ class ActivationCountAnalysis(_OverAdapter, fvcore.nn.ActivationCountAnalysis):
 
 
 def _in_eval_mode(analysis: _OverAdapter, model: nn.Module, unit: float) -> defaultdict[str, float]:
+    warn_of_skipped_methods(model)
     with borrowed(model, training=False):
         return defaultdict(float, {op: n / unit for op, n in analysis.by_operator().items()})
 

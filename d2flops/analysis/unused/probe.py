@@ -81,7 +81,8 @@ class Probe:
             shape = f" of shape {tuple(output.shape)}" if isinstance(output, Tensor) else ""
             raise InputError(
                 f"{source} returned no loss on {batch}, but a {type(output).__name__}{shape}. "
-                "Give the model its targets, or pass `loss=`, a function from output to scalar."
+                "Give the model its targets, or give diagnose_parameters a `loss=` function from "
+                "output to scalar."
             )
         for name, term in losses.items() if require_finite else ():
             if not torch.isfinite(term).all():
