@@ -228,6 +228,21 @@ HELD = {
         lambda g: g.bit_generator.state,
     ),
     "RandomState": (np.random.RandomState, lambda g: g.rand(), lambda g: g.get_state()[2]),
+    "bound method": (
+        lambda: np.random.default_rng(0).uniform,
+        lambda draw: draw(),
+        lambda draw: draw.__self__.bit_generator.state,
+    ),
+    "partial": (
+        lambda: functools.partial(torch.rand, generator=torch.Generator()),
+        lambda draw: draw(1),
+        lambda draw: draw.keywords["generator"].get_state().tolist(),
+    ),
+    "sampler": (
+        lambda: torch.utils.data.WeightedRandomSampler([1, 2], 1, generator=torch.Generator()),
+        list,
+        lambda sampler: sampler.generator.get_state().tolist(),
+    ),
     "Random": (random.Random, random.Random.random, random.Random.getstate),
 }
 RUNS = {

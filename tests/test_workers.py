@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sys
 
 import pytest
@@ -63,3 +64,20 @@ def test_the_command_uses_the_cores_that_it_has(cli, coco, log):
 def test_a_dead_worker_is_reported(cli, coco):
     words = ("analyze", f"{TESTS / 'user_models.py'}:dying", "--set=height=30", "--data", coco)
     assert cli(*words, "--workers=2").is_refusal("has died", "--workers 1")
+
+
+class DrawsItsRows(torch.nn.Conv2d):
+    def __init__(self, draw):
+        super().__init__(3, 1, 1)
+        self.draw = draw
+
+    def forward(self, images):
+        return super().forward(images[:, :, : self.draw(1, 40)])
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_generator_behind_a_method_goes_on_from_image_to_image(tmp_path, workers):
+    coco = write_coco(tmp_path, [(40, 5)] * 6)
+    draw = random.Random(0).randint
+    report = d2flops.count(DrawsItsRows(draw), coco, mode="measured", workers=workers)
+    assert report.macs.mean == sum(draw(1, 40) * 5 * 3 for _ in range(6)) / 6

@@ -4,13 +4,18 @@ import pickle
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from types import BuiltinMethodType, MethodType, ModuleType
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from d2flops.runtime import private
 from d2flops.runtime.interrupts import SafeInterrupts
+
+# `from random import random` gives a model's file a method of a process-wide generator.
+_BEHIND_PLAIN_FUNCTIONS = {id(cast(Any, draw).__self__) for draw in (random.random, np.random.rand)}
 
 
 def seed_everything(seed: int) -> None:
@@ -21,10 +26,23 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
+def _with_owners(objects: Iterable[Any]) -> Iterator[Any]:
+    """Also what a stored `rng.uniform`, `sampler.sample` or `partial(rand, generator=g)` uses."""
+    for item in objects:
+        yield item
+        if type(item) is partial:
+            yield from _with_owners([item.func, *item.args, *item.keywords.values()])
+        elif type(item) is MethodType or type(item) is BuiltinMethodType:
+            yield item.__self__
+            if not isinstance(item.__self__, ModuleType):
+                yield from getattr(item.__self__, "__dict__", {}).values()
+
+
 def _generators_among(objects: Iterable[Any]) -> list[Any]:
     kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-    found = {id(item): item for item in objects if issubclass(type(item), kinds)}
-    return [item for item in found.values() if not isinstance(item, random.SystemRandom)]
+    found = {id(item): item for item in _with_owners(objects) if issubclass(type(item), kinds)}
+    own = (item for key, item in found.items() if key not in _BEHIND_PLAIN_FUNCTIONS)
+    return [item for item in own if not isinstance(item, random.SystemRandom)]
 
 
 def _process_wide() -> list[Any]:

@@ -17,6 +17,7 @@ _FOREIGN = frozenset(
     """asyncio builtins concurrent lightning lightning_fabric logging mlflow multiprocessing queue
     pytorch_lightning rich tensorboardX threading torch tqdm unittest wandb""".split()
 )
+_SAMPLERS = ("torch.quasirandom", "torch.utils.data.sampler")
 _LONGEST_CONTAINER = 100_000
 # A cache or a sampler is near its module. Further out come the trainer and the dataset.
 _REACH_FROM_A_MODULE = 3
@@ -25,6 +26,11 @@ _REACH_FROM_INPUTS = 16
 
 def _package_of(item: Any) -> str:
     return str(type(item).__module__).partition(".")[0]
+
+
+def _is_foreign(item: Any) -> bool:
+    is_a_sampler = type(item).__module__ in _SAMPLERS
+    return isinstance(item, type) or (_package_of(item) in _FOREIGN and not is_a_sampler)
 
 
 def _is_plain_data(item: Any) -> bool:
@@ -77,7 +83,7 @@ class Survey:
                 self._follow(dict.values(item) if isinstance(item, dict) else item, reach)
             if _package_of(item) not in ("builtins", "collections"):
                 self._visit_attributes(item, reach)
-        elif reach and _package_of(item) not in _FOREIGN and not isinstance(item, type):
+        elif reach and not _is_foreign(item):
             self._visit_attributes(item, reach - (not _is_plain_data(item)))
 
     def _visit_module(self, module: nn.Module) -> None:
