@@ -23,9 +23,15 @@ RUNS = [
 ]
 
 
+class WrappedInEachRun(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+
 def torch_settings():
     return {
-        "functions": (torch.autograd.Function.apply.__func__, torch.Tensor.backward),
+        "classes": [dict(vars(cls)) for cls in (torch.Tensor, WrappedInEachRun)],
         "tracing": torch.jit.is_tracing(),
         "threads": (torch.get_num_threads(), torch.autograd.is_multithreading_enabled()),
         "switches": (

@@ -89,12 +89,12 @@ def wait_until(condition):
 class Running:
     """The command, once each of its two counting processes has finished a sample."""
 
-    def __init__(self, folder, flag):
+    def __init__(self, folder, flag, hangs_from=1000):
         self._log = folder / "processes.txt"
         self._log.touch()
         coco = write_coco(folder, [(height, 5) for height in range(1, 200)], with_files=False)
         words = ["analyze", f"{TESTS / 'user_models.py'}:signing", f"--data={coco}", flag]
-        words += [f"--set=log={self._log}", "--set=seconds=0.2"]
+        words += [f"--set=log={self._log}", "--set=seconds=0.2", f"--set=hangs_from={hangs_from}"]
         self.command = subprocess.Popen(
             [sys.executable, "-m", "d2flops", *words],
             stdout=subprocess.PIPE,
@@ -104,8 +104,11 @@ class Running:
         )
         wait_until(lambda: len(self.processes()) == 2)
 
+    def runs(self):
+        return list(map(int, self._log.read_text().split()))
+
     def processes(self):
-        runs = list(map(int, self._log.read_text().split()))
+        runs = self.runs()
         return sorted({run for run in runs if runs.count(run) > 2} - {self.command.pid})
 
     def end(self):
@@ -136,3 +139,11 @@ def test_a_killed_process_is_reported_at_once(running):
     os.kill(running.processes()[1], signal.SIGKILL)
     status, out, err = running.end()
     assert (status, out) == (2, "") and "has died" in err and "memory" in err
+
+
+def test_ctrl_c_does_not_wait_for_a_worker_that_hangs(tmp_path):
+    running = Running(tmp_path, "--workers=2", hangs_from=20)
+    wait_until(lambda: len(running.runs()) == 21)  # both have begun an image that hangs
+    running.command.send_signal(signal.SIGINT)
+    status, out, _ = running.end()
+    assert status == 130 and "PARTIAL" in out

@@ -51,11 +51,11 @@ def dying(height):
     return _at_height(height, lambda: os._exit(9))
 
 
-def signing(log, seconds):
-    def sign(*_):
+def signing(log, seconds, hangs_from=1000):
+    def sign(_, args):
         with open(log, "a") as file:
             print(os.getpid(), file=file)
-        time.sleep(seconds)
+        time.sleep(seconds if args[0].shape[2] < hangs_from else 600)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     model = tiny()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -27,6 +27,7 @@ _MOST_WORKERS = 8
 
 # In a worker: does the job with a given number. It holds the model, so it is never pickled.
 _work: Callable[[int], Any]
+_is_working = _is_called_off = False
 
 
 def can_fork() -> bool:
@@ -58,16 +59,24 @@ def workers_worth_starting(jobs: int) -> int:
 def results_from_workers(
     work: Callable[[Job], Result], jobs: Sequence[Job], workers: int
 ) -> Iterator[Iterator[Result]]:
-    """Gives `work(job)` for each job, in order. Leaving the block drops the jobs not yet begun."""
+    """Gives `work(job)` for each job, in order. Leaving the block drops the unfinished ones."""
     pool = ProcessPoolExecutor(
         workers, multiprocessing.get_context("fork"), _start, (lambda at: work(jobs[at]),)
     )
+    others, ours = set(multiprocessing.active_children()), set()
     try:
-        yield pool.map(_do, range(len(jobs)))
+        results = pool.map(_do, range(len(jobs)))
+        ours = set(multiprocessing.active_children()) - others
+        yield results
     except BrokenProcessPool as error:
         raise WorkerError(
             "A counting process has died, perhaps for lack of memory. Try `workers=1`."
         ) from error
+    except BaseException:
+        # Killing a worker that is sending its result would leave the pool waiting for the rest.
+        for worker in ours.intersection(multiprocessing.active_children()):
+            os.kill(cast(int, worker.pid), signal.SIGUSR1)
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -76,9 +85,22 @@ def _start(work: Callable[[int], Any]) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    signal.signal(signal.SIGUSR1, _call_off)
     torch.set_num_threads(1)  # the parent's OpenMP threads did not survive the fork
     end_with_parent()
 
 
+def _call_off(*_: Any) -> None:
+    global _is_called_off
+    _is_called_off = True
+    if _is_working:
+        raise KeyboardInterrupt
+
+
 def _do(number: int) -> Any:
-    return _work(number)
+    global _is_working
+    try:
+        _is_working = True
+        return None if _is_called_off else _work(number)
+    finally:
+        _is_working = False
