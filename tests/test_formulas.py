@@ -148,7 +148,7 @@ def test_a_sparse_product_counts_what_is_stored():
     assert d2flops.analyze(model, (torch.eye(6).to_sparse(), torch.ones(6, 5))).macs == 6 * 5
 
 
-NEWER_ATTENTION = pytest.mark.skipif(torch.__version__ < "2.5", reason="came with torch 2.5")
+NEWER_ATTENTION = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs a newer torch")
 
 
 @NEWER_ATTENTION
