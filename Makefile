@@ -13,7 +13,7 @@ demo: $(ENV_DIR)/.package
 	$(BIN)/d2flops analyze COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x --data d2flops_synthetic
 
 test: $(ENV_DIR)/.test
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 lint: $(ENV_DIR)/.lint
 	$(BIN)/ruff check .
