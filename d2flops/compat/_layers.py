@@ -18,9 +18,8 @@ from d2flops.recording.recorder import Recorder
 from d2flops.recording.run import Observer
 from d2flops.recording.scopes import Scope
 from d2flops.runtime.call import Call, first_float_weight
-from d2flops.runtime.guard import borrowed
+from d2flops.runtime.guard import borrowed_for_inference
 from d2flops.runtime.objects import tensors_in
-from d2flops.runtime.train_mode import warn_of_skipped_methods
 
 
 class Layer(NamedTuple):
@@ -88,8 +87,7 @@ def walk(
 
 def observe(model: nn.Module, call: Call, observer: Observer) -> list[Entry]:
     """Run the model in eval mode under an observer, and warn of what stays uncounted."""
-    warn_of_skipped_methods(model)
-    with borrowed(model, training=False) as loan:
+    with borrowed_for_inference(model) as loan:
         recorder = Recorder(loan, False, Anatomy(), isolated_libraries, observer=observer)
         entries = recorder.record(call)
     if names := sorted({entry.operator for entry in entries if type(entry) is Gap}):

@@ -19,10 +19,9 @@ from d2flops.render.remarks import warnings
 from d2flops.runs.own_inputs import count_inputs
 from d2flops.runtime.call import Call, as_call
 from d2flops.runtime.devices import usable
-from d2flops.runtime.guard import borrowed
+from d2flops.runtime.guard import borrowed_for_inference
 from d2flops.runtime.objects import map_tensors, private_copy
 from d2flops.runtime.sharding import refuse_if_sharded
-from d2flops.runtime.train_mode import warn_of_skipped_methods
 from d2flops.tracing.fvcore_classes import ActivationCountAnalysis, FlopCountAnalysis
 
 __all__ = ["FlopCount", "profile_deepspeed", "profile_fvcore"]
@@ -68,8 +67,7 @@ def profile_fvcore(
     """The FLOP analysis and its total, then the same for activations. In eval mode."""
     example = blank_input(model, input_size, batch_size, input_dtype)
     flops, activations = FlopCountAnalysis(model, example), ActivationCountAnalysis(model, example)
-    warn_of_skipped_methods(model)
-    with borrowed(model, training=False):
+    with borrowed_for_inference(model):
         totals = flops.total(), activations.total()
     if detailed:
         from fvcore.nn import flop_count_table
@@ -92,8 +90,7 @@ def profile_deepspeed(
 
 def _deepspeed_macs(model: nn.Module, call: Call, detailed: bool = False) -> int:
     _require_deepspeed()
-    warn_of_skipped_methods(model)
-    with borrowed(model, training=False) as loan:
+    with borrowed_for_inference(model) as loan:
         loan.snapshot.copy_everything()
         copies = map_tensors(call, private_copy)
         with _deepspeed_profiler(model) as profiler:

@@ -74,7 +74,7 @@ class Recorder:
             self._box_heads,
             self._observer,
         )
-        with ExitStack() as stack:
+        with ExitStack() as stack:  # Ctrl-C waits for its callbacks, but not for a `finally`
             stack.callback(execution.end)
             stack.callback(self._snapshot.restore)
             stack.callback(setattr, self._switch, "run", None)

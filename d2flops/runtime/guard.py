@@ -1,6 +1,7 @@
 """Borrowing a model: whatever happens meanwhile, it and the process are left as found."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -19,7 +20,7 @@ from d2flops.runtime.randomness import FirstStates, Generators, same_randomness_
 from d2flops.runtime.sharding import has_other_ranks, refuse_if_sharded
 from d2flops.runtime.shared_caches import SharedCaches
 from d2flops.runtime.state import Snapshot, WriteWatch
-from d2flops.runtime.train_mode import set_mode
+from d2flops.runtime.train_mode import notes_on_skipped_methods, set_mode
 from d2flops.runtime.wrappers import PARALLEL_WRAPPERS, is_a_deepspeed_engine, is_compiled
 
 #: Gives a context in which a run cannot reach the state that libraries keep, such as their logs.
@@ -83,6 +84,13 @@ def borrowed(model: nn.Module, training: bool | None) -> Iterator[Loan]:
             yield loan
         finally:
             loan.end()
+
+
+def borrowed_for_inference(model: nn.Module) -> AbstractContextManager[Loan]:
+    """For a counter that has no report to hold a note. It warns of a skipped `train` or `eval`."""
+    for note in notes_on_skipped_methods(model, training=False):
+        warnings.warn(note, stacklevel=2)
+    return borrowed(model, training=False)
 
 
 def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,6 @@ Some libraries give that name to the method that starts their trainer.
 
 import inspect
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -64,12 +63,6 @@ def notes_on_skipped_methods(model: nn.Module, training: bool) -> list[str]:
         "module's `training` flag was set. If it changes the model, call it yourself first."
         for name in sorted(skipped)
     ]
-
-
-def warn_of_skipped_methods(model: nn.Module) -> None:
-    """For the counters that run in eval mode, and have no report to hold a note."""
-    for note in notes_on_skipped_methods(model, training=False):
-        warnings.warn(note, stacklevel=2)
 
 
 def _is_exported(module: nn.Module) -> bool:

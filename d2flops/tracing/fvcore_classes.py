@@ -13,8 +13,7 @@ from fvcore.nn.jit_analysis import JitModelAnalysis, Statistics
 from torch import nn
 
 from d2flops.costs import Cost
-from d2flops.runtime.guard import borrowed
-from d2flops.runtime.train_mode import warn_of_skipped_methods
+from d2flops.runtime.guard import borrowed_for_inference
 from d2flops.tracing.adapter import TracingAdapter
 from d2flops.tracing.graph import (
     RULED_SCOPE,
@@ -163,8 +162,7 @@ class ActivationCountAnalysis(_OverAdapter, fvcore.nn.ActivationCountAnalysis):
 
 
 def _in_eval_mode(analysis: _OverAdapter, model: nn.Module, unit: float) -> defaultdict[str, float]:
-    warn_of_skipped_methods(model)
-    with borrowed(model, training=False):
+    with borrowed_for_inference(model):
         return defaultdict(float, {op: n / unit for op, n in analysis.by_operator().items()})
 
 

@@ -44,7 +44,7 @@ class BoundedRecorder:
 
     def record(self, call: Call) -> Recording:
         before = self._generators.state()
-        with ExitStack() as stack:
+        with ExitStack() as stack:  # Ctrl-C waits for its callbacks, but not for a `finally`
             stack.callback(self._evict_unknowns)
             run, usual = self._record_to_the_end(call, before)
             after, entries = self._generators.state(), run.ledger.since(0)
