@@ -65,6 +65,8 @@ def dataset_of_records(records: list[dict[str, Any]], name: str) -> Dataset:
             stated_size(record, f"Image {record['file_name']}"),
             _local_path(str(record["file_name"])),
             partial(_things, record) if "annotations" in record else None,
+            identifier=record.get("image_id"),
+            record=record,
         )
         for record in sorted(records, key=lambda record: id_order(record.get("image_id", 0)))
     ]

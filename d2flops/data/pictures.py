@@ -77,6 +77,10 @@ class Picture:
     things: Callable[[], list[Thing]] | None = None
     #: Makes the pixels of a picture that has no file.
     draw: Callable[[], Image.Image] | None = None
+    #: Its id in the dataset, if it has one.
+    identifier: Any = None
+    #: The dict that a registered dataset has for it.
+    record: dict[str, Any] | None = None
 
     def size(self) -> Size:
         """From the file's header if there is a file: upright, as its EXIF data says."""
@@ -144,3 +148,5 @@ class Dataset:
     has_pixels: bool = False
     #: In place of pictures: a config's own loader of finished inputs.
     loader: Iterable[Any] | None = None
+    #: Remarks for the report, such as which files were left out.
+    notes: list[str] = field(default_factory=list)

@@ -27,6 +27,8 @@ class Weights:
     trained: bool = False
     #: The user's own code built the model, and may have loaded weights itself.
     from_user_code: bool = False
+    #: Warnings for the report, on how well a checkpoint fitted.
+    notes: tuple[str, ...] = ()
 
 
 @dataclass

@@ -70,7 +70,7 @@ def shape_notes(data: ReportData, shape: Size | None) -> list[str]:
 def input_notes(plan: Plan) -> list[str]:
     """What was guessed or made up to feed the model."""
     subject, pictures = plan.subject, plan.dataset.pictures
-    notes = list(subject.notes)
+    notes = [*subject.notes, *subject.weights.notes, *plan.dataset.notes]
     if pictures and plan.settings.shape is None:
         notes += subject.resizing_notes()
     lacks_annotations = any(picture.things is None for picture in pictures)

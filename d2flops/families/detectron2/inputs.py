@@ -1,8 +1,7 @@
 """Feeding a detectron2 model: its resizing, its list of dicts and its ground truth."""
 
 import random
-from collections.abc import Hashable, Mapping
-from dataclasses import replace
+from collections.abc import Hashable
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from d2flops.data.pictures import Dataset, Size, padded
 from d2flops.data.targets import Targets
 from d2flops.families.base import BuildOptions
 from d2flops.families.checkpoints import Checkpoint
+from d2flops.families.detectron2.checkpoint_files import with_keys_of
 from d2flops.families.detectron2.config_files import Config
 from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.layouts import Layout, anatomy_by_names
@@ -157,18 +157,7 @@ class Detectron2Subject(Subject):
         return [_PASTED_OFF_THE_CPU] * (pasted and not first_float_weight(self.model).is_cpu)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Backbones converted from Caffe2 and pycls match our names only by their endings."""
-        path, content, tensors = checkpoint.path, checkpoint.content, checkpoint.tensors
-        if isinstance(content, Mapping):
-            from_caffe2 = path.suffix == ".pkl" and content.get("__author__", "Caffe2") == "Caffe2"
-            from_caffe2 &= any(key.endswith("_w") for key in tensors)
-            if from_caffe2 or content.get("matching_heuristics") or path.suffix == ".pyth":
-                from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
-
-                tensors = align_and_update_state_dicts(
-                    self.model.state_dict(), tensors, from_caffe2
-                )
-        super().load(replace(checkpoint, tensors=tensors))
+        super().load(with_keys_of(self.model, checkpoint))
 
     @property
     def channels(self) -> int:

@@ -12,13 +12,14 @@ from torch import nn
 
 from d2flops.errors import Error, InputError, first_line, require
 from d2flops.families.base import BuildOptions, Family
-from d2flops.families.building import building, no_published_weights
+from d2flops.families.building import building
 from d2flops.families.checkpoints import Weights, read_checkpoint
+from d2flops.families.detectron2.checkpoint_files import own_checkpoint
 from d2flops.families.detectron2.config_files import Config
 from d2flops.families.detectron2.inputs import Detectron2Subject
 from d2flops.families.detectron2.lazy_config import LazyConfigFile
 from d2flops.families.detectron2.yacs_config import YacsConfig
-from d2flops.families.detectron2.zoo import INSTALL, config_path, published_checkpoint
+from d2flops.families.detectron2.zoo import INSTALL, config_path
 from d2flops.families.subject import Subject
 from d2flops.files import read_text
 from d2flops.runtime.call import argument_names
@@ -44,7 +45,7 @@ class Detectron2(Family):
         PathManager.set_logging(False)  # its telemetry fails, and prints a traceback
         config = _load_config(path, options)
         skips_own_weights = options.weights or options.structure_only
-        checkpoint = None if skips_own_weights else _checkpoint(path, config, options)
+        checkpoint = None if skips_own_weights else own_checkpoint(path, config, options)
         device = options.device(config.device, loads_weights=checkpoint is not None)
         seed_everything(next(s for s in (options.seed, config.seed, 0) if s is not None))
         with building(options, loads_weights=checkpoint is not None):
@@ -113,24 +114,3 @@ def _load_config(path: Path, options: BuildOptions) -> Config:
                 '`setup=["detectron2.projects.point_rend:add_pointrend_config"]`'
             )
         raise InputError(f"Cannot load the config {path}: {text[:400]}.") from error
-
-
-def _checkpoint(path: Path, config: Config, options: BuildOptions) -> Path | None:
-    """The config's own checkpoint. One that is not on disk is fetched only on request."""
-    location, asked = config.weights, config.weights_key in options.overrides
-    if options.pretrained and not asked:
-        location = published_checkpoint(path) or location
-        if not location:
-            raise no_published_weights(str(path))
-    if "://" not in location:
-        return Path(location.partition("?")[0]).expanduser() if location else None
-    if not (asked or options.pretrained):
-        return None
-    from detectron2.utils.file_io import PathManager
-
-    try:
-        return Path(PathManager.get_local_path(location.partition("?")[0]))
-    except Exception as error:
-        raise InputError(
-            f"Cannot download {location}: {first_line(error)}. Fetch it, and pass `weights=`."
-        ) from error
