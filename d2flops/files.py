@@ -1,9 +1,14 @@
-"""Reading JSON within limits, and writing a file whole or not at all."""
+"""Reading files within limits, and writing a file whole or not at all."""
 
+import gzip
+import io
 import json
 import os
 import re
 import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,9 +18,13 @@ from d2flops.errors import InputError
 LARGEST_JSON_BYTES = 4 << 30
 DEEPEST_NESTING = 100
 
-_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')
-_NOT_A_BRACKET = re.compile(r"[^\[\]{}]+")
-_STEP = {"[": 1, "{": 1, "]": -1, "}": -1}
+_CHUNK = 1 << 20
+_BEST_GZIP_RATIO = 1032
+_BEST_RATIO_OF_DATA = 100
+_ENOUGH_TO_JUDGE = 128 << 20
+_ESCAPE = re.compile(rb"\\.", re.DOTALL)
+_NO_QUOTE_OR_BRACKET = bytes(set(range(256)) - set(b'"[]{}'))
+_STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
 def read_text(path: Path) -> str:
@@ -30,17 +39,87 @@ def read_text(path: Path) -> str:
         return raw.decode("cp1252", errors="replace")
 
 
-def read_json(path: Path) -> Any:
-    if path.is_file() and path.stat().st_size > LARGEST_JSON_BYTES:
-        raise InputError(f"{path} is over the limit of 4 GiB for a JSON file. Use a subset of it.")
-    text = read_text(path)
-    brackets = _NOT_A_BRACKET.sub("", _STRING.sub("", text))
-    if max(accumulate(map(_STEP.__getitem__, brackets)), default=0) > DEEPEST_NESTING:
-        raise InputError(f"{path} is nested deeper than the limit of {DEEPEST_NESTING} levels.")
+@contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """Words the errors that any kind of file can give."""
     try:
-        return json.loads(text)
+        yield
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a damaged gzip file: {error}. Fetch it again.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeError as error:
+        raise wrong_encoding(path) from error
+
+
+def wrong_encoding(path: str | Path) -> InputError:
+    return InputError(f"Cannot read {path}: its encoding is not UTF-8. Save it as UTF-8.")
+
+
+def too_deep(path: Path) -> InputError:
+    return InputError(f"{path} is nested deeper than the limit of {DEEPEST_NESTING} levels.")
+
+
+def invalid_json(path: Path, cause: object) -> InputError:
+    return InputError(f"{path} is not valid JSON: {cause}. Export it again.")
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(json_bytes(path), path)
+
+
+def parse_json(content: bytes | bytearray, path: Path) -> Any:
+    try:
+        return json.loads(content)
     except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}. Export it again.") from error
+        raise invalid_json(path, error) from error
+
+
+def json_bytes(path: Path) -> bytearray:
+    """A JSON file that is within the limits, inflated and in UTF-8. It is in memory only once."""
+    content, nesting = bytearray(), _Nesting()
+    with reading(path), open(path, "rb") as stored:
+        is_gzip = stored.peek(2).startswith(b"\x1f\x8b")
+        if _is_too_large(path, is_gzip):
+            raise InputError(f"{path} is over the limit of 4 GiB of JSON. Use a subset of it.")
+        file = gzip.GzipFile(fileobj=stored) if is_gzip else stored
+        with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), newline="") as text:
+            while chunk := text.read(_CHUNK).encode():
+                if nesting.deepest_in(chunk) > DEEPEST_NESTING:
+                    raise too_deep(path)
+                content += chunk
+    return content
+
+
+def _is_too_large(path: Path, is_gzip: bool) -> bool:
+    size = path.stat().st_size
+    if not is_gzip or not size <= LARGEST_JSON_BYTES < size * _BEST_GZIP_RATIO:
+        return size > LARGEST_JSON_BYTES
+    # A gzip file states its size modulo 4 GiB only, so it is inflated once without being kept.
+    with open(path, "rb") as stored, gzip.open(stored) as file:
+        while file.read(_CHUNK):
+            ratio = file.tell() / stored.tell()
+            is_a_bomb = file.tell() > _ENOUGH_TO_JUDGE and ratio > _BEST_RATIO_OF_DATA
+            if (size * ratio if is_a_bomb else file.tell()) > LARGEST_JSON_BYTES:
+                return True
+    return False
+
+
+class _Nesting:
+    """Follows the depth of a JSON text from chunk to chunk, since parsers take no limit."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._unfinished = b""  # the start of a string, and of an escape, that a chunk cut off
+
+    def deepest_in(self, chunk: bytes) -> int:
+        plain = _ESCAPE.sub(b"", self._unfinished + chunk)
+        pieces = plain.translate(None, _NO_QUOTE_OR_BRACKET).replace(b'""', b"").split(b'"')
+        self._unfinished = b'"' * (len(pieces) % 2 == 0) + b"\\" * plain.endswith(b"\\")
+        steps = map(_STEP.__getitem__, b"".join(pieces[::2]))
+        depths = list(accumulate(steps, initial=self._depth))
+        self._depth = depths[-1]
+        return max(depths)
 
 
 def check_writable(path: Path) -> None:

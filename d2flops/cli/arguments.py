@@ -127,11 +127,15 @@ def add_data_flags(parser: argparse.ArgumentParser, default_count: int) -> None:
     group.add_argument(
         "--data",
         metavar="SOURCE",
-        help="a COCO JSON, an image or folder, or a registered dataset; "
+        help="a COCO or LVIS JSON, a YOLO data.yaml, Pascal VOC, a list of images, an image or "
+        "folder, or a registered dataset; "
         "default: the config's dataset if it is on disk, else built-in scenes",
     )
     group.add_argument(
-        "--images", type=path, metavar="FOLDER", help="where a COCO JSON's images are"
+        "--images",
+        type=path,
+        metavar="FOLDER",
+        help="where the images of a JSON, of VOC annotations or of a list are",
     )
     group.add_argument(
         "--shape", type=shape, metavar="HxW", help="give the model exactly this size"

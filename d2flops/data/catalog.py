@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from d2flops.data import synthetic
-from d2flops.data.coco import id_order, stated_size, thing_of
+from d2flops.data.coco import thing_of
+from d2flops.data.fields import id_order, stated_size
 from d2flops.data.pictures import Dataset, Picture, Thing
 from d2flops.errors import InputError, first_line, suggestion
 

@@ -1,151 +1,186 @@
-"""COCO JSON files, as COCO, Roboflow, CVAT, Label Studio and labelme write them."""
+"""COCO's JSON, as COCO, LVIS, COCO panoptic, Roboflow, CVAT, Label Studio and labelme write it.
 
-import math
-import os
+Nearly all of such a file is annotations, which as Python objects take six times its size. So they
+stay text, and only one image's are parsed at a time.
+"""
+
+import json
 import re
 from collections import defaultdict
-from functools import cache, partial
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
-from d2flops.data.pictures import Dataset, Picture, Size, Thing, check_size
+import msgspec
+from msgspec import Raw
+
+from d2flops.data.fields import finite, id_order, stated_size
+from d2flops.data.finding import ImageFinder
+from d2flops.data.parsers import OtherFormat, skim_json
+from d2flops.data.pictures import Dataset, Picture, Thing
 from d2flops.errors import InputError
-from d2flops.files import read_json
+from d2flops.files import parse_json
 
 _TRIED_BEFORE_GIVING_UP = 200
+_NULL = Raw(b"null")
+_NOTHING = re.compile(rb"null|[\[{]\s*[\]}]")
 
 
-def id_order(identifier: Any) -> tuple[Any, ...]:
-    """7, 7.0 and "7" are one id. In names, runs of digits sort as numbers."""
-    if type(identifier) is int:
-        return "", identifier, ""
-    text = re.sub(r"^(\d+)\.0*$", r"\1", str(identifier).strip())
-    parts = re.split(r"([0-9]{1,18})", text)
-    return tuple(int(part) if at % 2 else part for at, part in enumerate(parts))
+class _ImagesPart(msgspec.Struct):
+    """What the sizes need of a file."""
+
+    images: Raw = _NULL
+    annotations: Raw = _NULL
 
 
-class _ImageFinder:
-    """Finds the files that a JSON names, in the folders where exports put them."""
+class _ObjectsPart(msgspec.Struct):
+    """What the objects need of it."""
 
-    def __init__(self, annotations: Path, images: Path | None) -> None:
-        here, split = annotations.absolute().parent, annotations.stem.rpartition("_")[2]
-        above = here.parent
-        beside = [here, here / "images", here / "data", here / "JPEGImages", here / split]
-        layouts = [above / split, above / "images" / split, above / "images", above]
-        self._roots = [
-            str(root) for root in ([images] if images else beside + layouts) if root.is_dir()
-        ]
-        self._listing = cache(_listing)
-
-    def find(self, file_name: str) -> str | None:
-        """The longest tail of the name that exists: exports keep paths of other machines."""
-        name = file_name.strip().replace("\\", "/")
-        if os.path.isabs(name) and os.path.isfile(name):
-            return name
-        parts = [part for part in name.split("/") if part]
-        for start in range(len(parts)):
-            for root in self._roots:
-                folder = os.path.join(root, *parts[start:-1])
-                files = self._listing(folder)
-                for spelling in (parts[-1], parts[-1].lower(), unquote(parts[-1])):
-                    if spelling in files:
-                        return os.path.join(folder, files[spelling])
-        return None
+    annotations: list[Raw]
+    categories: Raw = _NULL
 
 
-def _listing(folder: str) -> dict[str, str]:
-    """A folder's names, also in lower case: Windows does not tell them apart."""
-    try:
-        names = os.listdir(folder)
-    except (OSError, ValueError):
-        return {}
-    return {name.lower(): name for name in names} | {name: name for name in names}
+class _Ids(msgspec.Struct):
+    """What it takes to file an annotation."""
+
+    image_id: Any = None
+    category_id: Any = 0
+    segments_info: "list[_Ids] | None" = None
 
 
-def stated_size(entry: dict[str, Any], name: str) -> Size | None:
-    height, width = entry.get("height"), entry.get("width")
-    if height in (None, "", 0) or width in (None, "", 0):
-        return None
-    return check_size((_side(height, "height", name), _side(width, "width", name)), name)
-
-
-def _side(value: Any, key: str, name: str) -> int:
-    try:
-        if not isinstance(value, bool) and float(value).is_integer() and float(value) > 0:
-            return int(float(value))
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise InputError(f"{name} has {key} {value!r:.40}. It must be a whole number of pixels.")
-
-
-def read_coco(path: Path, images: Path | None) -> Dataset:
-    content = read_json(path)
-    entries = content.get("images") if isinstance(content, dict) else None
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise InputError(
-            f'{path} is not in COCO format: it needs a list of objects under "images".'
-        )
-    if not entries:
-        raise InputError(f"{path} lists no images. Choose a dataset that has some.")
+def read_coco(path: Path, images: Path | None, wants_targets: bool = False) -> Dataset:
+    entries, has_annotations = _image_entries(path)
     ordered = sorted(
         ((id_order(entry.get("id", at)), entry) for at, entry in enumerate(entries)),
         key=lambda pair: pair[0],
     )
-    names = [str(entry.get("file_name") or f"with id {entry.get('id')}") for _, entry in ordered]
-    finder = _ImageFinder(path, images)
+    names = [_file_name(entry) for _, entry in ordered]
+    finder = ImageFinder([images] if images else _usual_folders(path))
     spread = names[:: max(1, len(names) // _TRIED_BEFORE_GIVING_UP)]
     has_pixels = any(map(finder.find, names[:_TRIED_BEFORE_GIVING_UP] + spread))
     if images and not has_pixels:
         raise InputError(f"{images} holds none of the images in {path}, such as {names[0]}.")
-    things = cache(partial(_things_by_image, content, path))
+    annotations = _Annotations(path, ids_differ=len({key for key, _ in ordered}) == len(ordered))
     pictures = [
         Picture(
             name,
             stated_size(entry, f"Image {name} in {path}"),
             finder.find(name) if has_pixels else None,
-            partial(lambda key: things()[key], key) if content.get("annotations") else None,
+            partial(annotations.things, key) if has_annotations else None,
+            identifier=entry.get("id"),
         )
         for name, (key, entry) in zip(names, ordered, strict=True)
     ]
+    if wants_targets and has_annotations:
+        # Now, so that forked workers share it. An error can wait for a model that takes targets.
+        with suppress(InputError):
+            _ = annotations.index
     return Dataset(str(path) + ("" if has_pixels else " (sizes only)"), pictures, has_pixels)
 
 
-def _things_by_image(content: dict[str, Any], path: Path) -> dict[Any, list[Thing]]:
-    ids = [id_order(entry.get("id", at)) for at, entry in enumerate(content["images"])]
-    if len(set(ids)) < len(ids):
-        raise InputError(f"Images in {path} share an id, so their annotations are ambiguous.")
-    things: defaultdict[Any, list[Thing]] = defaultdict(list)
-    annotation = None
-    try:
-        categories = [id_order(c.get("category_id", 0)) for c in content["annotations"]]
-        labels = {category: label for label, category in enumerate(sorted(set(categories)))}
-        for annotation, category in zip(content["annotations"], categories, strict=True):
-            if str(annotation.get("iscrowd", 0)).lower() not in ("1", "true") and annotation.get(
-                "bbox"
-            ):
-                left, top, width, height = map(_finite, annotation["bbox"][:4])
-                box = (left, top, left + width, top + height)
-                things[id_order(annotation["image_id"])].append(
-                    thing_of(annotation, box, labels[category])
-                )
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(
-            f"{path} has a malformed annotation: {annotation!r:.120}. "
-            "Each needs an image_id and a bbox of four numbers."
-        ) from error
-    return things
+def _image_entries(path: Path) -> tuple[list[dict[str, Any]], bool]:
+    """And whether there are annotations."""
+    part = skim_json(path, _ImagesPart) or _ImagesPart()
+    text, has_annotations = bytes(part.images), not _NOTHING.match(part.annotations)
+    del part  # which holds the whole file
+    entries = parse_json(text, path)
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise OtherFormat(f'{path} is not in COCO format, with a list of objects under "images".')
+    if not entries:
+        raise InputError(f"{path} lists no images. Choose a dataset that has some.")
+    return entries, has_annotations
 
 
-def _finite(value: Any) -> float:
-    if not math.isfinite(float(value)):
-        raise ValueError(value)
-    return float(value)
+def _file_name(entry: dict[str, Any]) -> str:
+    """LVIS names an image by its address, which ends in COCO's folder and file."""
+    name, url = entry.get("file_name"), entry.get("coco_url")
+    if url and (not name or "neg_category_ids" in entry):  # LVIS 0.5 has COCO 2014's file names
+        return "/".join(str(url).split("/")[-2:])
+    return str(name or f"with id {entry.get('id')}")
+
+
+def _usual_folders(path: Path) -> list[Path]:
+    here, split = path.absolute().parent, Path(path.name.removesuffix(".gz")).stem.split("_")[-1]
+    beside = [".", "images", "data", "JPEGImages", split]
+    above = [split, f"images/{split}", "images", ".", "coco"]
+    return [here / name for name in beside] + [here.parent / name for name in above]
+
+
+class _Annotations:
+    """A file's annotations, filed by image when they are first needed."""
+
+    def __init__(self, path: Path, ids_differ: bool) -> None:
+        self._path, self._ids_differ = path, ids_differ
+
+    @cached_property
+    def index(self) -> tuple[dict[Any, list[Raw]], dict[Any, int], set[Any]]:
+        """Each image's annotations, each category's label, and the categories that are stuff."""
+        if not self._ids_differ:
+            raise InputError(
+                f"Images in {self._path} share an id, so their annotations are ambiguous."
+            )
+        if (part := skim_json(self._path, _ObjectsPart)) is None:
+            raise InputError(f'{self._path} needs a list under "annotations".')
+        by_image, used = defaultdict(list), set()
+        for text in part.annotations:
+            ids = self._ids_in(text)
+            by_image[id_order(ids.image_id)].append(text)
+            used.update([id_order(one.category_id) for one in ids.segments_info or [ids]])
+        listed = parse_json(bytes(part.categories), self._path)
+        categories = {
+            id_order(category["id"]): category
+            for category in (listed if isinstance(listed, list) else [])
+            if isinstance(category, dict) and "id" in category
+        }
+        in_order = [*categories, *sorted(used - categories.keys())]
+        stuff = {key for key, category in categories.items() if not _is_set(category, "isthing", 1)}
+        return by_image, {key: label for label, key in enumerate(in_order)}, stuff
+
+    def things(self, image: Any) -> list[Thing]:
+        by_image, labels, stuff = self.index
+        things = []
+        for text in by_image.get(image, ()):
+            try:
+                annotation = json.loads(bytes(text))
+                segments = annotation.get("segments_info")
+                for one in segments or [annotation]:
+                    category = id_order(one.get("category_id", 0))
+                    is_stuff = segments and category in stuff
+                    if one.get("bbox") and not (is_stuff or _is_set(one, "iscrowd", 0)):
+                        left, top, width, height = map(finite, one["bbox"][:4])
+                        box = (left, top, left + width, top + height)
+                        things.append(thing_of(one, box, labels[category]))
+            except (KeyError, TypeError, ValueError, OverflowError) as error:
+                raise self._malformed(text) from error
+        return things
+
+    def _ids_in(self, text: Raw) -> _Ids:
+        try:
+            try:
+                ids = msgspec.json.decode(text, type=_Ids)
+            except msgspec.DecodeError:  # such as NaN, which only Python's own parser reads
+                ids = msgspec.convert(json.loads(bytes(text)), _Ids)
+        except (msgspec.ValidationError, ValueError) as error:
+            raise self._malformed(text) from error
+        if ids.image_id is None:
+            raise self._malformed(text)
+        return ids
+
+    def _malformed(self, text: Raw) -> InputError:
+        return InputError(
+            f"{self._path} has a malformed annotation: {' '.join(str(text, 'utf-8').split()):.120}"
+            ". Each needs an image_id and a bbox of four numbers."
+        )
+
+
+def _is_set(entry: dict[str, Any], key: str, default: int) -> bool:
+    return str(entry.get(key, default)).lower() in ("1", "1.0", "true")
 
 
 def thing_of(annotation: dict[str, Any], box: Any, label: int) -> Thing:
     """A run-length mask is left out, and then the box stands in for it."""
     outlines = annotation.get("segmentation")
     outlines = outlines if isinstance(outlines, list) else []
-    polygons = [list(map(_finite, p)) for p in outlines if hasattr(p, "__len__") and len(p) >= 6]
-    return Thing(box, label, polygons, list(map(_finite, annotation.get("keypoints", ()))))
+    polygons = [list(map(finite, p)) for p in outlines if hasattr(p, "__len__") and len(p) >= 6]
+    return Thing(box, label, polygons, list(map(finite, annotation.get("keypoints", ()))))

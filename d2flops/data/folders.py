@@ -1,23 +1,144 @@
-"""Folders of images."""
+"""Folders of images, with their subfolders."""
 
 import os
+import re
+from collections import Counter, deque
+from collections.abc import Iterable
 from pathlib import Path
 
-from d2flops.data.coco import id_order
-from d2flops.data.pictures import SUFFIXES, Dataset, Picture
-from d2flops.errors import InputError
+from d2flops.data.fields import name_order
+from d2flops.data.parsers import OtherFormat
+from d2flops.data.pictures import SUFFIXES, Dataset, Picture, is_image
+
+_NOT_READ = frozenset(
+    """.heic .heif .hif .jxl .exr .hdr .psd .tga .svg .dcm .nii .raw .dng .cr2 .cr3 .crw .nef .nrw
+    .arw .orf .pef .raf .rw2 .srw .mp4 .mov .avi .mkv .webm""".split()
+)
+_JPEG = (".jpg", ".jpeg")
+SPLIT = r"(train|val|test)(ing|id|idation)?\d*"
+_ONLY_EVER_LABELS = re.compile(
+    rf"segmentation(class|object).*|gt(fine|coarse)|(panoptic|stuff)_(\w+_)?{SPLIT}(_pixelmaps)?"
+    r"|stuffthingmaps.*|annotations_(detectron2|instance)|ann_dir|cityscapes_panoptic_\w+"
+)
+# These may as well be a class of photos, such as faces with masks, unless photos are beside them.
+_OFTEN_LABELS = re.compile(
+    rf".*(masks|labels)|({SPLIT}[_-]?)?"
+    r"(masks?|labels?|ann(ot(ation)?)?s?|gts?|ground_?truths?|seg(mentation)?s?|trimaps)([_-].*)?"
+)
+_PHOTOS = re.compile(rf".*(image|img|photo|frame|rgb).*|{SPLIT}")
+_LABEL_ENDING = re.compile(r"[_-](mask|seg|label|gt|parts_\d+)\.png$", re.IGNORECASE)
 
 
-def read_folder(root: Path) -> Dataset:
-    paths = []
-    for folder, subfolders, files in os.walk(root):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
-        paths += [
-            os.path.join(folder, name)
-            for name in files
-            if not name.startswith(".") and os.path.splitext(name)[1].lower() in SUFFIXES
-        ]
-    if not paths:
-        raise InputError(f"{root} holds no images. Name an image folder or a COCO JSON file.")
-    paths.sort(key=lambda path: (id_order(path), path))
-    return Dataset(str(root), [Picture(path, path=path) for path in paths], has_pixels=True)
+def one_image(path: Path) -> Dataset:
+    return Dataset(str(path), [Picture(path.name, path=str(path))], has_pixels=True)
+
+
+class Folder:
+    """The files in a folder and below it, other than hidden ones."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._files: list[str] = []
+        self._in_label_folders: dict[str, str] = {}  # to the outermost such folder
+        self._closed: list[str] = []
+        self._walk()
+        self._images = self.files(SUFFIXES)
+        self._labels = self._label_images(self._images)
+
+    def files(self, suffixes: Iterable[str]) -> list[str]:
+        """In name order."""
+        endings = tuple(suffixes)
+        return sorted((f for f in self._files if f.lower().endswith(endings)), key=name_order)
+
+    def has_photos(self) -> bool:
+        return len(self._labels) < len(self._images)
+
+    def dataset(self) -> Dataset:
+        """The images without the label images, and notes on all that was left out."""
+        unread = _tally(Path(file).suffix[1:].upper() for file in self.files(_NOT_READ))
+        if not self._images:
+            others = f" that we read, but {unread}" if unread else ""
+            raise OtherFormat(f"{self.root} holds no images{others}.")
+        labels = self._labels if self.has_photos() else {}  # or else they are what was meant
+        notes = []
+        if labels:
+            notes.append(f"Label images in {self.root} were left out: {_tally(labels.values())}.")
+        if unread:
+            notes.append(f"Files in {self.root} could not be read, for their format: {unread}.")
+        if self._closed:
+            notes.append(
+                f"Folders or links in {self.root} could not be opened: {len(self._closed):,}, "
+                f"such as {min(self._closed)}."
+            )
+        pictures = [Picture(image, path=image) for image in self._images if image not in labels]
+        return Dataset(str(self.root), pictures, has_pixels=True, notes=notes)
+
+    def _label_images(self, images: list[str]) -> dict[str, str]:
+        """Each with where it is. A JPEG is seldom one, so it must have a photo's name too."""
+        places = self._in_label_folders
+        outside = {os.path.splitext(image)[0] for image in images if image not in places}
+        stems = set(map(os.path.basename, outside)) if places else set()
+        labels = {}
+        for image in images:
+            if image not in places:
+                if (ending := _LABEL_ENDING.search(image)) and image[: ending.start()] in outside:
+                    labels[image] = "beside their photos"
+            elif not image.lower().endswith(_JPEG) or Path(image).stem in stems:
+                labels[image] = f"in {os.path.relpath(places[image], self.root)}"
+        return labels
+
+    def _walk(self) -> None:
+        """Enters each folder once, and by its own name in preference to a link's."""
+        top, seen = self.root.resolve(), set()
+        waiting = deque([(str(self.root), "")])
+        while waiting:
+            folder, label_folder = waiting.popleft()
+            if (real := Path(folder).resolve()) in seen:
+                continue
+            seen.add(real)
+            subfolders, files = self._entries(folder)
+            self._files += files
+            if label_folder:
+                self._in_label_folders |= dict.fromkeys(files, label_folder)
+            beside_photos = any(map(is_image, files)) or any(
+                _PHOTOS.fullmatch(entry.name.lower()) for entry in subfolders
+            )
+            for entry in subfolders:
+                name = entry.name.lower()
+                holds_labels = _ONLY_EVER_LABELS.fullmatch(name) or (
+                    beside_photos and _OFTEN_LABELS.fullmatch(name) and not _PHOTOS.fullmatch(name)
+                )
+                step = entry.path, label_folder or (entry.path if holds_labels else "")
+                if not entry.is_symlink():
+                    waiting.appendleft(step)
+                # A link to a folder above is a loop, and would bring in all its neighbours.
+                elif Path(entry).resolve() not in (*top.parents, *real.parents):
+                    waiting.append(step)
+
+    def _entries(self, folder: str) -> tuple[list[os.DirEntry[str]], list[str]]:
+        subfolders, files = [], []
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError:
+            self._closed.append(folder)
+            entries = []
+        for entry in entries:
+            if entry.name.startswith((".", "__MACOSX")):
+                continue
+            if not entry.is_symlink() or os.path.exists(entry):
+                if entry.is_dir():
+                    subfolders.append(entry)
+                elif entry.is_file():
+                    files.append(entry.path)
+            elif is_image(entry.name):
+                files.append(entry.path)  # to be reported as any missing image is
+            else:
+                self._closed.append(entry.path)
+        return subfolders, files
+
+
+def _tally(kinds: Iterable[str]) -> str:
+    """Such as "12 HEIC, 3 CR2"."""
+    counts = Counter(kinds).most_common()
+    rest = sum(count for _, count in counts[4:])
+    return ", ".join([f"{n:,} {kind}" for kind, n in counts[:4]] + [f"{rest:,} more"] * (rest > 0))

@@ -1,32 +1,106 @@
 """Choosing the reader for a path or a name."""
 
+import glob
 import importlib.util
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from d2flops.data import synthetic
 from d2flops.data.catalog import registered_dataset
 from d2flops.data.coco import read_coco
-from d2flops.data.folders import read_folder
-from d2flops.data.pictures import SUFFIXES, Dataset, Picture
+from d2flops.data.folders import Folder, one_image
+from d2flops.data.image_lists import read_list
+from d2flops.data.parsers import OtherFormat
+from d2flops.data.pictures import SUFFIXES, Dataset, is_image
+from d2flops.data.voc import attach_voc_annotations, image_set_root, read_image_set, read_voc
+from d2flops.data.yolo import attach_yolo_labels, read_yolo
 from d2flops.errors import InputError
+
+_FORMATS = (
+    "d2flops reads COCO, LVIS and COCO panoptic (.json, .json.gz), YOLO (data.yaml), Pascal VOC "
+    "(.xml, or its folder), a list of images (.txt), an image (such as JPEG, PNG or TIFF), and a "
+    "folder of images."
+)
+_JSON, _YAML = (".json", ".json.gz"), (".yaml", ".yml")
+_COCO_IN_A_FOLDER = ("annotations/instances*", "*.coco.json*", "*/_annotations.coco.json")
 
 
 def load_dataset(name: str, images: Path | None = None, wants_targets: bool = False) -> Dataset:
     path = Path(name).expanduser()
     if images is not None and not images.is_dir():
         raise InputError(f"{images} is not a folder. Check the path given to `images=`.")
-    if path.is_dir():
-        found = [*path.glob("annotations/instances*.json"), *path.glob("*.coco.json")]
-        return (
-            read_coco(found[0], images) if wants_targets and len(found) == 1 else read_folder(path)
-        )
-    if path.is_file():
-        if path.suffix.lower() in SUFFIXES:
-            return Dataset(name, [Picture(path.name, path=str(path))], has_pixels=True)
-        return read_coco(path, images)
-    looks_like_a_path = os.sep in name or path.suffix.lower() in {".json", *SUFFIXES}
+    try:
+        if path.is_dir():
+            return _read_folder(path, images, wants_targets)
+        if path.is_file():
+            return _read_file(path, images, wants_targets)
+    except OtherFormat as error:
+        raise InputError(f"{error} {_FORMATS}") from error
+    endings = (*_JSON, *_YAML, ".xml", ".txt", *SUFFIXES)
+    looks_like_a_path = os.sep in name or name.lower().endswith(endings)
     if name == synthetic.NAME or (not looks_like_a_path and importlib.util.find_spec("detectron2")):
+        _refuse_images(images)
         return registered_dataset(name)
     hint = "" if looks_like_a_path else " A registered dataset needs detectron2."
     raise InputError(f"There is no file or folder {name}. Check the path given to `data=`.{hint}")
+
+
+def _refuse_images(images: Path | None) -> None:
+    """For data that says itself where its images are."""
+    if images is not None:
+        raise InputError(
+            "`images=` goes with a COCO JSON, VOC annotations or a list of images. "
+            "Pass a folder of images as `data=`."
+        )
+
+
+def _read_file(path: Path, images: Path | None, wants_targets: bool) -> Dataset:
+    name = path.name.lower()
+    if name.endswith(_JSON):
+        return read_coco(path, images, wants_targets)
+    if name.endswith(".xml"):
+        return read_voc(path, [str(path)], images, wants_targets)
+    if name.endswith(".txt"):
+        if root := image_set_root(path):
+            return read_image_set(path, root, images, wants_targets)
+        return _with_labels(read_list(path, images), wants_targets)
+    if name.endswith(_YAML):
+        _refuse_images(images)
+        return read_yolo(path, wants_targets)
+    if is_image(name):
+        _refuse_images(images)
+        return _with_labels(one_image(path), wants_targets)
+    raise OtherFormat(f"{path} is in no format that we read.")
+
+
+def _read_folder(path: Path, images: Path | None, wants_targets: bool) -> Dataset:
+    if wants_targets and images is None and (described := _described_dataset(path)):
+        return described
+    folder = Folder(path)
+    if (images or not folder.has_photos()) and (xmls := folder.files([".xml"])):
+        return read_voc(path, xmls, images, wants_targets)
+    _refuse_images(images)
+    return _with_labels(folder.dataset(), wants_targets)
+
+
+def _described_dataset(folder: Path) -> Dataset | None:
+    """What a folder's own YAML or JSON gives for training."""
+    for name in ("data.yaml", "dataset.yaml", "data.yml", "dataset.yml"):
+        if (folder / name).is_file():
+            with suppress(OtherFormat):
+                return read_yolo(folder / name, wants_targets=True)
+    here = folder.resolve()  # such as COCO's val2017, whose annotations are beside it
+    found = [file for pattern in _COCO_IN_A_FOLDER for file in folder.glob(pattern)]
+    found += here.parent.glob(f"annotations/instances_{glob.escape(here.name)}.json*")
+    found = [file for file in found if file.name.endswith(_JSON)]
+    found.sort(key=lambda file: ("train" not in os.path.relpath(file, folder), file))
+    datasets = (read_coco(file, None, wants_targets=True) for file in found)
+    return next((one for one in datasets if one.has_pixels or len(found) == 1), None)
+
+
+def _with_labels(dataset: Dataset, wants_targets: bool) -> Dataset:
+    """Images may have a VOC or a YOLO file each."""
+    if not attach_voc_annotations(dataset, wants_targets):
+        attach_yolo_labels(dataset, wants_targets)
+    return dataset

@@ -1,5 +1,6 @@
 """One image of a dataset, whose pixels may or may not be at hand."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ Size = tuple[int, int]  # height, width
 MOST_PIXELS = 150_000_000
 LONGEST_SIDE = 65_535
 SUFFIXES = frozenset(
-    ".jpg .jpeg .jfif .png .bmp .tif .tiff .webp .ppm .pgm .gif .avif .jp2".split()
+    ".jpg .jpeg .jfif .mpo .png .bmp .tif .tiff .webp .ppm .pgm .gif .avif .jp2".split()
 )
 _TURNED_ON_ITS_SIDE = (5, 6, 7, 8)
 
@@ -27,6 +28,10 @@ class UnreadableImage(InputError):  # noqa: N818
 
     def __init__(self, name: str, cause: str) -> None:
         super().__init__(f"Cannot read image {name}: {cause}.")
+
+
+def is_image(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in SUFFIXES
 
 
 def check_size(size: Size, name: str) -> Size:

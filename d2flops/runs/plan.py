@@ -113,8 +113,8 @@ def _named_dataset(settings: Settings) -> Dataset | None:
     images = None if settings.images is None else Path(settings.images).expanduser()
     if settings.shape:
         check_size(settings.shape, "`shape=`")
-    if images and not (data or "").lower().endswith(".json"):
-        raise InputError("`images=` goes with a COCO JSON. Pass a folder of images as `data=`.")
+    if images and data is None:
+        raise InputError("`images=` goes with a dataset. Pass a folder of images as `data=`.")
     if data is not None:
         return load_dataset(data, images, wants_targets=settings.training)
     if settings.shape:

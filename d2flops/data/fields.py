@@ -1,0 +1,45 @@
+"""Ids, sizes and numbers, as annotation files spell them."""
+
+import math
+import re
+from typing import Any
+
+from d2flops.data.pictures import Size, check_size
+from d2flops.errors import InputError
+
+_UNSTATED = (None, "", 0, "0", "0.0")
+
+
+def id_order(identifier: Any) -> tuple[Any, ...]:
+    """7, 7.0 and "7" are one id. In names, runs of digits sort as numbers."""
+    if type(identifier) is int:
+        return "", identifier, ""
+    text = re.sub(r"^(\d+)\.0*$", r"\1", str(identifier).strip())
+    parts = re.split(r"([0-9]{1,18})", text)
+    return tuple(int(part) if at % 2 else part for at, part in enumerate(parts))
+
+
+def name_order(path: str) -> tuple[Any, ...]:
+    return id_order(path), path
+
+
+def stated_size(entry: dict[str, Any], name: str) -> Size | None:
+    height, width = entry.get("height"), entry.get("width")
+    if height in _UNSTATED or width in _UNSTATED:
+        return None
+    return check_size((_side(height, "height", name), _side(width, "width", name)), name)
+
+
+def _side(value: Any, key: str, name: str) -> int:
+    try:
+        if not isinstance(value, bool) and float(value).is_integer() and float(value) > 0:
+            return int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"{name} has {key} {value!r:.40}. It must be a whole number of pixels.")
+
+
+def finite(value: Any) -> float:
+    if not math.isfinite(float(value)):
+        raise ValueError(value)
+    return float(value)

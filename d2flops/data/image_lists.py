@@ -1,0 +1,57 @@
+"""Text files that name one image in each line."""
+
+import os
+from pathlib import Path
+
+from d2flops.data.finding import ImageFinder
+from d2flops.data.parsers import OtherFormat, read_lines
+from d2flops.data.pictures import Dataset, Picture, is_image
+from d2flops.errors import InputError
+
+
+def listed_names(path: Path) -> list[tuple[int, str]]:
+    """With their line numbers. Windows copies a path with quotes around it."""
+    names = [(number, line.strip('"').replace("\\", "/")) for number, line in read_lines(path)]
+    if not names:
+        raise InputError(f"{path} lists no images. Choose a dataset that has some.")
+    return names
+
+
+def read_list(path: Path, images: Path | None, root: Path | None = None) -> Dataset:
+    """In the list's own order. `root` is one more folder that its names may start from."""
+    lines = listed_names(path)
+    for number, name in lines:
+        if not is_image(name):
+            raise OtherFormat(f"Line {number} of {path} names no image that we read: {name!r:.80}.")
+    near = [images] if images else [path.parent, root or path.parent, path.parent / "images"]
+    starts = near if images else [*near, Path()]
+    files = {name: _as_written(name, starts) for _, name in lines}
+    moved = _moved(files, ImageFinder(near), path)
+    files |= moved
+    if not any(files.values()):
+        raise InputError(
+            f"None of the images in {path} was found, such as {lines[0][1]}. "
+            "Correct the list, or pass it as `data=` with their folder as `images=`."
+        )
+    pictures = [Picture(name, path=files[name]) for _, name in lines]
+    notes = [
+        f"Images that are not where {path} says were found by name: {len(moved):,}, "
+        f"such as {name} at {moved[name]}."
+        for name in list(moved)[:1]
+    ]
+    return Dataset(str(path), pictures, has_pixels=True, notes=notes)
+
+
+def _as_written(name: str, starts: list[Path]) -> str | None:
+    places = (str(start / os.path.expanduser(name)) for start in starts)
+    return next(filter(os.path.isfile, places), None)
+
+
+def _moved(files: dict[str, str | None], finder: ImageFinder, path: Path) -> dict[str, str]:
+    """Finds the missing ones. A list states no size that would give a namesake away."""
+    moved = {name: file for name in files if not files[name] and (file := finder.find(name))}
+    owners = {os.path.abspath(file): name for name, file in files.items() if file and moved}
+    for name, file in moved.items():
+        if (other := owners.setdefault(os.path.abspath(file), name)) != name:
+            raise InputError(f"{name} and {other} in {path} both lead to {file}. Correct the list.")
+    return moved

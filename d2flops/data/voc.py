@@ -1,0 +1,160 @@
+"""Pascal VOC's XML, as VOC, labelImg, CVAT and Roboflow write it."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from itertools import islice
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from d2flops.data.fields import finite, id_order, stated_size
+from d2flops.data.finding import by_stem, label_files, parallel_folders, unlabelled_notes
+from d2flops.data.image_lists import listed_names
+from d2flops.data.parsers import OtherFormat, read_lines, read_xml
+from d2flops.data.pictures import SUFFIXES, Dataset, Picture, Size, Thing, is_image
+from d2flops.errors import InputError
+
+_ANNOTATION_FOLDERS = ("annotations", "xmls", "xml", "labels")
+_CLASS_LISTS = ("classes.txt", "labels.txt", "label_list.txt", "class_names.txt")
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_FILES_TO_JUDGE_BY = 20
+
+
+def read_voc(path: Path, files: list[str], images: Path | None, wants_targets: bool) -> Dataset:
+    """Some XML files. Where their images are not here, they give the sizes."""
+    photos_for = cache(partial(_photos_for, images=images))
+    pictures = [_picture(file, photos_for(os.path.dirname(file))) for file in files]
+    return _dataset(path, pictures, list(files), images, wants_targets)
+
+
+def image_set_root(path: Path) -> Path | None:
+    """The VOC folder, if `path` is one of its lists of ids, as `ImageSets/Main/val.txt` is."""
+    above = Path(os.path.abspath(path)).parents
+    sets = [folder for folder in list(above)[:2] if folder.name.lower() == "imagesets"]
+    return sets[0].parent if sets and not is_image(listed_names(path)[0][1]) else None
+
+
+def read_image_set(path: Path, root: Path, images: Path | None, wants_targets: bool) -> Dataset:
+    folder = next((f for f in root.iterdir() if f.name.lower() == "annotations"), root)
+    xmls, photos = by_stem(folder, [".xml"]), _photos_for(str(root / "Annotations"), images)
+    ids = set()
+    for number, line in listed_names(path):
+        # The list for one class has every image too, each followed by 1, 0 or -1.
+        spellings = (line, re.sub(r"\s+-?\d+$", "", line))
+        if not (known := [one for one in spellings if one in xmls or one in photos]):
+            raise InputError(
+                f"Line {number} of {path} is {line!r:.60}, but {root} has no annotation or image "
+                "of that name. Correct the list."
+            )
+        ids.add(known[0])
+    ordered = sorted(ids, key=lambda name: (id_order(name), name))
+    pictures = [
+        _picture(xmls[name], photos)
+        if name in xmls
+        else Picture(photos[name], path=photos[name], identifier=name)
+        for name in ordered
+    ]
+    return _dataset(path, pictures, [xmls.get(name) for name in ordered], images, wants_targets)
+
+
+def attach_voc_annotations(dataset: Dataset, wants_targets: bool) -> bool:
+    """For images that were named without their XML files. False if they have none."""
+    files = label_files([picture.path for picture in dataset.pictures], "annotations", ".xml")
+    if not any(map(is_voc, islice(filter(None, files), _FILES_TO_JUDGE_BY))):
+        return False
+    for picture, file in zip(dataset.pictures, files, strict=True):
+        picture.identifier = Path(picture.name).stem
+        if file and wants_targets:  # boxes that were drawn at another size must not pass
+            picture.stated_size = _size(_annotation(file), file)
+    _attach(dataset, files, wants_targets)
+    return True
+
+
+def is_voc(file: str) -> bool:
+    with suppress(InputError):
+        return read_xml(file).tag == "annotation"
+    return False
+
+
+def _annotation(file: str) -> Element:
+    if (root := read_xml(file)).tag != "annotation":
+        raise OtherFormat(f"{file} is not in Pascal VOC format, which starts with <annotation>.")
+    return root
+
+
+def _text(element: Element, tag: str) -> str:
+    return (element.findtext(tag) or "").strip()
+
+
+def _size(annotation: Element, file: str) -> Size | None:
+    return stated_size({key: _text(annotation, f"size/{key}") for key in ("height", "width")}, file)
+
+
+def _photos_for(folder: str, images: Path | None) -> dict[str, str]:
+    """By their stems, for a folder of XML files."""
+    beside = parallel_folders(folder, _ANNOTATION_FOLDERS, ("jpegimages", "images"))
+    places = [str(images)] if images else [*beside, folder or "."]
+    return {stem: file for place in places[::-1] for stem, file in by_stem(place, SUFFIXES).items()}
+
+
+def _picture(file: str, photos: dict[str, str]) -> Picture:
+    """The XML's own name comes first: renaming files leaves the `filename` in them stale."""
+    annotation, stem = _annotation(file), Path(file).stem
+    stated = Path(_text(annotation, "filename").replace("\\", "/"))
+    photo = photos.get(stem) or photos.get(stated.stem)
+    return Picture(photo or stated.name or stem, _size(annotation, file), photo, identifier=stem)
+
+
+def _dataset(
+    path: Path,
+    pictures: list[Picture],
+    files: list[str | None],
+    images: Path | None,
+    wants_targets: bool,
+) -> Dataset:
+    has_pixels = any(picture.path for picture in pictures)
+    if images and not has_pixels:
+        raise InputError(
+            f"{images} holds none of the images in {path}, such as {pictures[0].name}."
+        )
+    dataset = Dataset(str(path) + ("" if has_pixels else " (sizes only)"), pictures, has_pixels)
+    if any(files):
+        _attach(dataset, files, wants_targets)
+    return dataset
+
+
+def _attach(dataset: Dataset, files: list[str | None], wants_targets: bool) -> None:
+    labels = cache(partial(_labels, list(filter(None, files))))
+    for picture, file in zip(dataset.pictures, files, strict=True):
+        picture.things = partial(_things, file, labels) if file else list
+    if wants_targets:
+        labels()  # now, or each forked worker would read every file
+        dataset.notes += unlabelled_notes(files)
+
+
+def _labels(files: list[str]) -> dict[str, int]:
+    """In the order of a list of classes, or else in that of the alphabet, as VOC's own are."""
+    used = {_text(one, "name") for file in files for one in _annotation(file).findall("object")}
+    folder = Path(files[0]).absolute().parent
+    lists = (place / name for place in (folder, folder.parent) for name in _CLASS_LISTS)
+    listed = next(([name for _, name in read_lines(one)] for one in lists if one.is_file()), [])
+    names = dict.fromkeys(listed) if used <= set(listed) else sorted(used)
+    return {name: label for label, name in enumerate(names)}
+
+
+def _things(file: str, labels: Callable[[], dict[str, int]]) -> list[Thing]:
+    """A `part`, such as a person's hand, is no object. VOC counts pixels from 1, ends included."""
+    things = []
+    for one in _annotation(file).findall("object"):
+        name, corners = _text(one, "name"), [_text(one, f"bndbox/{key}") for key in _CORNERS]
+        try:
+            left, top, right, bottom = map(finite, corners)
+        except ValueError as error:
+            raise InputError(
+                f"{file} has an object {name!r:.40} at {corners!r:.80}. "
+                "Each needs a bndbox with numbers for xmin, ymin, xmax and ymax."
+            ) from error
+        things.append(Thing((left - 1, top - 1, right, bottom), labels()[name]))
+    return things

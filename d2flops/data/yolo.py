@@ -1,0 +1,213 @@
+"""YOLO's `data.yaml` and label files, as Ultralytics and Roboflow write them."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from d2flops.data.fields import finite, name_order
+from d2flops.data.finding import label_files, unlabelled_notes
+from d2flops.data.folders import SPLIT, Folder, one_image
+from d2flops.data.image_lists import read_list
+from d2flops.data.parsers import OtherFormat, read_lines, read_yaml
+from d2flops.data.pictures import Dataset, Picture, Size, Thing, is_image
+from d2flops.errors import InputError
+
+_FOR_INFERENCE = ("val", "validation", "valid", "test", "train")
+_FOR_TRAINING = ("train", "val", "validation", "valid", "test")
+_MODEL_KEYS = {"backbone", "head", "model", "MODEL", "_BASE_"}
+_SPLIT_FOLDER = re.compile(SPLIT, re.IGNORECASE)
+_ROW = re.compile(r"\d+(\.0*)?(\s+[-+.,\deE]+){4,}")
+_FILES_TO_JUDGE_BY = 20
+# Labels often reach a little over the edge. Beyond this they are pixels, and not fractions.
+_FARTHEST = 2
+
+
+@dataclass
+class _Labels:
+    """How to read a dataset's label files."""
+
+    #: From a class's number to its label. None where the classes are not listed.
+    classes: dict[int, int] | range | None = None
+    keypoints: int = 0
+    values_per_keypoint: int = 3
+
+    def attach(self, dataset: Dataset, files: list[str | None], wants_targets: bool) -> None:
+        if any(files):
+            for picture, file in zip(dataset.pictures, files, strict=True):
+                picture.things = partial(self._things, picture, file)
+            dataset.notes += unlabelled_notes(files) if wants_targets else []
+
+    def _things(self, picture: Picture, file: str | None) -> list[Thing]:
+        things, size = {}, picture.size()
+        for number, line in read_lines(file) if file else []:
+            try:
+                row = tuple(map(finite, line.split()))
+            except ValueError:
+                row = ()
+            try:
+                things[row] = self._thing(row, size)  # a repeated row is one object
+            except ValueError as error:
+                raise InputError(f"Line {number} of {file} is {line!r:.60}: {error}.") from error
+        return list(things.values())
+
+    def _thing(self, row: tuple[float, ...], size: Size) -> Thing:
+        if self.keypoints:
+            expected = 4 + self.keypoints * self.values_per_keypoint
+            if len(row) != 1 + expected:
+                raise ValueError(f"by kpt_shape it needs a class and {expected} numbers")
+        elif len(row) < 5 or len(row) % 2 == 0:
+            raise ValueError(
+                "it needs a class and then a box of 4 numbers, or the x and y of a polygon's "
+                "corners. Keypoints need kpt_shape in the YAML"
+            )
+        label, points = self._label(row[0]), row[1:5] if self.keypoints else row[1:]
+        if max(map(abs, points)) > _FARTHEST:
+            raise ValueError("its coordinates must be fractions of the image's width and height")
+        scaled = [value * size[1 - at % 2] for at, value in enumerate(points)]
+        if len(scaled) > 4:  # a polygon, or the corners of an oriented box
+            xs, ys = scaled[::2], scaled[1::2]
+            return Thing((min(xs), min(ys), max(xs), max(ys)), label, [scaled])
+        x, y, width, height = scaled
+        box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+        return Thing(box, label, keypoints=self._keypoints(row[5:], size))
+
+    def _label(self, number: float) -> int:
+        if number < 0 or not number.is_integer():
+            raise ValueError("its class must be a whole number, from 0")
+        if self.classes is not None and int(number) not in self.classes:
+            raise ValueError("its class is not among the YAML's names. Add it there")
+        return int(number) if self.classes is None else self.classes[int(number)]
+
+    def _keypoints(self, values: tuple[float, ...], size: Size) -> list[float]:
+        keypoints = []
+        for at in range(0, len(values), self.values_per_keypoint):
+            x, y, *visibility = values[at : at + self.values_per_keypoint]
+            keypoints += [x * size[1], y * size[0], *(visibility or [float(min(x, y) >= 0)])]
+        return keypoints
+
+
+def read_yolo(path: Path, wants_targets: bool) -> Dataset:
+    """The first split that is on this machine. The `download` key is never looked at."""
+    content = read_yaml(path)
+    splits = _splits(content, path, _FOR_TRAINING if wants_targets else _FOR_INFERENCE)
+    # One root for all splits, or a missing one could be taken from another dataset.
+    for root in _roots(content, path):
+        notes: list[str] = []
+        for split, entries in splits.items():
+            places = {entry: _locate(entry, root) for entry in entries}
+            missing = [entry for entry, place in places.items() if place is None]
+            if not missing:
+                dataset = _read_split(list(filter(None, places.values())), root)
+                dataset.description = f"{path} ({split} split: {dataset.description})"
+                dataset.notes += notes
+                _labels_of(content, path).attach(dataset, _label_files(dataset), wants_targets)
+                return dataset
+            absence = f"The {split} split of {path} names {missing[0]}, which is not here."
+            if len(missing) < len(places):
+                raise InputError(f"{absence} Correct it, or take it off the list.")
+            notes.append(absence)
+    raise InputError(
+        f"No split of {path} is here, such as {next(iter(splits.values()))[0]}. d2flops downloads "
+        'nothing: get the dataset, and name its folder under "path" in that file.'
+    )
+
+
+def attach_yolo_labels(dataset: Dataset, wants_targets: bool) -> bool:
+    """For images that come with no YAML. False if their text files are no labels, but captions."""
+    files = _label_files(dataset)
+    texts = filter(None, map(_first_line, filter(None, files)))
+    if not any(map(_ROW.fullmatch, islice(texts, _FILES_TO_JUDGE_BY))):
+        return False
+    _Labels().attach(dataset, files, wants_targets)
+    return True
+
+
+def _first_line(file: str) -> str:
+    try:
+        return next((line for _, line in read_lines(file)), "")
+    except InputError:
+        return ""
+
+
+def _label_files(dataset: Dataset) -> list[str | None]:
+    return label_files([picture.path for picture in dataset.pictures], "labels", ".txt")
+
+
+def _splits(content: Any, path: Path, order: tuple[str, ...]) -> dict[str, list[str]]:
+    keys = content if isinstance(content, dict) else {}
+    if _MODEL_KEYS & keys.keys() and "names" not in keys:
+        raise InputError(
+            f"{path} describes a model, not a dataset. Name it as the model, and pass the "
+            "dataset's own YAML as `data=`."
+        )
+    splits = {name: keys[name] for name in order if keys.get(name)}
+    if not splits:
+        raise OtherFormat(f'{path} is no YOLO dataset, with its images under "train" or "val".')
+    return {
+        name: [_path_in(one, name, path) for one in (value if isinstance(value, list) else [value])]
+        for name, value in splits.items()
+    }
+
+
+def _path_in(value: Any, key: str, path: Path) -> str:
+    if not isinstance(value, str):
+        raise InputError(f'"{key}" in {path} must be a path. Put a number or a date in quotes.')
+    return os.path.expanduser(value.strip().replace("\\", "/"))
+
+
+def _roots(content: dict[str, Any], path: Path) -> list[Path]:
+    """Where the splits may start from. Ultralytics keeps datasets in a folder of that name."""
+    here = path.parent
+    if not content.get("path"):
+        return [here, Path()]
+    root = _path_in(content["path"], "path", path)
+    starts = [here, Path(), here / "datasets", here / "../datasets", Path("datasets")]
+    if named := [start / root for start in starts if os.path.isdir(start / root)]:
+        return [*named, here]
+    return [*(here / tail for tail in _tails(root)), here]
+
+
+def _locate(entry: str, root: Path) -> Path | None:
+    return next(filter(os.path.exists, (root / tail for tail in [entry, *_tails(entry)])), None)
+
+
+def _tails(name: str) -> list[str]:
+    """Without Roboflow's `../`, or another machine's folders. A split's own name must stay."""
+    parts = PurePosixPath(name).parts
+    tails = ["/".join(parts[start:]) for start in range(1, len(parts))]
+    last_split = max((at for at, p in enumerate(parts) if _SPLIT_FOLDER.fullmatch(p)), default=None)
+    return tails[:last_split]
+
+
+def _read_split(places: list[Path], root: Path) -> Dataset:
+    """In name order, as Ultralytics reads it."""
+    dataset = Dataset(", ".join(map(os.path.normpath, places)), has_pixels=True)
+    for place in places:
+        if place.is_dir():
+            part = Folder(place).dataset()
+        else:
+            part = one_image(place) if is_image(place.name) else read_list(place, None, root)
+        dataset.pictures += part.pictures
+        dataset.notes += part.notes
+    dataset.pictures.sort(key=lambda picture: name_order(picture.path or picture.name))
+    return dataset
+
+
+def _labels_of(content: dict[str, Any], path: Path) -> _Labels:
+    names, shape = content.get("names"), content.get("kpt_shape") or (0, 3)
+    try:
+        keypoints, values = map(int, shape)
+        if keypoints < 0 or values not in (2, 3):
+            raise ValueError(shape)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f'"kpt_shape" in {path} must be like [17, 3] or [17, 2].') from error
+    labels = _Labels(None, keypoints, values)
+    if isinstance(names, list):
+        labels.classes = range(len(names))
+    elif isinstance(names, dict) and all(str(key).isdecimal() for key in names):
+        labels.classes = {number: label for label, number in enumerate(sorted(map(int, names)))}
+    return labels
