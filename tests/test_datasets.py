@@ -398,6 +398,7 @@ def test_links():
         ("val2017/1.jpg", "annotations/panoptic_val2017/1.png panoptic_stuff_val2017/1.png"),
         ("leftImg8bit/val/ulm/1_leftImg8bit.png", "gtFine/val/ulm/1_gtFine_color.png"),
         ("images/training/1.jpg", "annotations/training/1.png"),
+        ("input_images/1.jpg", "panoptic_examples/1.png"),
         ("PNGImages/1.png", "PedMasks/1_mask.png"),
         ("images/1.jpg masks/party.jpg", "masks/1.jpg"),
         ("1.jpg 2_mask.png", "1_mask.png 1_seg.png"),

@@ -22,7 +22,7 @@ _ONLY_EVER_LABELS = re.compile(
 )
 # These may as well be a class of photos, such as faces with masks, unless photos are beside them.
 _OFTEN_LABELS = re.compile(
-    rf".*(masks|labels)|({SPLIT}[_-]?)?"
+    rf".*(masks|labels)|panoptic.*|({SPLIT}[_-]?)?"
     r"(masks?|labels?|ann(ot(ation)?)?s?|gts?|ground_?truths?|seg(mentation)?s?|trimaps)([_-].*)?"
 )
 _PHOTOS = re.compile(rf".*(image|img|photo|frame|rgb).*|{SPLIT}")
