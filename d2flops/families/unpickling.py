@@ -1,16 +1,19 @@
 """Reading the tensors out of a pickle without running any code that it names.
 
-torch's own safe loader refuses a checkpoint that holds a NumPy scalar or a config, as detectron2's
-do. Here such things load as inert objects, and only tensors, arrays and containers are real.
+torch's own safe loader goes first. It refuses a checkpoint that holds a NumPy scalar or a config,
+as detectron2's do. In ours such things load as inert objects, and only tensors, arrays and
+containers are real.
 """
 
 import io
 import pickle
+import tarfile
 import types
+import warnings
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -83,21 +86,45 @@ class _Unpickler(pickle.Unpickler):
         return _allowed(module, name) or type("Inert", (Inert,), {})
 
 
-def _torch_load(source: Any) -> Any:
+def _is_tar(file: BinaryIO) -> bool:
+    """torch's oldest format. Its header is the first block of the file."""
+    file.seek(0)
+    try:
+        tarfile.TarInfo.frombuf(file.read(tarfile.BLOCKSIZE), "latin1", "strict")
+    except tarfile.HeaderError:
+        return False
+    return True
+
+
+def _refuse_code(file: BinaryIO) -> None:
+    """Two formats get past any unpickler, and in older versions of torch past `weights_only`."""
+    if _is_tar(file):
+        raise ValueError("it is a tar archive, which torch cannot read safely")
+    file.seek(0)
+    if file.read(2) == b"PK":
+        with zipfile.ZipFile(file) as archive:
+            if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
+                raise ValueError("it is a TorchScript archive, which holds code")
+
+
+def _torch_load(file: BinaryIO) -> Any:
+    _refuse_code(file)
+    try:
+        file.seek(0)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of pickle protocols that it may not know
+            return torch.load(file, "cpu", weights_only=True)
+    except Exception:  # ours reads more, and a broken file fails there again
+        file.seek(0)
     restricted = types.ModuleType("restricted_pickle")
     vars(restricted).update(Unpickler=_Unpickler, load=lambda f, **kw: _Unpickler(f, **kw).load())
-    return torch.load(source, "cpu", pickle_module=restricted, weights_only=False)
+    return torch.load(file, "cpu", pickle_module=restricted, weights_only=False)
 
 
 def unpickle(path: Path, trusted: bool) -> Any:
     with path.open("rb") as file:
-        start = file.read(32)
-    is_archive = start.startswith(b"PK")
-    if is_archive and not trusted:
-        with zipfile.ZipFile(path) as archive:
-            if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
-                raise ValueError("it is a TorchScript archive, which holds code")
-    if is_archive or torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in start:
-        return torch.load(path, "cpu", weights_only=False) if trusted else _torch_load(path)
-    with path.open("rb") as file:
+        start, magic = file.read(32), torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+        if start.startswith(b"PK") or magic in start or _is_tar(file):
+            return torch.load(path, "cpu", weights_only=False) if trusted else _torch_load(file)
+        file.seek(0)
         return (pickle.Unpickler if trusted else _Unpickler)(file, encoding="latin1").load()
