@@ -1,8 +1,8 @@
-"""Loading a checkpoint into a model, and saying how well it fitted."""
+"""Reading a checkpoint file, and finding the state dicts in it."""
 
-from collections import OrderedDict
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from torch import nn
 from d2flops.errors import InputError, first_line
 from d2flops.families.unpickling import PickledArray, unpickle
 
-_CONTAINERS = ("model", "state_dict", "model_state", "model_state_dict", "blobs", "net", "module")
-_PREFIXES = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.", "model.")
+Tensors = dict[str, torch.Tensor]
+
+_QUERIES = ("", "matching_heuristics=True", "matching_heuristics=False")
 _OR_TRUST = "If you trust its author, `trust_checkpoint=True` uses pickle, which can run code."
 
 
@@ -23,12 +24,23 @@ class Weights:
     """Where a model's weights came from."""
 
     description: str = "random"
-    #: Every parameter was loaded, so that the filters see meaningful scores.
+    #: All that training sets was loaded, so that the filters see meaningful scores.
     trained: bool = False
     #: The user's own code built the model, and may have loaded weights itself.
     from_user_code: bool = False
     #: Warnings for the report, on how well a checkpoint fitted.
     notes: tuple[str, ...] = ()
+
+
+@dataclass
+class StateDict:
+    """One dict of tensors in a checkpoint."""
+
+    #: The keys that lead to it, each followed by a dot.
+    place: str
+    tensors: Tensors
+    #: The format that each module was saved in, if the file says.
+    versions: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -38,76 +50,81 @@ class Checkpoint:
     path: Path
     #: All that the file holds.
     content: Any
-    #: The state dict that was found in it.
-    tensors: dict[str, torch.Tensor]
+    state_dicts: list[StateDict]
+    #: Its path ended in `?matching_heuristics=True`.
+    matching_heuristics: bool = False
+
+
+def split_query(location: Path) -> tuple[Path, str]:
+    """The file, and the options that follow a question mark in its name."""
+    if "?" not in location.name or os.path.isfile(location):
+        return location, ""
+    name, _, query = location.name.rpartition("?")
+    return location.parent / name, query
+
+
+def checkpoint_file(location: Path) -> Path:
+    """The file that a location names, checked."""
+    path, query = split_query(location)
+    if not os.path.isfile(path):
+        raise InputError(f"There is no checkpoint file {path}. Check the path.")
+    if query not in _QUERIES:
+        raise InputError(f"{location} has an unknown option. Use ?{_QUERIES[1]}, or none.")
+    return path
+
+
+def read_checkpoint(location: Path, trusted: bool) -> Checkpoint:
+    path, or_trust = checkpoint_file(location), f" {_OR_TRUST}" * (not trusted)
+    try:
+        content = _read(path, trusted)
+        state_dicts = list(_state_dicts(content, "", {}))
+    except Exception as error:
+        raise InputError(
+            f"Cannot read the checkpoint {path}: {first_line(error)}. Check that the file is "
+            f"whole.{or_trust}"
+        ) from error
+    if not state_dicts:
+        raise InputError(
+            f"The checkpoint {path} holds no state dict. Save model.state_dict() in it.{or_trust}"
+        )
+    return Checkpoint(path, content, state_dicts, split_query(location)[1] == _QUERIES[1])
 
 
 def _read(path: Path, trusted: bool) -> Any:
-    if not path.is_file():
-        raise InputError(f"There is no checkpoint file {path}. Check the path.")
-    try:
-        if path.suffix.lower() == ".safetensors":
-            from safetensors.torch import load_file
+    if path.suffix.lower() == ".safetensors":
+        from safetensors.torch import load_file
 
-            return load_file(path)
-        return unpickle(path, trusted)
-    except Exception as error:
-        advice = "Check that the file is whole." + f" {_OR_TRUST}" * (not trusted)
-        raise InputError(
-            f"Cannot read the checkpoint {path}: {first_line(error)}. {advice}"
-        ) from error
+        return load_file(path)
+    return unpickle(path, trusted)
 
 
-def _tensors(content: Any) -> dict[str, torch.Tensor]:
+def _state_dicts(content: Any, place: str, seen: dict[int, Any]) -> Iterator[StateDict]:
+    """Every dict with tensors under names, in the file's order, but for an optimizer's."""
+    if not isinstance(content, nn.Module | Mapping | list | tuple) or id(content) in seen:
+        return
+    seen[id(content)] = content  # a pickle can hold itself
     if isinstance(content, nn.Module):
-        return content.state_dict()
-    if not isinstance(content, Mapping):
-        return {}
-    for key in _CONTAINERS:
-        if found := _tensors(content.get(key)):
-            return found
-    tensors = {}
-    for key, value in content.items():
+        content = content.state_dict()
+    if isinstance(content, Mapping):
+        entries = {key: value for key, value in content.items() if isinstance(key, str)}
+        if tensors := dict(_tensors(entries)):
+            yield StateDict(place, tensors, _versions(content))
+    else:
+        entries = {str(number): value for number, value in enumerate(content)}
+    for key, value in entries.items():
+        if not key.startswith("optimizer"):
+            yield from _state_dicts(value, f"{place}{key}.", seen)
+
+
+def _tensors(entries: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    for key, value in entries.items():
         value = value.array if isinstance(value, PickledArray) else value
-        if isinstance(value, np.ndarray | torch.Tensor) and not str(key).endswith("_momentum"):
-            tensors[str(key)] = torch.as_tensor(value)
-    return tensors
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            value = torch.as_tensor(value)
+        if isinstance(value, torch.Tensor):
+            yield key, value
 
 
-def read_checkpoint(path: Path, trusted: bool) -> Checkpoint:
-    content = _read(path, trusted)
-    tensors = _tensors(content)
-    if not tensors:
-        advice = "Save model.state_dict() in it." + f" {_OR_TRUST}" * (not trusted)
-        raise InputError(f"The checkpoint {path} holds no state dict. {advice}")
-    return Checkpoint(path, content, tensors)
-
-
-def load_tensors(model: nn.Module, tensors: dict[str, torch.Tensor], path: Path) -> Weights:
-    """Load those that match by name and shape. `path` is the file that they came from."""
-    wanted = model.state_dict()
-
-    def matching(prefix: str) -> OrderedDict[str, torch.Tensor]:
-        return OrderedDict(
-            (key, tensors[prefix + key])
-            for key, slot in wanted.items()
-            if prefix + key in tensors
-            and tensors[prefix + key].shape == getattr(slot, "shape", None)
-        )
-
-    matched = max(map(matching, _PREFIXES), key=len)
-    if not matched:
-        raise InputError(
-            f"The checkpoint {path} matches no key of the model: it has {next(iter(tensors))!r}, "
-            f"the model has {next(iter(wanted), None)!r}. Use the checkpoint of this model."
-        )
-    # Without the modules' versions, their loaders would convert keys as if from an old format.
-    vars(matched)["_metadata"] = getattr(wanted, "_metadata", None)
-    model.load_state_dict(matched, strict=False)
-    every = dict(model.named_parameters(remove_duplicate=False))
-    loaded = {id(every[key]) for key in matched if key in every}
-    missing = [name for name, weight in model.named_parameters() if id(weight) not in loaded]
-    description = f"{path}: {len(matched)} of {len(wanted)} keys matched"
-    if missing:
-        description += f"; {len(missing)} parameters stay random, from {missing[0]}"
-    return Weights(description, trained=not missing)
+def _versions(state_dict: Any) -> dict[str, int]:
+    metadata = getattr(state_dict, "_metadata", None) or {}
+    return {name: entry["version"] for name, entry in metadata.items() if "version" in entry}

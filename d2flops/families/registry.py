@@ -17,7 +17,7 @@ from torch import nn
 
 from d2flops.errors import InputError, first_line
 from d2flops.families.base import BuildOptions, Family
-from d2flops.families.checkpoints import Weights, read_checkpoint
+from d2flops.families.checkpoints import Weights, checkpoint_file, read_checkpoint
 from d2flops.families.plain import PlainSubject
 from d2flops.families.subject import Subject
 from d2flops.runtime.devices import made_current
@@ -82,8 +82,8 @@ def family_named(name: str) -> tuple[Family, str]:
 
 def build(name: str, options: BuildOptions) -> Subject:
     """Build the model, and load its weights."""
-    if options.weights is not None and not options.weights.is_file():
-        raise InputError(f"There is no checkpoint file {options.weights}. Check the path.")
+    if options.weights is not None:
+        checkpoint_file(options.weights)  # fail before the build
     family, own_name = family_named(name)
     with made_current(options.device()):
         seed_everything(options.seed or 0)

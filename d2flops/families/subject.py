@@ -13,7 +13,8 @@ from d2flops.anatomy import Anatomy
 from d2flops.data.pictures import Dataset, Size
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError
-from d2flops.families.checkpoints import Checkpoint, Weights, load_tensors
+from d2flops.families.checkpoint_loading import load_checkpoint
+from d2flops.families.checkpoints import Checkpoint, Weights
 from d2flops.families.layouts import anatomy_by_names
 from d2flops.recording.entries import Entry
 from d2flops.results.cost_data import ReportData
@@ -123,4 +124,4 @@ class Subject:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Load a checkpoint into the model, and note how well it fitted."""
-        self.weights = load_tensors(self.model, checkpoint.tensors, checkpoint.path)
+        self.weights = load_checkpoint(self.model, checkpoint)

@@ -13,7 +13,8 @@ from d2flops.data.pictures import Size
 from d2flops.errors import InputError, UnknownNameError, first_line, require, suggestion
 from d2flops.families.base import BuildOptions, Family
 from d2flops.families.building import building
-from d2flops.families.checkpoints import Weights
+from d2flops.families.checkpoint_loading import load_checkpoint
+from d2flops.families.checkpoints import Checkpoint, Weights
 from d2flops.families.subject import Subject
 
 
@@ -42,6 +43,13 @@ class TimmSubject(Subject):
         return data.create_transform(**self._transform_settings | ({} if resize else as_it_is))(
             image
         )
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """The file that defines an architecture may have a converter for its authors' names."""
+        module = sys.modules.get(type(self.model).__module__)
+        own = getattr(module, "checkpoint_filter_fn", None)
+        convert = (lambda tensors: own(tensors, self.model)) if own else None
+        self.weights = load_checkpoint(self.model, checkpoint, convert)
 
 
 class Timm(Family):

@@ -1,5 +1,6 @@
 """`hf:REPO_OR_FOLDER`."""
 
+import copy
 from collections.abc import Hashable
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,8 @@ from d2flops.data.targets import Targets
 from d2flops.errors import InputError, UnknownNameError, first_line, require, suggestion
 from d2flops.families.base import BuildOptions, Family
 from d2flops.families.building import building
-from d2flops.families.checkpoints import Weights
+from d2flops.families.checkpoint_loading import judge, load_checkpoint
+from d2flops.families.checkpoints import Checkpoint, Tensors
 from d2flops.families.layouts import Layout, anatomy_by_names
 from d2flops.families.stock import Library
 from d2flops.families.strides import LAST_STRIDE, FineStrides
@@ -135,6 +137,19 @@ class TransformersSubject(Subject):
         boxes = targets.centred_boxes() / torch.tensor(targets.size[::-1] * 2)
         return {"labels": [{"class_labels": labels, "boxes": boxes}]}
 
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.weights = load_checkpoint(self.model, checkpoint, self._converted)
+
+    def _converted(self, tensors: Tensors) -> Tensors:
+        """transformers renames keys only as it builds a model, so have it build a second one."""
+        config = copy.deepcopy(self._config)
+        _fetch_no_backbone(config)
+        model, missing, left_over = _pretrained(type(self.model), None, config, state_dict=tensors)
+        loaded = {key: value for key, value in model.state_dict().items() if key not in missing}
+        # The user's code may have changed layers that the config knows nothing of.
+        as_named = {key: tensors[key] for key in tensors.keys() & self.model.state_dict()}
+        return dict.fromkeys(left_over, torch.empty(0)) | as_named | loaded
+
 
 def _default_processor(config: Any) -> Any:
     """The image processor of the model's type, with its default sizes."""
@@ -186,9 +201,13 @@ class Transformers(Family):
         if not has_weights or options.weights or not (options.needs_values or options.pretrained):
             with building(options):
                 return TransformersSubject(cls(config), processor)
-        model, weights = _with_weights(cls, source, config)
+        try:
+            model, missing, left_over = _pretrained(cls, source, config)
+        except (OSError, ValueError, RuntimeError) as error:
+            cause = first_line(error)
+            raise InputError(f"Cannot load the weights of hf:{source}: {cause}") from error
         subject = TransformersSubject(model, processor)
-        subject.weights = weights
+        subject.weights = judge(model, source, missing, left_over)
         return subject
 
     def adopt(self, model: nn.Module) -> Subject | None:
@@ -206,9 +225,13 @@ def _config(transformers: Any, source: str, options: BuildOptions) -> Any:
             hint = suggestion(key, config.to_dict())
             raise UnknownNameError(f"The config has no key {key}.{hint}")
         setattr(config, key, value)
+    _fetch_no_backbone(config)
+    return config
+
+
+def _fetch_no_backbone(config: Any) -> None:
     if getattr(config, "use_pretrained_backbone", False):
         config.use_pretrained_backbone = False
-    return config
 
 
 def _processor(transformers: Any, source: str) -> Any:
@@ -218,19 +241,16 @@ def _processor(transformers: Any, source: str) -> Any:
         return None
 
 
-def _with_weights(cls: Any, source: str, config: Any) -> tuple[nn.Module, Weights]:
-    try:
-        model, loading = cls.from_pretrained(
-            source, config=config, output_loading_info=True, ignore_mismatched_sizes=True
-        )
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"Cannot load the weights of hf:{source}: {first_line(error)}") from error
+def _pretrained(
+    cls: Any, source: str | None, config: Any, **keywords: Any
+) -> tuple[nn.Module, set[str], list[str]]:
+    """The loaded model, its keys that were missing, and those that were left over."""
+    model, loading = cls.from_pretrained(
+        source, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **keywords
+    )
     # transformers 4 lists the keys alone, and 5 gives each with its two shapes.
     resized = (key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"])
-    missing = {*loading["missing_keys"], *resized}
-    keys = len(model.state_dict())
-    trained = missing.isdisjoint(dict(model.named_parameters()))
-    return model, Weights(f"{source}: {keys - len(missing)} of {keys} keys matched", trained)
+    return model, {*loading["missing_keys"], *resized}, sorted(loading["unexpected_keys"])
 
 
 FAMILY = Transformers()

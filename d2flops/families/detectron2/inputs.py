@@ -14,8 +14,9 @@ from d2flops.anatomy import Anatomy
 from d2flops.data.pictures import Dataset, Size, padded
 from d2flops.data.targets import Targets
 from d2flops.families.base import BuildOptions
+from d2flops.families.checkpoint_loading import load_checkpoint
 from d2flops.families.checkpoints import Checkpoint
-from d2flops.families.detectron2.checkpoint_files import with_keys_of
+from d2flops.families.detectron2.checkpoint_files import converter
 from d2flops.families.detectron2.config_files import Config
 from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.layouts import Layout, anatomy_by_names
@@ -157,7 +158,7 @@ class Detectron2Subject(Subject):
         return [_PASTED_OFF_THE_CPU] * (pasted and not first_float_weight(self.model).is_cpu)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        super().load(with_keys_of(self.model, checkpoint))
+        self.weights = load_checkpoint(self.model, checkpoint, converter(self.model, checkpoint))
 
     @property
     def channels(self) -> int:

@@ -13,8 +13,8 @@ from torch import nn
 from d2flops.errors import Error, InputError, first_line, require
 from d2flops.families.base import BuildOptions, Family
 from d2flops.families.building import building
-from d2flops.families.checkpoints import Weights, read_checkpoint
-from d2flops.families.detectron2.checkpoint_files import own_checkpoint
+from d2flops.families.checkpoints import read_checkpoint
+from d2flops.families.detectron2.checkpoint_files import own_checkpoint, weights_not_loaded
 from d2flops.families.detectron2.config_files import Config
 from d2flops.families.detectron2.inputs import Detectron2Subject
 from d2flops.families.detectron2.lazy_config import LazyConfigFile
@@ -53,8 +53,7 @@ class Detectron2(Family):
         if checkpoint is not None:
             subject.load(read_checkpoint(checkpoint, options.trust_checkpoint))
         elif config.weights and not skips_own_weights:
-            why = f"{config.weights_key} is not downloaded unless you ask for pretrained weights"
-            subject.weights = Weights(f"random ({why})")
+            subject.weights = weights_not_loaded(config)
         return subject
 
     def adopt(self, model: nn.Module) -> Subject | None:
