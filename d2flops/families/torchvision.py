@@ -1,6 +1,7 @@
 """`torchvision:NAME`."""
 
 import inspect
+import re
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
@@ -16,10 +17,12 @@ from d2flops.data.targets import Targets
 from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
 from d2flops.families.base import BuildOptions, Family
 from d2flops.families.building import building
-from d2flops.families.checkpoints import Weights
+from d2flops.families.checkpoint_loading import load_checkpoint
+from d2flops.families.checkpoints import Checkpoint, Tensors, Weights
 from d2flops.families.layouts import Layout, anatomy_by_names
 from d2flops.families.stock import Library, treats_sides_alike
 from d2flops.families.subject import Subject
+from d2flops.families.torchvision_recipes import as_trained, notes_on_freezing
 from d2flops.recording.entries import Entry, InputSize
 from d2flops.runtime.call import Call
 
@@ -146,6 +149,15 @@ class WithPreset(Subject):
         mean, std = (torch.tensor(v).view(3, 1, 1) for v in (self._preset.mean, self._preset.std))
         return (super().prepare(image, resize) - mean) / std
 
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.weights = load_checkpoint(self.model, checkpoint, _without_dotted_layers)
+
+
+def _without_dotted_layers(tensors: Tensors) -> Tensors:
+    """DenseNet's published files have `norm.1` for `norm1`, which only a download converts."""
+    dotted = re.compile(r"(denselayer\d+\.[a-z]+)\.(?=\d)")
+    return {dotted.sub(r"\1", key): tensor for key, tensor in tensors.items()}
+
 
 def _is_detector(model: nn.Module) -> bool:
     return any(
@@ -177,15 +189,14 @@ class Torchvision(Family):
         if "weights_backbone" in inspect.signature(builder).parameters:
             keywords["weights_backbone"] = None
         try:
-            with building(options):
+            with building(options), as_trained(builder, options.keywords()):
                 model = builder(**{**keywords, **options.keywords()})
         except (TypeError, ValueError, OSError) as error:
             raise InputError(f"Cannot build torchvision's {name}: {first_line(error)}.") from error
         _check_keywords(builder, model, options)
         if _is_detector(model):
             subject: Subject = TorchvisionDetector(model)
-            if not options.pretrained and not options.training:
-                subject.notes = _freeze_norms_as_published(builder, model)
+            subject.notes = notes_on_freezing(model, options.training)
         else:
             side = getattr(model, "image_size", None)  # the only size that a ViT takes
             sizes = {"crop_size": side, "resize_size": side} if side else {}
@@ -209,26 +220,6 @@ def _check_keywords(builder: Callable[..., Any], model: nn.Module, options: Buil
     for key in options.overrides:
         if key not in known:
             raise UnknownNameError(f"{builder.__name__} takes no {key!r}.{suggestion(key, known)}")
-
-
-def _freeze_norms_as_published(builder: Callable[..., Any], model: nn.Module) -> list[str]:
-    """Some builders freeze batch norm only when they load weights, which changes the count."""
-    from torchvision.ops import FrozenBatchNorm2d
-
-    function = inspect.unwrap(builder)
-    helpers = (function.__globals__.get(name) for name in function.__code__.co_names)
-    functions = [function, *filter(inspect.isfunction, helpers)]
-    if not any("FrozenBatchNorm2d if is_trained" in inspect.getsource(f) for f in functions):
-        return []
-    frozen = 0
-    for parent in model.get_submodule("backbone").modules():
-        for name, norm in parent.named_children():
-            if isinstance(norm, nn.BatchNorm2d):
-                setattr(parent, name, FrozenBatchNorm2d(norm.num_features))
-                frozen += 2 * norm.num_features
-    return [
-        f"Batch norm is frozen, as in the published model. Unfrozen, it adds {frozen:,} parameters."
-    ]
 
 
 FAMILY = Torchvision()
