@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from d2flops.recording.decisions import SELECTING
 from d2flops.recording.measured import Measured
 from d2flops.runtime import private
+from d2flops.runtime.cuda_calls import MOVES, for_the_cpu
 from d2flops.runtime.operators import Operator, flat_tensors, operator_named, operator_of
 
 # Operators whose lowered form loses their name or their cost, or varies with the backend.
@@ -86,8 +87,11 @@ class OperatorMode(private.DispatchMode):
 class FunctionMode(TorchFunctionMode):
     """Sees calls as the model wrote them."""
 
-    def __init__(self, listener: Listener, execution: Measured, whole_calls: bool) -> None:
+    def __init__(
+        self, listener: Listener, execution: Measured, whole_calls: bool, is_on_cpu: bool
+    ) -> None:
         super().__init__()
+        self._is_on_cpu = is_on_cpu
         self._listener, self._decisions = listener, execution.decisions
         self._handlers = execution.handlers()
         # Unbound methods: bound ones would form a cycle, which would keep the model alive.
@@ -99,6 +103,8 @@ class FunctionMode(TorchFunctionMode):
             self._methods |= dict.fromkeys(_LOOKED_INTO, FunctionMode._look_into)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (func in MOVES or (kwargs and "device" in kwargs)) and self._is_on_cpu:
+            func, args, kwargs = for_the_cpu(func, args, kwargs)
         decisions = self._decisions
         if not decisions.decided and (decisions.selections.by_key or func in SELECTING):
             arguments = (*args, *kwargs.values()) if kwargs else args

@@ -80,8 +80,9 @@ class Recorder:
             stack.callback(setattr, self._switch, "run", None)
             self._switch.run = run
             grad_mode = torch.enable_grad() if self._training else torch.no_grad()
-            with self._loan.run(call, self._libraries), grad_mode:
-                run.call(self._loan.model, execution.begin(call, self.pixels, self._weights))
+            with self._loan.run(call, self._libraries, adds_mode=False) as is_on_cpu, grad_mode:
+                given = execution.begin(call, self.pixels, self._weights)
+                run.call(self._loan.model, given, is_on_cpu)
             if self._after_run:
                 self._after_run()
             return execution.ledger.since(0)

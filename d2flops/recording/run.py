@@ -70,10 +70,10 @@ class Run:
         self._products = HandWrittenProducts(execution.marks, self._weight_values)
         self._landmarks = Landmarks(execution, box_heads)
 
-    def call(self, model: nn.Module, call: Call) -> None:
+    def call(self, model: nn.Module, call: Call, is_on_cpu: bool) -> None:
         with (
             intercept_functions(self._autograd_forward, self._autograd_backward),
-            FunctionMode(self, self._execution, self._whole_calls),
+            FunctionMode(self, self._execution, self._whole_calls, is_on_cpu),
             OperatorMode(self),
         ):
             output = model(*call.args, **call.kwargs)

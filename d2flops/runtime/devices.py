@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from d2flops.errors import InputError, first_line
+from d2flops.runtime import private
+from d2flops.runtime.cuda_calls import cuda_on_cpu
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class DeviceChoice:
 def usable(device: "str | torch.device") -> torch.device:
     """The device with its number, once a tensor has been made on it."""
     try:
-        return torch.empty(0, device=device).device
+        with private.no_function_modes():  # one of them may put the CPU in a GPU's place
+            return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(
             f'Cannot use the device {str(device)!r}: {first_line(error)[:120]}. Try `device="cpu"`.'
@@ -42,3 +45,8 @@ def made_current(device: torch.device) -> AbstractContextManager[Any]:
     """`.cuda()`, `device="cuda"` and extensions' kernels go to the current device."""
     select = getattr(getattr(torch, device.type, None), "device", None)
     return nullcontext() if device.index is None or select is None else select(device.index)
+
+
+def building_on(device: torch.device) -> AbstractContextManager[Any]:
+    """For a model's constructor, which may ask for a GPU whatever it is told."""
+    return cuda_on_cpu() if device.type == "cpu" else made_current(device)

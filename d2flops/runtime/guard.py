@@ -13,6 +13,7 @@ from torch import nn
 
 from d2flops.runtime import private
 from d2flops.runtime.call import first_float_weight, require_module
+from d2flops.runtime.cuda_calls import cuda_on_cpu, needs_no_gpu
 from d2flops.runtime.devices import made_current
 from d2flops.runtime.interrupts import SafeInterrupts
 from d2flops.runtime.objects import map_tensors
@@ -48,10 +49,11 @@ class Loan:
         self.snapshot.restore()
 
     @contextmanager
-    def run(self, inputs: Any, libraries: Isolation) -> Iterator[None]:
+    def run(self, inputs: Any, libraries: Isolation, adds_mode: bool = True) -> Iterator[bool]:
         """One run: eager, in this process alone, and logging to no one.
 
         The caller gives the model copies of the tensors. The rest of `inputs` is restored here.
+        Yields whether the CPU stands in for a GPU; `cuda_on_cpu` describes `adds_mode`.
         """
         with ExitStack() as stack:
             stack.enter_context(SafeInterrupts())
@@ -61,7 +63,9 @@ class Loan:
             stack.enter_context(self.caches.rolled_back())
             stack.enter_context(libraries())
             stack.enter_context(_plain_torch())
-            yield
+            if is_on_cpu := needs_no_gpu(self.model, inputs):
+                stack.enter_context(cuda_on_cpu(adds_mode))
+            yield is_on_cpu
 
 
 @contextmanager
