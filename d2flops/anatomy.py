@@ -1,9 +1,12 @@
 """What a family tells the counting core about a model. Plain data, with no torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from d2flops.errors import InputError
+
+#: The part that holds whatever no other part does.
+OTHER = "other"
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,8 @@ class Anatomy:
     """
 
     #: Each part's modules, in the order that reports list the parts. A module belongs to the part
-    #: that names it, or else to the part that names the nearest module above it.
+    #: that names it, or else to the part that names the nearest module above it, or else to
+    #: `OTHER`.
     parts: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: Modules that are called with one row for each box. Reports say how many boxes they got.
     box_heads: Sequence[str] = ()
@@ -26,6 +30,18 @@ class Anatomy:
         for names in (*self.parts.values(), self.box_heads, self.known_inputs):
             if isinstance(names, str):
                 raise InputError(f"An Anatomy takes lists of names. Write [{names!r}].")
+
+    def with_parts(self, chosen: Mapping[str, Sequence[str]]) -> "Anatomy":
+        """Each of the `chosen` modules moves to its part, with all that is inside it."""
+        moved = {module for modules in chosen.values() for module in modules}
+
+        def stays(module: str) -> bool:
+            return moved.isdisjoint(ancestors(module)[:-1] or [""])
+
+        parts = {part: list(filter(stays, modules)) for part, modules in self.parts.items()}
+        for part, modules in chosen.items():
+            parts.setdefault(part, []).extend(modules)
+        return replace(self, parts=parts)
 
 
 def ancestors(name: str) -> list[str]:

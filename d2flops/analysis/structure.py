@@ -5,7 +5,7 @@ from functools import cache
 from torch import nn
 
 from d2flops.analysis.parameter_sizes import ParameterSize, parameter_sizes
-from d2flops.anatomy import Anatomy, ancestors
+from d2flops.anatomy import OTHER, Anatomy, ancestors
 from d2flops.errors import InputError
 from d2flops.results.cost_data import Row
 from d2flops.runtime.wrappers import bare_names
@@ -20,10 +20,11 @@ class Structure:
         bare = bare_names(model)
         #: Other names of a module: under a second parent, and without the wrappers.
         self.aliases = _aliases(model, bare)
-        #: Each module's part. A module that is in none is absent.
+        #: Each module's part. Empty for a model that has no parts.
         self.part_of = _parts(bare, anatomy)
         present = set(map(self.part_of.get, self.names))
-        self._part_names = [part for part in anatomy.parts if part in present]
+        listed = [*(part for part in anatomy.parts if part != OTHER), OTHER]
+        self._part_names = [part for part in listed if part in present]
         self._model = model
         self._parameters: list[ParameterSize] = []
 
@@ -57,9 +58,9 @@ def _parts(bare: dict[str, str], anatomy: Anatomy) -> dict[str, str]:
     named = {module: part for part, modules in anatomy.parts.items() for module in modules}
     if unknown := sorted({*named, *anatomy.box_heads} - set(bare.values())):
         raise InputError(f"The anatomy names {unknown[0]!r}, but the model has no such module.")
-    part_of = {}
-    for name, bare_name in bare.items():
-        nearest = next((above for above in ancestors(bare_name) if above in named), None)
-        if nearest is not None:
-            part_of[name] = named[nearest]
-    return part_of
+    if not named:
+        return {}
+    return {
+        name: next((named[above] for above in ancestors(bare_name) if above in named), OTHER)
+        for name, bare_name in bare.items()
+    }

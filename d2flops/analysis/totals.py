@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from d2flops.analysis.figures import FigureKey, Samples
 from d2flops.analysis.structure import Structure
+from d2flops.anatomy import OTHER
 from d2flops.recording.entries import Entry, Gap, InputSize, OpenFilter, UnknownBranch, WeightBranch
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.summary import Moments
@@ -58,6 +59,8 @@ class Totals:
                 data.boxes[name] = summary
             elif table == "operator" or name in tables[table]:
                 tables[table].setdefault(name, Row()).figures[metric] = summary
+        if data.parts.get(OTHER) == Row():
+            del data.parts[OTHER]
         by_cost = sorted(data.operators.items(), key=lambda item: -item[1]["fvcore"].mean)
         data.operators = dict(by_cost)
         data.boxes = {name: data.boxes[name] for name in data.modules if name in data.boxes}

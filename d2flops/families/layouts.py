@@ -1,25 +1,37 @@
 """Working out a model's anatomy from the names of its modules."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
-from d2flops.anatomy import Anatomy
+from d2flops.anatomy import Anatomy, ancestors
 from d2flops.runtime.wrappers import bare_names
 
 
 class Layout(NamedTuple):
-    """Patterns for the names of a detector's backbone and neck. The rest is its head."""
+    """Patterns for the names of a detector's backbone and neck, within the module that has both."""
 
     backbone: str
     neck: str
 
 
-_USUAL = Layout(r"(model\.)?backbone", r"(model\.)?(fpn|encoder|(encoder_)?input_proj(ection)?)")
+_WHOLE_BACKBONE = Layout("backbone", "")
+_NAMED_NECK = r"(.*\.)?neck"
+_USUAL_NECK = (
+    r"fpn|encoder|(encoder_)?input_proj(ection)?s?|(.*\.)?(pixel_decoder|transformer\.encoder)"
+)
+_USUAL_HEAD = (
+    r"(\w*_)?(heads?|predictors?|classifier)|head_\w+|decoder|proposal_generator|rpn|criterion"
+    r"|(\w*_)?(class|bbox|box|mask|query|tgt|refpoint|label)_(embed|embeddings?|enc|encoder)"
+)
+# How many wrappers, such as a trainer's `model`, are looked through.
+_DEEPEST_DETECTOR = 2
 _CLASSIFIER_HEAD = r"fc|classifier|heads?(_dist)?"
 _LEAST_MODULES_OF_A_CLASSIFIER = 4
+# In a detector of theirs, all that is neither backbone nor neck is known to be its head.
+_LIBRARIES = ("detectron2.", "torchvision.", "transformers.")
 # R-CNNs have these names in every library.
 _ROI_HEAD = r"(.*\.)?roi_heads?\.(box_(head|predictor)(\.\d+)?|(mask|keypoint)_head)"
 
@@ -28,25 +40,68 @@ def anatomy_by_names(
     model: nn.Module, layouts: Sequence[Layout] = (), known_inputs: Sequence[str] = ()
 ) -> Anatomy:
     """The first of `layouts` whose backbone exists gives the parts, and else the usual names do."""
-    names = list(dict.fromkeys(bare_names(model).values()))
-    return Anatomy(_parts(names, layouts), _box_heads(names), known_inputs)
+    bare = bare_names(model)
+    modules = {bare[name]: module for name, module in model.named_modules(remove_duplicate=False)}
+    detectors, parts = _detectors(modules, layouts), _classifier_parts(list(modules))
+    # A classifier may have a `backbone` deep inside it, as a hybrid ViT does.
+    if detectors and (not parts or detectors.keys() & {"", "model"}):
+        parts = _detector_parts(modules, detectors)
+    return Anatomy(parts, _box_heads(list(modules)), known_inputs)
 
 
-def _matching(pattern: str, names: list[str]) -> list[str]:
-    return list(filter(re.compile(pattern).fullmatch, names))
+def _matching(pattern: str, names: Iterable[str], within: str = "") -> list[str]:
+    """The names that match from the module `within` on."""
+    start = re.escape(f"{within}.") if within else ""
+    return list(filter(re.compile(f"{start}(?:{pattern})").fullmatch, filter(None, names)))
 
 
-def _parts(names: list[str], layouts: Sequence[Layout]) -> dict[str, list[str]]:
-    named_necks = _matching(r"(.*\.)?neck", names)
-    # With a neck beside it, the module `backbone` holds no pyramid, and is the backbone whole.
-    has_both = {"backbone", "neck"} <= set(names)
-    for layout in [_USUAL] if has_both else [*layouts, _USUAL]:
-        if backbone := _matching(layout.backbone, names):
-            neck = _matching(layout.neck, names) + named_necks
-            return {"backbone": backbone, "neck": neck, "head": [""]}
+def _detectors(names: Collection[str], layouts: Sequence[Layout]) -> dict[str, Layout]:
+    """The outermost modules that have a backbone: one, or a teacher and its student."""
+    holders = dict.fromkeys(name.rpartition(".")[0] for name in names)
+    for depth in range(_DEEPEST_DETECTOR + 1):
+        found: dict[str, Layout] = {}
+        for holder in (name for name in holders if len(ancestors(name)) == depth + 1):
+            # With a neck beside it, the module `backbone` holds no pyramid.
+            has_a_neck = _matching("neck", names, holder) and _matching("backbone", names, holder)
+            for layout in [*([] if has_a_neck else layouts), _WHOLE_BACKBONE]:
+                if _matching(layout.backbone, names, holder):
+                    found.setdefault(holder, layout)
+        if found:
+            return found
+    return {}
+
+
+def _detector_parts(
+    modules: dict[str, nn.Module], detectors: dict[str, Layout]
+) -> dict[str, list[str]]:
+    backbone: list[str] = []
+    neck = _matching(_NAMED_NECK, modules)
+    head: list[str] = []
+    for detector, layout in detectors.items():
+        backbone += _matching(layout.backbone, modules, detector)
+        neck += _matching(layout.neck, modules, detector)
+        neck += [
+            name
+            for name in _matching(_USUAL_NECK, modules, detector)
+            if set(backbone).isdisjoint(ancestors(name))
+        ]
+        holders = ancestors(detector)
+        for holder in holders:
+            if type(modules[holder]).__module__.startswith(_LIBRARIES):
+                head.append(holder)
+            head += [
+                name for name in _matching(_USUAL_HEAD, modules, holder) if name not in holders
+            ]
+        # A DETR's transformer also holds the layers that pick its queries.
+        if _matching(r"transformer\.decoder", modules, detector):
+            head += _matching("transformer", modules, detector)
+    return {"backbone": backbone, "neck": neck, "head": head}
+
+
+def _classifier_parts(names: list[str]) -> dict[str, list[str]]:
     head = _matching(_CLASSIFIER_HEAD, names)
     if head and len(names) >= _LEAST_MODULES_OF_A_CLASSIFIER:
-        return {"backbone": [""], "neck": named_necks, "head": head}
+        return {"backbone": [""], "neck": _matching(_NAMED_NECK, names), "head": head}
     return {}
 
 

@@ -26,7 +26,7 @@ from d2flops.recording.entries import Entry, InputSize
 from d2flops.runtime.call import Call, argument_names, first_float_weight
 
 # Mask2Former and its kin. DETR and its kin have the usual names.
-LAYOUTS = [Layout(r"(model\.)?pixel_level_module\.encoder", r"(model\.)?pixel_level_module")]
+LAYOUTS = [Layout(r"pixel_level_module\.encoder", "pixel_level_module")]
 _STOCK_DETR = Library(
     "transformers.models.detr",
     "transformers.models.resnet",
