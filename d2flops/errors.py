@@ -38,6 +38,10 @@ class CapacityError(Error, RuntimeError):
     """Capacity mode cannot go on without real values."""
 
 
+class StandInError(Error, RuntimeError):
+    """The model called into a module that is only an empty stand-in."""
+
+
 class ModelError(InputError):
     """The model raised on inputs that d2flops made for it. `__cause__` is its exception."""
 

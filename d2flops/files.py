@@ -27,18 +27,6 @@ _NO_QUOTE_OR_BRACKET = bytes(set(range(256)) - set(b'"[]{}'))
 _STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
-def read_text(path: Path) -> str:
-    """A text file as editors save them: UTF-8 or UTF-16, with or without a mark, or Latin."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
-
-
 @contextmanager
 def reading(path: str | Path) -> Iterator[None]:
     """Words the errors that any kind of file can give."""

@@ -7,7 +7,15 @@ import pytest
 import torch
 import unused_cases
 from counting_cases import Net
-from helpers import CONFIGS, TESTS, TINY, small_torchvision_mask_rcnn, torchrun, write_coco
+from helpers import (
+    CONFIGS,
+    TESTS,
+    TINY,
+    edit_json,
+    small_torchvision_mask_rcnn,
+    torchrun,
+    write_coco,
+)
 from torch import nn
 from unused_cases import BATCHES, CASES, build
 
@@ -177,3 +185,30 @@ model.roi_heads.mask_head._target_ = Head
         ["roi_heads.mask_head"],
         [2],
     )
+
+
+class NeedsAnObject(nn.Module):
+    def __init__(self, divides=False):
+        super().__init__()
+        self.conv, self.dead, self.divides = nn.Conv2d(3, 4, 1), nn.Linear(1, 1), divides
+
+    def forward(self, batched_inputs):
+        (sample,) = batched_inputs
+        loss, boxes = self.conv(sample["image"][None].float()).mean(), sample["instances"].gt_boxes
+        return {"loss": loss / len(boxes) if self.divides else loss * boxes.tensor[0].sum()}
+
+
+@pytest.mark.detectron2
+@pytest.mark.parametrize(("divides", "cause"), [(False, "IndexError"), (True, "not finite")])
+def test_a_failure_on_the_empty_batch_is_a_finding_beside_the_verdict(tmp_path, divides, cause):
+    coco = write_coco(tmp_path)
+    edit_json(coco, lambda content: content["annotations"].pop(0))  # so the first has no objects
+    diagnosis = d2flops.diagnose_parameters(NeedsAnObject(divides), coco, shape=(32, 32))
+    assert diagnosis.breaks_ddp == ["dead.weight", "dead.bias"]
+    result = diagnosis.to_dict()
+    failure = result["findings"][-1]
+    assert (result["num_batches"], len(result["findings"])) == (4, 2)
+    assert (failure["parameters"], failure["breaks_ddp"]) == ([], False)
+    assert cause in failure["cause"] and "no ground truth" in str(diagnosis)
+    with pytest.raises(d2flops.Error, match="No batch ran"):
+        d2flops.diagnose_parameters(NeedsAnObject(divides), coco, num_inputs=1)

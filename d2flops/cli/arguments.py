@@ -74,6 +74,14 @@ def override(text: str) -> tuple[str, str]:
     return key.strip(), value
 
 
+def part(text: str) -> tuple[str, list[str]]:
+    name, _, listed = text.partition("=")
+    modules = [module.strip() for module in listed.split(",")]
+    if not name.strip() or not all(modules):
+        raise argparse.ArgumentTypeError(f"{text!r} must be NAME=MODULE[,MODULE]")
+    return name.strip(), modules
+
+
 def path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -98,6 +106,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="MODULE:FUNCTION",
         help="first let a project register its datasets, classes and config keys",
+    )
+    group.add_argument(
+        "--stub",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="an empty stand-in for a module that is imported but not built; repeatable",
     )
     group.add_argument(
         "--weights",
@@ -141,6 +156,16 @@ def add_data_flags(parser: argparse.ArgumentParser, default_count: int) -> None:
         "--shape", type=shape, metavar="HxW", help="give the model exactly this size"
     )
     group.add_argument(
+        "--mapper",
+        metavar="MODULE:CALLABLE",
+        help="the project's own way from an image's record to the model's input",
+    )
+    group.add_argument(
+        "--loader",
+        metavar="MODULE:CALLABLE",
+        help="returns ready inputs, in the place of --data; it is given the config if it takes one",
+    )
+    group.add_argument(
         "-n",
         "--num-inputs",
         type=sample_count,
@@ -164,6 +189,14 @@ def add_counting_flags(parser: argparse.ArgumentParser, default_mode: str) -> No
         f"default: {default_mode}",
     )
     group.add_argument("--training", action="store_true", help="count forward and backward")
+    group.add_argument(
+        "--part",
+        type=part,
+        action="append",
+        default=[],
+        metavar="NAME=MODULE[,MODULE]",
+        help="put modules in a part, such as backbone, neck or head; repeatable",
+    )
     group.add_argument(
         "--no-estimate",
         dest="estimate",

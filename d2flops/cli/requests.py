@@ -12,14 +12,17 @@ from d2flops.runs.settings import Model, Settings
 _FLAG_OF_SETTING = {
     name: "--" + name.replace("_", "-")
     for name in """data images shape num_inputs skip_unreadable mode training device seed workers
-    weights pretrained trust_checkpoint setup""".split()
-} | {"overrides": "--set"}
+    weights pretrained trust_checkpoint setup mapper loader""".split()
+} | {"overrides": "--set", "stubs": "--stub", "parts": "--part"}
 # `data=`, `training=True`, `workers=1`, `mode="capacity"` or `setup=["project:add_keys"]`
 _SETTING = re.compile(r'`(?P<name>\w+)=(?:True|\[?"?(?P<value>[\w.:]+)"?\]?)?`')
 
 
 def settings_of(arguments: argparse.Namespace) -> Settings:
-    return Settings.among(vars(arguments))
+    parts: dict[str, list[str]] = {}
+    for name, modules in getattr(arguments, "part", ()):
+        parts.setdefault(name, []).extend(modules)
+    return Settings.among(vars(arguments) | {"parts": parts or None})
 
 
 def models_of(arguments: argparse.Namespace) -> list[Model]:
@@ -44,6 +47,9 @@ def models_of(arguments: argparse.Namespace) -> list[Model]:
             trust_checkpoint=arguments.trust_checkpoint,
             overrides=dict(arguments.set),
             setup=arguments.setup,
+            stubs=arguments.stub,
+            mapper=arguments.mapper,
+            loader=arguments.loader,
         )
     return models
 

@@ -1,7 +1,7 @@
 """The protocol that a family of models implements."""
 
 import ast
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +36,8 @@ class BuildOptions:
     seed: int | None = None
     #: The user's setup functions that take a config, to call before its file is merged in.
     config_hooks: Sequence[Callable[[Any], Any]] = ()
+    #: The setup is another model's, so its changes to the library's own keys are undone.
+    keeps_stock_defaults: bool = False
     devices: DeviceChoice = DeviceChoice("cpu")
 
     def expects_to_be_measured(self, loads_weights: bool = False) -> bool:
@@ -81,6 +83,10 @@ class Family:
         """Whether a file, or another name without a prefix, is one of this family's."""
         return False
 
+    def is_stock(self, name: str) -> bool:
+        """Whether a name is a baseline, which the flags of a project beside it must not change."""
+        return False
+
     def build(self, name: str, options: BuildOptions) -> Subject | nn.Module:
         """Build a model from its name without the prefix, on the CPU or on `options.device()`.
 
@@ -94,4 +100,12 @@ class Family:
 
     def isolated(self) -> AbstractContextManager[Any]:
         """Entered around each run of any model, to keep it out of the library's global state."""
+        return nullcontext()
+
+    def set_up_by(self, owners: Sequence[Hashable]) -> AbstractContextManager[Any]:
+        """Entered around users' setup code, and around each build, of any family.
+
+        Meanwhile the library's global defaults have the changes of these owners and of no other.
+        Any new change is the last one's.
+        """
         return nullcontext()

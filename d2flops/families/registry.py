@@ -8,11 +8,12 @@ import os
 import pkgutil
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from d2flops.errors import InputError, first_line
@@ -20,6 +21,7 @@ from d2flops.families.base import BuildOptions, Family
 from d2flops.families.checkpoints import Weights, checkpoint_file, read_checkpoint
 from d2flops.families.plain import PlainSubject
 from d2flops.families.subject import Subject
+from d2flops.runtime.cuda_calls import cuda_on_cpu
 from d2flops.runtime.devices import made_current
 from d2flops.runtime.randomness import seed_everything
 from d2flops.runtime.wrappers import unwrapped
@@ -126,6 +128,17 @@ def isolated_libraries() -> Iterator[None]:
     with ExitStack() as stack:
         for family in _installed().families:
             stack.enter_context(family.isolated())
+        yield
+
+
+@contextmanager
+def libraries_as_set_up_by(owners: Sequence[Hashable]) -> Iterator[None]:
+    """For running a project's code outside a model's run. `Family.set_up_by` describes `owners`."""
+    with ExitStack() as stack:
+        for family in _installed().families:
+            stack.enter_context(family.set_up_by(owners))
+        if not torch.cuda.is_available():
+            stack.enter_context(cuda_on_cpu())
         yield
 
 

@@ -1,8 +1,9 @@
 """A model to be counted, with all that its family knows about it."""
 
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 import torch
@@ -18,8 +19,27 @@ from d2flops.families.checkpoints import Checkpoint, Weights
 from d2flops.families.layouts import anatomy_by_names
 from d2flops.recording.entries import Entry
 from d2flops.results.cost_data import ReportData
-from d2flops.runtime.call import Call
+from d2flops.runtime.call import Call, argument_names, as_call
 from d2flops.runtime.objects import map_tensors
+
+_NAMES_A_TENSOR = re.compile(r"x|input|im(g|age)s?|pixel_values")
+
+
+class ProjectConfig(NamedTuple):
+    """What a project's mapper or loader is built from."""
+
+    cfg: Any = None
+    test_dataset: str | None = None
+    #: Builds the object at a key, for a config that holds its own mappers and loaders.
+    instantiate: Callable[[str], Any] | None = None
+
+
+class LabelRanges(NamedTuple):
+    """How many of each a model has, for ground truth to be fitted to. 0 is none, or not known."""
+
+    classes: int = 0
+    keypoints: int = 0
+    pixel_classes: int = 0
 
 
 class Subject:
@@ -37,6 +57,9 @@ class Subject:
     notes: Sequence[str] = ()
     #: How images are resized, for the report, if that is a guess.
     assumed_resizing = ""
+    #: The library's own defaults that the user's code has changed, as text for the report.
+    changed_defaults: Sequence[str] = ()
+    label_ranges = LabelRanges()
     #: The seed and the device that its config asks for.
     seed: int | None = None
     device: str | None = None
@@ -89,9 +112,33 @@ class Subject:
             return call
         return map_tensors(call, lambda images, _: torch.cat([images, images.flip(-1)]))
 
-    def own_dataset(self, training: bool) -> Dataset | None:
-        """The dataset that its config names."""
+    # ---- a project's own data
+
+    def own_dataset(self, training: bool, as_pictures: bool) -> Dataset | None:
+        """The dataset that its config names. Unless `as_pictures`, that may be a loader."""
         return None
+
+    def project_config(self) -> ProjectConfig:
+        return ProjectConfig()
+
+    def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
+        """The model's arguments for what a mapper made of one image.
+
+        `call_on` gives them for a prepared image, with our own targets.
+        """
+        names = argument_names(self.model)
+        if isinstance(mapped, torch.Tensor) and mapped.ndim == 3:
+            return call_on(mapped)
+        if not isinstance(mapped, Mapping):
+            return as_call(mapped)
+        if mapped.keys() <= set(names):
+            is_batched = any(getattr(value, "ndim", 0) > 3 for value in mapped.values())
+            return Call(
+                **(mapped if is_batched else map_tensors(dict(mapped), lambda t, _: t[None]))
+            )
+        if "image" in mapped and names and _NAMES_A_TENSOR.fullmatch(names[0]):
+            return call_on(mapped["image"])
+        return Call([mapped])
 
     # ---- running it
 

@@ -118,6 +118,12 @@ class TorchvisionDetector(Subject):
             target["keypoints"] = targets.keypoints(predictor.out_channels)
         return Call([image], [target])
 
+    def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
+        """Its datasets give an image and its target, and it takes a list of each."""
+        if type(mapped) is tuple and len(mapped) == 2 and getattr(mapped[0], "ndim", 0) == 3:
+            return Call(*([part] for part in mapped))
+        return super().call_mapped(mapped, call_on)
+
     def trainable_batch(self, call: Call) -> Call:
         if not any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules()):
             return call

@@ -1,20 +1,28 @@
-"""Importing the user's code: `file.py:function` and `package.module:function`."""
+"""Importing the user's code: `file.py:function` and `package.module:Class.method`."""
 
 import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from d2flops.anatomy import ancestors
 from d2flops.errors import InputError, UnknownNameError, suggestion
+from d2flops.families.stand_ins import standing_in
 
-# A setup function registers names, and would fail on registering them a second time.
-_already_run: list[Callable[..., Any]] = []
+_LONGEST_QUOTE = 400
+
+
+def import_from_working_folder() -> None:
+    """As `python train_net.py` would. An installed script starts without it on the path."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -29,68 +37,79 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]  # or the next import would find half of it
+        raise
     return module
 
 
-@contextmanager
-def _optional_opencv() -> Iterator[None]:
-    """PointRend imports OpenCV, which only its colour augmentation for training uses."""
-    importlib.import_module("detectron2.data")  # first, as it looks for the real one
-    missing = importlib.util.find_spec("cv2") is None
-    if missing:
-        sys.modules["cv2"] = ModuleType("cv2")
+def import_place(place: str) -> ModuleType:
+    """A file or a module, by its name."""
+    import_from_working_folder()
+    # PointRend and DeepLab import OpenCV, which only a colour augmentation for training uses.
+    lacks_opencv = place.startswith("detectron2.projects") and not importlib.util.find_spec("cv2")
     try:
-        yield
-    finally:
-        if missing:
-            del sys.modules["cv2"]
-
-
-def _import(place: str) -> ModuleType:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    if place.endswith(".py"):
-        return _import_file(Path(place).expanduser())
-    try:
-        with _optional_opencv() if place.startswith("detectron2.projects") else nullcontext():
+        if place.endswith(".py"):
+            return _import_file(Path(place).expanduser())
+        with standing_in(["cv2"] * lacks_opencv):
             return importlib.import_module(place)
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"Cannot import {place}: there is no module {error.name}. "
-            "Install it, or run from the folder that holds it."
-            + " If it is meant as a family's prefix, check its spelling."
-            * (error.name == place)
-        ) from error
+    except ImportError as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in ancestors(place):
+            raise InputError(
+                f"Cannot import {place}: there is no module {error.name}. "
+                "Install it, or run from the folder that holds it."
+                + " If it is meant as a family's prefix, check its spelling."
+                * (error.name == place)
+            ) from error
+        raise InputError(f"Cannot import {place}: {import_failure(error)}") from error
+
+
+def import_failure(error: ImportError) -> str:
+    """The project's own words, which may say how to build what is missing, and what else helps."""
+    text = " ".join(str(error).split())[:_LONGEST_QUOTE].rstrip(".")
+    files = [at for at in traceback.extract_tb(error.__traceback__) if at.name == "<module>"]
+    place = f" at {files[-1].filename}:{files[-1].lineno}" if files else ""
+    advice = ""
+    if missing := _missing_module(error):
+        advice = f' Install it, or if counting needs nothing from it, pass `stubs=["{missing}"]`.'
+    return f"{type(error).__name__}{place}: {text}.{advice}"
+
+
+def _missing_module(error: BaseException | None) -> str | None:
+    """A project may catch the first error, and raise one with its own advice."""
+    while isinstance(error, ImportError):
+        if extension := re.match(r"cannot import name '(_\w+)' from", str(error)):
+            return f"{error.name}.{extension[1]}"
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            return error.name
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def find_function(reference: str) -> Callable[..., Any]:
-    place, _, name = reference.rpartition(":")
-    module = _import(place)
-    function = getattr(module, name, None)
-    if not callable(function):
-        raise UnknownNameError(f"{place} has no function {name!r}.{suggestion(name, dir(module))}")
-    return function
+    place, _, path = reference.rpartition(":")
+    if not place:
+        raise InputError(f"{reference!r} names no function. Write MODULE:NAME or FILE.py:NAME.")
+    found: Any = import_place(place)
+    for name in path.split("."):
+        owner, found = found, getattr(found, name, None)
+        if found is None:
+            break
+    if not callable(found):
+        raise UnknownNameError(f"{place} has no function {path!r}.{suggestion(name, dir(owner))}")
+    return found
 
 
-def run_setup(setup: str | Callable[..., Any]) -> list[Callable[[Any], Any]]:
-    """Import a project and call its function, once in this process.
-
-    A function that takes a config is not called, but returned for the family to call.
-    """
-    if isinstance(setup, str) and ":" not in setup:
-        _import(setup)
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those that have names of their own. None are known for some compiled functions."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
         return []
-    function = find_function(setup) if isinstance(setup, str) else setup
-    parameters = list(inspect.signature(function).parameters.values())
-    if parameters and (parameters[0].name in ("cfg", "config") or _is_required(parameters[0])):
-        return [function]
-    if function not in _already_run:
-        function()
-        _already_run.append(function)
-    return []
+    return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def _is_required(parameter: inspect.Parameter) -> bool:
-    variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    return parameter.default is parameter.empty and not variadic
+def names_a_config(parameter: inspect.Parameter) -> bool:
+    return parameter.name in ("cfg", "config")

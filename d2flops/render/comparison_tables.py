@@ -53,7 +53,7 @@ def warnings(reports: list[ReportData]) -> list[str]:
 
 
 def _part_names(reports: list[ReportData]) -> list[str]:
-    """The usual three, then any others that a model's family names."""
+    """The usual three, then any others that a model has."""
     return list(dict.fromkeys([*_PARTS, *(part for data in reports for part in data.parts)]))
 
 
@@ -128,7 +128,8 @@ def _records(data: ReportData, first: ReportData) -> list[dict[str, Any]]:
 
 
 def _method(data: ReportData) -> str:
-    stated = [f"{key}: {data.method[key]}" for key in ("data", "weights") if key in data.method]
+    keys = ("setup", "changed", "mapper", "data", "weights")
+    stated = [f"{key}: {data.method[key]}" for key in keys if key in data.method]
     return "; ".join([remarks.conditions(data), *stated])
 
 

@@ -22,6 +22,8 @@ def _finding(finding: Finding) -> list[RenderableType]:
     heading = (
         f"{finding.reason or 'ready twice'} ({size}{', breaks DDP' * finding.breaks_ddp}): {where}"
     )
+    if not finding.parameters:
+        heading = "fails on a batch with no ground truth"
     lines = [f"Why: {finding.cause}.", f"Fix: {finding.advice}"]
     return [
         styled(heading, "bold red" if finding.breaks_ddp else "bold yellow"),
@@ -40,6 +42,8 @@ def diagnosis_text(data: DiagnosisData, columns: int | None = None) -> str:
             f"DDP is safe: it gets every gradient that it waits for, over {batches}.", "bold green"
         )
     parts: list[RenderableType] = [verdict]
+    if not all(finding.parameters for finding in data.findings):
+        parts.append(styled("A batch with no ground truth stops training.", "bold yellow"))
     if data.indices:
         reasons = data.reasons
         named = [

@@ -22,9 +22,9 @@ class Reason(str, enum.Enum):
 
 @dataclass
 class Finding:
-    """Parameters with one cause."""
+    """Parameters with one cause, or with no parameters a step that failed."""
 
-    #: None for parameters that train, yet make DDP fail.
+    #: None for a failed step, and for parameters that train, yet make DDP fail.
     reason: Reason | None
     #: The largest modules that hold only such parameters, or else the parameters themselves.
     modules: list[str]

@@ -1,56 +1,100 @@
-"""The training batches that a diagnosis runs, made from the planned data."""
+"""Running a diagnosis on training batches that are made from the planned data."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TextIO
 
-from d2flops.data.pictures import UnreadableImage
-from d2flops.errors import InputError
+from d2flops.analysis.unused.examiner import Examiner
+from d2flops.data.pictures import Picture, UnreadableImage
+from d2flops.errors import InputError, ModelError, StandInError
+from d2flops.results.diagnosis_data import Finding
+from d2flops.runs.failures import explain, naming
 from d2flops.runs.plan import Plan
 from d2flops.runs.progress import progress
 from d2flops.runs.samples import loader_samples, raise_unless_skipped, sample_for
-from d2flops.runtime.call import Call
+from d2flops.runtime.source_lines import failing_line
 
 _MOST_FROM_A_LOADER = 100  # a training loader never ends
+_IF_EMPTY = (
+    "Make it handle an image with no objects, or keep such images out of training. A random crop "
+    "can make one too."
+)
 
 
+@dataclass
 class Batches:
-    """The planned images one by one, then one of them again with no ground truth."""
+    """Runs the planned images one by one, then one of them again with no ground truth."""
 
-    def __init__(self, plan: Plan, terminal: TextIO | None) -> None:
-        self._plan, self._terminal = plan, terminal
-        #: What to call each batch given so far.
-        self.names: list[str] = []
-        self.notes: list[str] = []
+    plan: Plan
+    examiner: Examiner
+    #: What to call each batch that has run.
+    names: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    #: Steps with no ground truth that raised. The verdict on the others still holds.
+    failures: list[Finding] = field(default_factory=list)
 
-    def __iter__(self) -> Iterator[Call]:
-        return self._from_pictures() if self._plan.dataset.loader is None else self._from_loader()
+    def run(self, terminal: TextIO | None) -> None:
+        if self.plan.dataset.loader is None:
+            self._run_pictures(terminal)
+        else:
+            self._run_loader()
 
-    def _from_loader(self) -> Iterator[Call]:
-        limit = self._plan.settings.num_inputs or _MOST_FROM_A_LOADER
-        for index, call in enumerate(loader_samples(self._plan, limit)):
-            self.names.append(f"batch {index}")
-            yield call
-        self.notes.append("No batch without ground truth was tried: the config has its own loader.")
+    def _run_loader(self) -> None:
+        limit = self.plan.settings.num_inputs or _MOST_FROM_A_LOADER
+        with naming(lambda: f"batch {len(self.names)}", we_made_it=False):
+            for call in loader_samples(self.plan, limit):
+                self.examiner.step(call)
+                self.names.append(f"batch {len(self.names)}")
+        if not self.names:
+            raise InputError(f"Nothing to run in {self.plan.dataset.description}: it is empty.")
+        self.notes.append("No batch without ground truth was tried: a loader made the batches.")
 
-    def _from_pictures(self) -> Iterator[Call]:
-        plan, subject = self._plan, self._plan.subject
-        pictures, readable = plan.dataset.pictures[: plan.settings.num_inputs], []
-        with progress("Diagnosing", len(pictures), self._terminal) as advance:
+    def _run_pictures(self, terminal: TextIO | None) -> None:
+        plan = self.plan
+        pictures = plan.dataset.pictures[: plan.settings.num_inputs]
+        takes_targets = plan.subject.takes_targets or plan.mapper is not None
+        readable: list[Picture] = []
+        with progress("Diagnosing", len(pictures), terminal) as advance:
             for index, picture in enumerate(pictures):
+                is_empty = takes_targets and picture.things is not None and not picture.things()
                 try:
-                    call = sample_for(plan, picture, index)
+                    self._step(picture, index, picture.name, is_empty)
+                    readable.append(picture)
                 except UnreadableImage as error:
                     raise_unless_skipped(error, plan)
-                    continue
-                readable.append(picture)
-                self.names.append(picture.name)
-                yield subject.trainable_batch(call)
                 advance(1)
         if not readable:
             raise InputError(f"All the images in {plan.dataset.description} are unreadable.")
+        if not self.names:
+            raise ModelError(f"No batch ran: {self.failures[0].cause}. Use images with objects.")
         if skipped := len(pictures) - len(readable):
             self.notes.append(f"Skipped {skipped} unreadable image{'s' * (skipped > 1)}.")
-        if subject.takes_targets:
-            self.notes.append(f"Also tried a batch with no ground truth: batch {len(self.names)}.")
-            self.names.append(f"{readable[0].name} with no ground truth")
-            yield subject.trainable_batch(sample_for(plan, readable[0], 0, things=[]))
+        if takes_targets:
+            number = len(self.names)
+            self._step(readable[0], 0, f"{readable[0].name} with no ground truth", is_empty=True)
+            if len(self.names) > number:
+                self.notes.append(f"Also tried a batch with no ground truth: batch {number}.")
+
+    def _step(self, picture: Picture, index: int, name: str, is_empty: bool) -> None:
+        plan = self.plan
+        try:
+            with naming(lambda: name, we_made_it=plan.mapper is None):
+                call = sample_for(plan, picture, index, is_empty)
+                self.examiner.step(call if plan.mapper else plan.subject.trainable_batch(call))
+        except UnreadableImage:
+            raise
+        except (InputError, StandInError) as error:
+            if not is_empty:
+                raise
+            self._add_failure(error, picture)
+        else:
+            self.names.append(name)
+
+    def _add_failure(self, error: Exception, picture: Picture) -> None:
+        """Only the first, since every empty image will fail as it does."""
+        if self.failures:
+            return
+        raised = error.__cause__ or error
+        line = failing_line(raised) if error.__cause__ else None
+        cause = f"the step failed on {picture.name} with no ground truth. {explain(raised)}"
+        source = str(line) if line and line.number else None
+        self.failures.append(Finding(None, [], [], cause.rstrip("."), _IF_EMPTY, False, [], source))

@@ -12,7 +12,7 @@ from d2flops.results.cost_data import ReportData
 from d2flops.results.serialization import report_from_dict
 from d2flops.runs.distributed import Team
 from d2flops.runs.saved import is_saved_report, refuse_counting_settings, saved_reports
-from d2flops.runs.settings import Mode, Model, PathName, Settings, as_model
+from d2flops.runs.settings import Mode, Model, Parts, PathName, Settings, as_model
 
 if TYPE_CHECKING:
     import torch
@@ -33,13 +33,14 @@ def count(
     device: "str | torch.device | None" = None,
     seed: int | None = None,
     workers: int | None = 1,
+    parts: Parts | None = None,
 ) -> DatasetReport:
     """What a model costs over a dataset, as `d2flops analyze` reports it.
 
     Args:
         model: A name, a `Model`, an `nn.Module` or the path of a saved report. The model's
             family resizes each image and makes the inputs.
-        data: A COCO JSON, an image, a folder or a registered dataset's name. By default the
+        data: A dataset's file or folder, an image, or a registered dataset's name. By default the
             config's dataset if it is on disk, and else the built-in scenes.
         images: The folder that holds a COCO JSON's images.
         shape: The (height, width) to give the model, in place of its own resizing.
@@ -52,6 +53,7 @@ def count(
             is counted where it is, or as a copy on the device that you name.
         seed: By default the config's, or 0.
         workers: How many processes share the images. None starts as many as are worth it.
+        parts: Modules to put in a part, as in {"neck": ["fusion"]}. The others keep theirs.
 
     Ctrl-C raises a `KeyboardInterrupt` whose `report` covers the samples finished by then.
     """
@@ -78,6 +80,7 @@ def compare(
     device: "str | torch.device | None" = None,
     seed: int | None = None,
     workers: int | None = 1,
+    parts: Parts | None = None,
 ) -> Comparison:
     """Count models on the same images in the same mode, as `d2flops compare` does.
 
@@ -122,7 +125,9 @@ def cost_reports(
         refuse_counting_settings(settings)
     counted, interrupted = Reports([], interrupted=False)
     if to_count:
-        counted, interrupted = _count_each(to_count, settings, team or Team(), terminal)
+        counted, interrupted = _count_each(
+            to_count, settings, team or Team(), terminal, is_a_comparison=len(given) > 1
+        )
     reports: list[ReportData] = []
     for found in finished:
         reports += found or [counted.pop(0)]
@@ -140,17 +145,24 @@ def _finished_reports(model: Any) -> list[ReportData]:
 
 
 def _count_each(
-    models: list[Model], settings: Settings, team: Team, terminal: TextIO | None
+    models: list[Model],
+    settings: Settings,
+    team: Team,
+    terminal: TextIO | None,
+    is_a_comparison: bool,
 ) -> Reports:
     from d2flops.runs.costing import cost_report
-    from d2flops.runs.plan import make_plans
+    from d2flops.runs.plan import planned
     from d2flops.runs.tally import Tally
     from d2flops.runtime.randomness import same_randomness_after
 
     reports, tally = [], Tally(team, terminal)
     try:
-        with same_randomness_after():
-            for plan in make_plans(models, settings, team):
+        with (
+            same_randomness_after(),
+            planned(models, settings, team, is_a_comparison=is_a_comparison) as plans,
+        ):
+            for plan in plans:
                 reports.append(cost_report(plan, tally))
                 if tally.interrupted:
                     break

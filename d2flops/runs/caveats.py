@@ -2,11 +2,11 @@
 
 import torch
 
-from d2flops.data.pictures import Size
 from d2flops.families.registry import library_versions
 from d2flops.families.subject import Subject
 from d2flops.results.cost_data import ReportData
 from d2flops.runs.plan import Plan
+from d2flops.runs.subjects import is_stock
 from d2flops.runtime.train_mode import notes_on_skipped_methods
 from d2flops.version import __version__
 
@@ -56,14 +56,15 @@ def _without_gradients(data: ReportData) -> list[str]:
     return [name for name in idle if name.rpartition(".")[0] not in idle]
 
 
-def shape_notes(data: ReportData, shape: Size | None) -> list[str]:
-    """A model of no known family may resize inside, where `shape` cannot reach."""
+def shape_notes(data: ReportData, plan: Plan) -> list[str]:
+    """A mapper, or a model of no known family, may resize where `shape` cannot reach."""
+    shape, resizer = plan.settings.shape, "model" if plan.mapper is None else "mapper"
     if shape is None:
         return []
     for text in data.input_sizes:
         added = (int(side) - asked for side, asked in zip(text.split("x"), shape, strict=True))
         if not all(0 <= pixels < _MOST_PADDING for pixels in added):
-            return [f"The model was given {shape[0]}x{shape[1]}, but made that {text} itself."]
+            return [f"The {resizer} was given {shape[0]}x{shape[1]}, but made that {text} itself."]
     return []
 
 
@@ -71,8 +72,12 @@ def input_notes(plan: Plan) -> list[str]:
     """What was guessed or made up to feed the model."""
     subject, pictures = plan.subject, plan.dataset.pictures
     notes = [*subject.notes, *subject.weights.notes, *plan.dataset.notes]
-    if pictures and plan.settings.shape is None:
+    if not plan.has_own_pipeline and plan.settings.shape is None:
         notes += subject.resizing_notes()
+    if plan.mapper is not None and not any(picture.path or picture.draw for picture in pictures):
+        notes.append("The data has sizes alone, so the mapper was given blank images.")
+    if plan.model.setup and is_stock(plan.model) and not subject.capacity_is_a_bound:
+        notes.append("This zoo model holds code from outside its library: see what the setup does.")
     lacks_annotations = any(picture.things is None for picture in pictures)
     if plan.settings.training and subject.takes_targets and lacks_annotations:
         notes.append("The data has no annotations, so the ground truth was made up.")

@@ -27,7 +27,7 @@ def cost_report(plan: Plan, tally: Tally) -> ReportData:
         raise InputError(f"Nothing to count in {dataset.description}: {cause}.")
     data.method = plan.method() | {"mode": f"{plan.mode}, {plan.reason}"}
     annotate(data, plan.subject)
-    data.notes += input_notes(plan) + shape_notes(data, settings.shape)
+    data.notes += input_notes(plan) + shape_notes(data, plan)
     is_a_sample = data.num_samples + data.skipped_images < len(dataset.pictures)
     wants_estimate = settings.estimate and not (settings.training or tally.interrupted)
     if plan.mode == "measured" and is_a_sample and wants_estimate:

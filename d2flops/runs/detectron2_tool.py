@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from torch import nn
 
+from d2flops.families.stand_ins import standing_in
 from d2flops.results.cost_data import ReportData
 from d2flops.runs.caveats import RANDOM_HEADS
 from d2flops.runs.costing import cost_report
-from d2flops.runs.plan import make_plans
+from d2flops.runs.plan import Plan, planned
 from d2flops.runs.settings import Model, Settings
 from d2flops.runs.subjects import load_subject
 from d2flops.runs.tally import Tally
@@ -28,14 +29,20 @@ class ToolCounts(NamedTuple):
 
 def structure_only(model: Model, settings: Settings) -> ToolCounts:
     """Needs neither data nor weights."""
-    return ToolCounts(load_subject(model, settings, DeviceChoice("cpu"), structure_only=True).model)
+    with standing_in(model.stubs):
+        subject = load_subject(model, settings, DeviceChoice("cpu"), structure_only=True)
+    return ToolCounts(subject.model)
 
 
 def count_on_own_data(
     model: Model, settings: Settings, tally: Tally, adds_capacity: bool
 ) -> ToolCounts:
     """Unlike `count`, this fails if the config's dataset is missing, as detectron2's tool does."""
-    (plan,) = make_plans([model], settings, tally.team, needs_own_data=True)
+    with planned([model], settings, tally.team, needs_own_data=True) as (plan,):
+        return _count(plan, tally, adds_capacity)
+
+
+def _count(plan: Plan, tally: Tally, adds_capacity: bool) -> ToolCounts:
     if plan.mode == "measured":
         plan = replace(plan, reason="by default")
     data, at_capacity = cost_report(plan, tally), None

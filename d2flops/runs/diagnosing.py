@@ -8,19 +8,19 @@ from typing import Any, TextIO
 import torch
 from torch import nn
 
-from d2flops.analysis.unused.examiner import ddp_order, examine
+from d2flops.analysis.unused.examiner import Examiner, ddp_order
 from d2flops.analysis.unused.probe import Probe
 from d2flops.errors import InputError
 from d2flops.families.registry import isolated_libraries
+from d2flops.families.stand_ins import standing_in
 from d2flops.reports import ParameterDiagnosis
 from d2flops.results.diagnosis_data import DiagnosisData, names_at
 from d2flops.runs.batches import Batches
 from d2flops.runs.borrowing import probe_for
 from d2flops.runs.caveats import input_notes
 from d2flops.runs.distributed import Team
-from d2flops.runs.failures import naming
 from d2flops.runs.own_inputs import require_stream
-from d2flops.runs.plan import make_plans
+from d2flops.runs.plan import Plan, planned
 from d2flops.runs.settings import Model, PathName, Settings, as_model
 from d2flops.runs.subjects import load_subject
 from d2flops.runtime.call import as_call, require_module
@@ -83,14 +83,22 @@ def _diagnose_on_batches(
     model: Model, batches: Any, settings: Settings, loss: Loss | None
 ) -> DiagnosisData:
     require_stream(batches, "batches")
+    if model.mapper is not None or model.loader is not None:
+        raise InputError("Your `batches` are run as they are. Leave out `mapper=` and `loader=`.")
     devices = DeviceChoice(settings.device or "cpu")  # the batches are not moved
-    subject = load_subject(model, _in_training(settings), devices)
-    if isinstance(model.source, str):
-        subject.move_to(devices.device(is_measured=True))
-    if settings.seed is not None:
-        seed_everything(settings.seed)
-    with probe_for(subject, loss) as probe:
-        return examine(subject.runnable, batches, probe)
+    with standing_in(model.stubs):
+        subject = load_subject(model, _in_training(settings), devices)
+        if isinstance(model.source, str):
+            subject.move_to(devices.device(is_measured=True))
+        if settings.seed is not None:
+            seed_everything(settings.seed)
+        with probe_for(subject, loss) as probe:
+            examiner = Examiner(subject.runnable, probe)
+            for batch in batches:
+                examiner.step(batch)
+            data = examiner.diagnosis()
+    data.notes += notes_on_skipped_methods(subject.model, training=True)
+    return data
 
 
 @same_randomness_after()
@@ -102,8 +110,14 @@ def diagnose_on_data(
     terminal: TextIO | None = None,
 ) -> DiagnosisData:
     """`indices` are DDP's, to be named in the result. `terminal` is where progress shows."""
-    (plan,) = make_plans([model], _in_training(settings), Team())
-    subject, batches = plan.subject, Batches(plan, terminal)
+    with planned([model], _in_training(settings), Team()) as (plan,):
+        return _diagnose_plan(plan, loss, indices, terminal)
+
+
+def _diagnose_plan(
+    plan: Plan, loss: Loss | None, indices: Iterable[int], terminal: TextIO | None
+) -> DiagnosisData:
+    subject = plan.subject
     named_indices = names_at(ddp_order(subject.runnable), indices)
     lacked_a_loss = False
 
@@ -116,9 +130,11 @@ def diagnose_on_data(
             t.square().mean() for t in tensors_in(output) if t.is_floating_point() and t.numel()
         ]
 
-    with naming(lambda: batches.names[-1] if batches.names else "the first batch"):
-        with probe_for(subject, loss or loss_or_every_output, settings.shape) as probe:
-            data = examine(subject.runnable, batches, probe)
+    with probe_for(subject, loss or loss_or_every_output, plan.settings.shape) as probe:
+        batches = Batches(plan, Examiner(subject.runnable, probe))
+        batches.run(terminal)
+        data = batches.examiner.diagnosis()
+    data.findings += batches.failures
     data.indices, data.method = named_indices, plan.method()
     data.notes = [*batches.notes, *_batch_names(data, batches.names)]
     data.notes += [_NO_LOSS] * lacked_a_loss + input_notes(plan)

@@ -13,6 +13,10 @@ _ADVICE = {
     "more than 1 value per channel": " Its batch norm cannot train on one image: "
     "call d2flops.analyze with a batch of two.",
 }
+_OUR_INPUTS = (
+    " d2flops made these inputs, and they may not be the model's kind. If it needs a certain size, "
+    "pass `shape=`. For the project's own inputs, pass `mapper=` or `loader=`."
+)
 
 
 def explain(error: BaseException) -> str:
@@ -35,12 +39,13 @@ def explain(error: BaseException) -> str:
 
 
 @contextmanager
-def naming(sample: Callable[[], str]) -> Iterator[None]:
-    """Say which sample the model failed on."""
+def naming(sample: Callable[[], str], we_made_it: bool) -> Iterator[None]:
+    """Say which sample the model failed on. `we_made_it` is false for a project's own inputs."""
     try:
         yield
     except Error:
         raise
     except Exception as error:
         advice = "".join(text for phrase, text in _ADVICE.items() if phrase in str(error))
+        advice = advice or _OUR_INPUTS * we_made_it
         raise ModelError(f"The model failed on {sample()}: {explain(error)}{advice}") from error

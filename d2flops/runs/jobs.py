@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 from d2flops.analysis.figures import Samples
 from d2flops.analysis.sample_counter import SampleCounter
@@ -12,6 +13,11 @@ from d2flops.runs.failures import naming
 from d2flops.runs.plan import Plan
 from d2flops.runs.samples import loader_samples, raise_unless_skipped, sample_for
 from d2flops.runtime.call import Call
+
+_WHOLE_BATCHES = (
+    "The loader's batches hold several images. Each sample is a whole batch, so these figures are "
+    "not for one image."
+)
 
 
 @dataclass
@@ -46,11 +52,20 @@ def jobs_of(plan: Plan) -> Iterable[Job]:
     """A list, unless the samples come from a loader."""
     limit = plan.settings.num_inputs
     if plan.dataset.loader is not None:
-        return enumerate(loader_samples(plan, limit))
+        return enumerate(map(partial(_noting_its_size, plan), loader_samples(plan, limit)))
     positions = range(len(plan.dataset.pictures))[:limit]
     if plan.mode == "measured" or plan.settings.training:  # pixels or objects tell images apart
         return [Group([position], [()]) for position in positions]
     return _groups_of_equal_cost(plan, positions)
+
+
+def _noting_its_size(plan: Plan, call: Call) -> Call:
+    """A figure for 16 images must not pass for one image's."""
+    batch: Any = next(iter((*call.args, *call.kwargs.values())), None)
+    is_a_batch = isinstance(batch, list) or getattr(batch, "ndim", 0) == 4
+    if is_a_batch and len(batch) > 1 and _WHOLE_BATCHES not in plan.dataset.notes:
+        plan.dataset.notes.append(_WHOLE_BATCHES)
+    return call
 
 
 def _groups_of_equal_cost(plan: Plan, positions: Iterable[int]) -> list[Job]:
@@ -58,11 +73,13 @@ def _groups_of_equal_cost(plan: Plan, positions: Iterable[int]) -> list[Job]:
     def classified(size: Size) -> tuple[Hashable, tuple[Entry, ...]]:
         if plan.settings.shape is not None:
             return None, ()
+        if plan.mapper is not None:  # a job's equal inputs are then counted once
+            return size, ()
         return plan.subject.cost_key(size), plan.subject.size_entries(size)
 
     groups: dict[Hashable, Group] = {}
     unreadable: list[Job] = []
-    with naming(lambda: picture.name):
+    with naming(lambda: picture.name, we_made_it=plan.mapper is None):
         for position in positions:
             picture = plan.dataset.pictures[position]
             try:
@@ -80,10 +97,10 @@ def _groups_of_equal_cost(plan: Plan, positions: Iterable[int]) -> list[Job]:
 def count_job(plan: Plan, counter: SampleCounter, job: Job) -> Done:
     if isinstance(job, tuple):
         number, call = job
-        with naming(lambda: f"sample {number}"):
+        with naming(lambda: f"sample {number}", we_made_it=False):
             return Done([counter.one_sample(counter.record(call))])
     done = Done()
-    with naming(lambda: picture.name):
+    with naming(lambda: picture.name, we_made_it=plan.mapper is None):
         for position in job.positions:
             picture = plan.dataset.pictures[position]
             try:
@@ -92,8 +109,9 @@ def count_job(plan: Plan, counter: SampleCounter, job: Job) -> Done:
                 raise_unless_skipped(error, plan)
                 done.skipped += 1
                 continue
-            if not done and (whole_group := counter.like_samples(recording, job.own_entries)):
-                return Done([whole_group])
+            if not done and plan.mapper is None:  # no one vouches for what a mapper does
+                if whole_group := counter.like_samples(recording, job.own_entries):
+                    return Done([whole_group])
             # The first run cannot stand for the others, as when the model draws random numbers.
             done.samples.append(counter.one_sample(recording))
     return done

@@ -14,13 +14,19 @@ from d2flops.reports import DatasetReport, Report
 from d2flops.results.cost_data import ReportData
 from d2flops.runs.borrowing import counter_for
 from d2flops.runs.caveats import annotate
+from d2flops.runs.chosen_parts import choose_parts
 from d2flops.runs.progress import progress
-from d2flops.runs.settings import Mode, check_mode, check_num_inputs
+from d2flops.runs.settings import Mode, Parts, check_mode, check_num_inputs
 from d2flops.runtime.call import as_call, require_module
 
 
 def analyze(
-    model: nn.Module, inputs: Any, *, mode: Mode = "measured", training: bool = False
+    model: nn.Module,
+    inputs: Any,
+    *,
+    mode: Mode = "measured",
+    training: bool = False,
+    parts: Parts | None = None,
 ) -> Report:
     """Count one call of `model`, which is left as it was found.
 
@@ -28,8 +34,9 @@ def analyze(
     anything else is the only argument. `mode="measured"` runs the model for real;
     `mode="capacity"` does no arithmetic and lets every filter keep all that the model allows.
     Counting is in eval mode without gradients; `training=True` counts forward plus backward.
+    `parts` puts modules in a part, as in {"neck": ["fusion"]}.
     """
-    return Report(count_inputs(model, [inputs], mode, training))
+    return Report(count_inputs(model, [inputs], mode, training, parts))
 
 
 def analyze_dataset(
@@ -39,6 +46,7 @@ def analyze_dataset(
     num_inputs: int | None = 100,
     mode: Mode = "measured",
     training: bool = False,
+    parts: Parts | None = None,
 ) -> DatasetReport:
     """Count the first `num_inputs` of `samples`, or all of them for None, one at a time.
 
@@ -48,7 +56,7 @@ def analyze_dataset(
     require_stream(samples, "samples")
     expected = min(filter(None, (num_inputs, _length(samples))), default=None)
     with progress("Counting", expected) as advance:
-        data = count_inputs(model, _first(samples, num_inputs, advance), mode, training)
+        data = count_inputs(model, _first(samples, num_inputs, advance), mode, training, parts)
     if not data.num_samples:
         raise InputError("The dataset is empty. Pass at least one sample.")
     return DatasetReport(data)
@@ -62,11 +70,12 @@ def _first(samples: Any, limit: int | None, advance: Callable[[int], None]) -> I
 
 
 def count_inputs(
-    model: nn.Module, samples: Iterable[Any], mode: Mode, training: bool
+    model: nn.Module, samples: Iterable[Any], mode: Mode, training: bool, parts: Parts | None = None
 ) -> ReportData:
     check_mode(mode)
     require_module(model)
     subject, totals = adopt(model), Totals()
+    choose_parts([subject], parts)
     with counter_for(subject, mode, training) as counter:
         for sample in samples:
             totals.add(counter.one_sample(counter.record(as_call(sample))))

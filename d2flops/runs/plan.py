@@ -1,8 +1,12 @@
 """From settings to a plan for each model: on which data, in which mode, on which device."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from d2flops.data import synthetic
 from d2flops.data.catalog import DatasetNotHere
@@ -10,10 +14,15 @@ from d2flops.data.formats import load_dataset
 from d2flops.data.pictures import Dataset, check_size
 from d2flops.errors import InputError
 from d2flops.families.registry import family_named
+from d2flops.families.stand_ins import standing_in
 from d2flops.families.subject import Subject
+from d2flops.runs.chosen_parts import choose_parts, describe_parts
 from d2flops.runs.distributed import Team
-from d2flops.runs.settings import Mode, Model, Settings
-from d2flops.runs.subjects import load_subject, run_setups
+from d2flops.runs.pipelines import build_mapper, loader_dataset
+from d2flops.runs.records import ImageFiles
+from d2flops.runs.settings import Mode, Model, Settings, name_of
+from d2flops.runs.setups import run_setups
+from d2flops.runs.subjects import is_stock, load_subject
 from d2flops.runtime.call import first_float_weight
 from d2flops.runtime.devices import DeviceChoice
 
@@ -29,6 +38,9 @@ class Plan:
     mode: Mode
     #: Why that mode.
     reason: str
+    #: The project's own, built, and where the images that it needs as files are written.
+    mapper: Callable[[Any], Any] | None
+    files: ImageFiles
     #: False where only the fixed part of a count at capacity will be used.
     checks_the_bound: bool = True
 
@@ -45,42 +57,117 @@ class Plan:
             method["source"] = model.name
         if model.overrides:
             method["overrides"] = " ".join(f"{k}={value}" for k, value in model.overrides.items())
+        method |= self._project()
         method["data"] = self.dataset.description + (f", at {shape[0]}x{shape[1]}" if shape else "")
-        if self.subject.assumed_resizing and not shape:
+        if self.subject.assumed_resizing and not (shape or self.has_own_pipeline):
             method["resizing"] = self.subject.assumed_resizing
         return method | {
             "weights": self.subject.weights.description,
             "run": f"on {first_float_weight(self.subject.model).device}, seed {self.seed}",
         }
 
+    def _project(self) -> dict[str, str]:
+        model, parts = self.model, self.settings.parts
+        stated = {
+            "setup": ", ".join(map(name_of, model.setup)),
+            "changed": ", ".join(self.subject.changed_defaults),
+            "stubs": ", ".join(model.stubs),
+            "mapper": "" if model.mapper is None else name_of(model.mapper),
+            "parts": describe_parts(parts) if parts else "",
+        }
+        return {key: text for key, text in stated.items() if text}
 
-def make_plans(
-    models: list[Model], settings: Settings, team: Team, needs_own_data: bool = False
-) -> list[Plan]:
-    """Build the models, and give them all the same data and mode.
+    @property
+    def has_own_pipeline(self) -> bool:
+        """The project's code makes the inputs, and not the model's family."""
+        return self.mapper is not None or self.dataset.loader is not None
+
+
+@contextmanager
+def planned(
+    models: list[Model],
+    settings: Settings,
+    team: Team,
+    needs_own_data: bool = False,
+    is_a_comparison: bool = False,
+) -> Iterator[list[Plan]]:
+    """Build the models, and give them all the same data and mode. Run the plans within the block.
 
     With `needs_own_data`, the built-in scenes do not stand in for a config's missing dataset.
     """
-    # Data is read before the models are built, to fail early. But a setup function that takes
-    # the config runs only while its model is built, and may be what registers the dataset.
-    waits_for_setup = any([run_setups(model) for model in models])
-    dataset = None if waits_for_setup else _named_dataset(settings)
-    needs_values = _may_be_measured(models[0], settings, dataset)
+    if all(model.loader is not None for model in models):
+        _refuse_other_data(settings)
+    shares_setup = is_a_comparison and all(model.setup == models[0].setup for model in models)
+    models = _with_stock_baselines(models)
     devices = DeviceChoice(settings.device, team.local_rank if team.size > 1 else None)
-    subjects = [load_subject(model, settings, devices, needs_values) for model in models]
-    dataset = dataset or _named_dataset(settings)
-    dataset = dataset or _default_dataset(subjects[0], settings.training, needs_own_data)
-    if dataset.loader is not None and len(models) > 1:
-        raise InputError(
-            f"{models[0].name} has its own data loader. Pass `data=` or `shape=` to compare."
-        )
-    mode, reason = _choose_mode(subjects, settings, dataset)
-    plans = []
+    stubs = [name for model in models for name in model.stubs]
+    with standing_in(stubs), TemporaryDirectory(prefix="d2flops-") as folder:
+        # Data is read before the models are built, to fail early and to need less memory. But a
+        # setup function that takes the config runs only then, and may register the dataset.
+        has_hooks = any([run_setups(model).config_hooks for model in models])
+        is_a_path = settings.data is not None and os.path.exists(os.path.expanduser(settings.data))
+        named = None if has_hooks and not is_a_path else _named_dataset(settings)
+        needs_values = _may_be_measured(models[0], settings, named)
+        subjects = [
+            load_subject(model, settings, devices, needs_values, shares_its_setup=shares_setup)
+            for model in models
+        ]
+        datasets = _datasets(models, subjects, settings, named, needs_own_data)
+        mode, reason = _choose_mode(subjects, settings, datasets)
+        plans, files = [], ImageFiles(folder)
+        for model, subject, dataset in zip(models, subjects, datasets, strict=True):
+            if isinstance(model.source, str):  # the caller's own module stays where it is
+                subject.move_to(devices.device(mode == "measured", subject.device))
+            mapper = None
+            if model.mapper is not None:
+                mapper = build_mapper(model.mapper, subject.project_config(), settings.training)
+            plans.append(Plan(model, subject, settings, dataset, mode, reason, mapper, files))
+        choose_parts(subjects, settings.parts)
+        yield plans
+
+
+def _refuse_other_data(settings: Settings) -> None:
+    for name in ("data", "images", "shape"):
+        if getattr(settings, name) is not None:
+            raise InputError(
+                f"`loader=` brings its own images, so `{name}=` has no effect. Leave it out, or "
+                "use `mapper=` to run the project's pipeline on other images."
+            )
+
+
+def _with_stock_baselines(models: list[Model]) -> list[Model]:
+    """A mapper that a whole comparison was given is the project's, and not its baselines'."""
+    shared = models[0].mapper
+    if shared is None or any(model.mapper != shared for model in models):
+        return models
+    if all(map(is_stock, models)):
+        return models
+    return [replace(model, mapper=None) if is_stock(model) else model for model in models]
+
+
+def _datasets(
+    models: list[Model],
+    subjects: list[Subject],
+    settings: Settings,
+    named: Dataset | None,
+    needs_own_data: bool,
+) -> list[Dataset]:
+    """A model's own loader, or else the one dataset that the others share."""
+    datasets, shared = [], named
     for model, subject in zip(models, subjects, strict=True):
-        if isinstance(model.source, str):  # the caller's own module stays where it is
-            subject.move_to(devices.device(mode == "measured", subject.device))
-        plans.append(Plan(model, subject, settings, dataset, mode, reason))
-    return plans
+        if model.loader is not None:
+            config = subject.project_config()
+            datasets.append(loader_dataset(model.loader, config, settings.training))
+            continue
+        as_pictures = any(other.mapper is not None for other in models)
+        shared = shared or _named_dataset(settings)
+        shared = shared or _default_dataset(subject, settings.training, as_pictures, needs_own_data)
+        if shared.loader is not None and len(models) > 1:
+            raise InputError(
+                f"{model.name} has its own data loader. Pass `data=` or `shape=` to compare."
+            )
+        datasets.append(shared)
+    return datasets
 
 
 def _may_be_measured(first: Model, settings: Settings, dataset: Dataset | None) -> bool:
@@ -89,15 +176,17 @@ def _may_be_measured(first: Model, settings: Settings, dataset: Dataset | None) 
         return settings.mode == "measured"
     if dataset is not None:
         return dataset.has_pixels
-    if settings.data is not None:
+    if settings.data is not None or first.loader is not None:
         return True
     return isinstance(first.source, str) and family_named(first.source)[0].names_datasets
 
 
-def _choose_mode(subjects: list[Subject], settings: Settings, dataset: Dataset) -> tuple[Mode, str]:
+def _choose_mode(
+    subjects: list[Subject], settings: Settings, datasets: list[Dataset]
+) -> tuple[Mode, str]:
     if settings.mode is not None:
         return settings.mode, "as asked"
-    if not dataset.has_pixels:
+    if not all(dataset.has_pixels for dataset in datasets):
         return "capacity", "as there are no real images"
     untrained = [subject.weights for subject in subjects if not subject.weights.trained]
     if not untrained:
@@ -122,10 +211,12 @@ def _named_dataset(settings: Settings) -> Dataset | None:
     return None
 
 
-def _default_dataset(subject: Subject, training: bool, needs_own_data: bool) -> Dataset:
+def _default_dataset(
+    subject: Subject, training: bool, as_pictures: bool, needs_own_data: bool
+) -> Dataset:
     why = "no data was given"
     try:
-        if (dataset := subject.own_dataset(training)) is not None:
+        if (dataset := subject.own_dataset(training, as_pictures)) is not None:
             return dataset
         if needs_own_data:
             raise InputError("The config names no test dataset. Set one in it, or pass `data=`.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import torch
 from PIL import Image
@@ -9,47 +10,126 @@ from PIL import Image
 from d2flops.data.pictures import Picture, Thing, UnreadableImage
 from d2flops.data.synthetic import scene_things
 from d2flops.data.targets import Targets
-from d2flops.errors import InputError
+from d2flops.errors import Error, InputError, ModelError
+from d2flops.runs.failures import explain
 from d2flops.runs.plan import Plan
+from d2flops.runs.records import made_record, registered_record
 from d2flops.runtime.call import Call, as_call, first_float_weight
 from d2flops.runtime.objects import map_tensors
 from d2flops.runtime.randomness import seed_everything
 
 
-def sample_for(plan: Plan, picture: Picture, index: int, things: list[Thing] | None = None) -> Call:
+def sample_for(plan: Plan, picture: Picture, index: int, is_empty: bool = False) -> Call:
     """Also seeds what follows by `index`, so that it does not matter which process runs it.
 
-    `things` replace the picture's own annotations. Where it has none, objects are made up.
+    `is_empty` leaves the picture's objects out. Where it has no annotations, training gets
+    made-up ones.
     """
     seed_everything(plan.seed + index)
-    subject, shape, original = plan.subject, plan.settings.shape, picture.size()
-    if plan.mode == "measured":
-        pixels = picture.pixels()
-        if shape is not None:
-            pixels = pixels.resize(shape[::-1], Image.Resampling.BILINEAR)
-        image = subject.prepared(pixels, resize=shape is None)
-    else:
-        size = shape or subject.input_size(original)
-        image = torch.zeros((), dtype=subject.pixel_type).expand(subject.channels, *size)
-    targets = None
-    if plan.settings.training and subject.takes_targets:
-        if things is None:
-            things = picture.things() if picture.things else scene_things(original, index)
-        targets = Targets.scaled(things, original, (image.shape[-2], image.shape[-1]))
-    weight = first_float_weight(subject.model)
-    if image.is_floating_point():
-        image = image.to(weight.dtype)
-    call = as_call(subject.call(image, shape or original, targets))
-    if weight.device.type == "cpu":
-        return call
-    return map_tensors(call, lambda tensor, _: tensor.to(weight.device))
+    sample = _Sample(plan, picture, index, is_empty)
+    call = sample.call_on(sample.prepared()) if plan.mapper is None else sample.mapped()
+    return _on_the_models_device(call, plan)
+
+
+class _Sample:
+    """One picture on its way to the model."""
+
+    def __init__(self, plan: Plan, picture: Picture, index: int, is_empty: bool) -> None:
+        self._plan, self._subject, self._picture = plan, plan.subject, picture
+        self._index, self._is_empty = index, is_empty
+        self._shape, self._training = plan.settings.shape, plan.settings.training
+        self._original = picture.size()
+        #: What the model, or the mapper, is told that the image's size is.
+        self._size = self._shape or self._original
+
+    def _things(self) -> list[Thing]:
+        if self._picture.things and not self._is_empty:
+            return self._picture.things()
+        makes_them_up = self._training and not self._is_empty
+        return scene_things(self._original, self._index) if makes_them_up else []
+
+    def _pixels(self) -> Image.Image:
+        pixels = self._picture.pixels()
+        if self._shape is None:
+            return pixels
+        return pixels.resize(self._shape[::-1], Image.Resampling.BILINEAR)
+
+    def prepared(self) -> torch.Tensor:
+        """The image as the model's family would give it."""
+        subject = self._subject
+        if self._plan.mode == "measured":
+            return subject.prepared(self._pixels(), resize=self._shape is None)
+        size = self._shape or subject.input_size(self._original)
+        return torch.zeros((), dtype=subject.pixel_type).expand(subject.channels, *size)
+
+    def call_on(self, image: torch.Tensor) -> Call:
+        subject, targets = self._subject, None
+        if self._training and subject.takes_targets:
+            size = (image.shape[-2], image.shape[-1])
+            targets = Targets.scaled(self._things(), self._original, size)
+        if image.dtype is torch.uint8 and subject.pixel_type.is_floating_point:
+            image = image / 255  # from a mapper
+        if image.is_floating_point():
+            image = image.to(first_float_weight(subject.model).dtype)
+        return as_call(subject.call(image, self._size, targets))
+
+    def mapped(self) -> Call:
+        """The inputs as the project's own mapper makes them."""
+        assert self._plan.mapper is not None
+        record, name = self._record(), self._picture.name
+        keys = ", ".join(record)
+        try:
+            mapped = self._plan.mapper(record)
+        except Error:
+            raise
+        except Exception as error:
+            advice = (
+                f" Its record had {keys}. For other keys, register a dataset in `setup=`, or use "
+                "`loader=`."
+            )
+            if isinstance(error, ImportError):
+                advice = " Install what the project requires."
+            raise ModelError(f"The mapper failed on {name}: {explain(error)}{advice}") from error
+        if mapped is None:
+            raise ModelError(f"The mapper returned None for {name}. Return the model's input.")
+        return self._subject.call_mapped(mapped, self.call_on)
+
+    def _record(self) -> dict[str, Any]:
+        picture, ranges = self._picture, self._subject.label_ranges
+        if picture.record is not None and self._shape is None:
+            record = registered_record(picture, self._file(), self._size)
+            return record | {"annotations": []} if self._is_empty else record
+        targets = Targets.scaled(self._things(), self._original, self._size)
+        identifier = self._index if picture.identifier is None else picture.identifier
+        record = made_record(identifier, self._file(), targets, ranges)
+        if self._training and ranges.pixel_classes:
+            labels = Image.fromarray(targets.label_map(ranges.pixel_classes).byte().numpy())
+            record["sem_seg_file_name"] = self._plan.files.saved(labels, f"{self._index}-labels")
+        return record
+
+    def _file(self) -> str:
+        plan, picture = self._plan, self._picture
+        if picture.path is not None and self._shape is None:
+            if plan.settings.skip_unreadable:
+                picture.pixels()  # so that damage is found here, and not by the mapper
+            return picture.path
+        if picture.draw is None and (plan.mode == "capacity" or not plan.dataset.has_pixels):
+            return plan.files.blank(self._size)
+        # A training mapper may keep records, to mix their images into later ones.
+        return plan.files.saved(self._pixels(), str(self._index) if self._training else "latest")
+
+
+def _on_the_models_device(call: Call, plan: Plan) -> Call:
+    device = first_float_weight(plan.subject.model).device
+    return call if device.type == "cpu" else map_tensors(call, lambda tensor, _: tensor.to(device))
 
 
 def loader_samples(plan: Plan, limit: int | None) -> Iterator[Call]:
-    """The batches of a config's own data loader."""
+    """The batches of the project's own data loader."""
     assert plan.dataset.loader is not None
     seed_everything(plan.seed)
-    return (Call(batch) for batch in islice(plan.dataset.loader, limit))
+    for batch in islice(plan.dataset.loader, limit):
+        yield _on_the_models_device(as_call(batch), plan)
 
 
 def raise_unless_skipped(error: UnreadableImage, plan: Plan) -> None:

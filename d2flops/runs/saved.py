@@ -15,7 +15,7 @@ def is_saved_report(name: object) -> bool:
 
 def saved_reports(model: Model) -> list[ReportData]:
     """One report, or all those of a saved comparison."""
-    _refuse(model.changes())
+    _refuse(model.changes() + [name for name in ("mapper", "loader") if getattr(model, name)])
     saved = read_json(Path(model.name).expanduser())
     several = saved.get("reports") if isinstance(saved, dict) else None
     reports = [
@@ -29,7 +29,9 @@ def saved_reports(model: Model) -> list[ReportData]:
 
 def refuse_counting_settings(settings: Settings) -> None:
     """For a run that has only finished reports, which no setting can change."""
-    _refuse([name for name in ("data", "shape", "mode", "training") if getattr(settings, name)])
+    _refuse(
+        [name for name in ("data", "shape", "mode", "training", "parts") if getattr(settings, name)]
+    )
 
 
 def _refuse(settings: list[str]) -> None:

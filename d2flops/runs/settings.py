@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 Mode = Literal["measured", "capacity"]
 PathName = str | os.PathLike[str]
-Setup = str | Callable[..., Any]
+#: A function or class of the user's, or its name as "module:function".
+Code = str | Callable[..., Any]
+#: Each part's modules.
+Parts = Mapping[str, str | Sequence[str]]
 
 
 @dataclass
@@ -38,13 +41,29 @@ class Model:
     #: Config keys or builder arguments, with their values.
     overrides: Mapping[str, Any] = field(default_factory=dict)
     #: Functions, or "module:function" names, that register a project's datasets, classes and keys.
-    setup: Sequence[Setup] = ()
+    setup: Sequence[Code] = ()
+    #: Modules to replace with empty stand-ins, such as extensions that are not built.
+    stubs: Sequence[str] = ()
+    #: The project's own way from one image's record to the model's input.
+    mapper: Code | None = None
+    #: Returns ready inputs, in the place of `data`.
+    loader: Code | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.source, os.PathLike):
             self.source = os.fspath(self.source)
         if isinstance(self.setup, str) or callable(self.setup):
             self.setup = [self.setup]
+        if isinstance(self.stubs, str):
+            self.stubs = [self.stubs]
+        for name in self.stubs:
+            if not (isinstance(name, str) and all(map(str.isidentifier, name.split(".")))):
+                raise InputError(f"`stubs=` has {name!r}. Name a module as `import` does: adet._C")
+        for name, code in {"mapper": self.mapper, "loader": self.loader}.items():
+            if not (code is None or isinstance(code, str) or callable(code)):
+                raise InputError(f'`{name}=` takes a function, a class or a name, "module:name".')
+        if self.mapper is not None and self.loader is not None:
+            raise InputError("`mapper=` and `loader=` both make the inputs. Use one of them.")
         if not isinstance(self.overrides, Mapping):
             raise InputError('`overrides=` takes a dict, such as {"MODEL.MASK_ON": False}.')
         if not isinstance(self.weights, str | os.PathLike | None):
@@ -60,6 +79,14 @@ class Model:
     def changes(self) -> list[str]:
         """The names of the settings in use that change the model itself."""
         return [name for name in ("overrides", "weights", "pretrained") if getattr(self, name)]
+
+
+def name_of(code: Code) -> str:
+    """As the user would type it."""
+    if isinstance(code, str):
+        return code
+    named = code if hasattr(code, "__qualname__") else type(code)
+    return f"{named.__module__}:{named.__qualname__}"
 
 
 def as_model(model: Any) -> Model:
@@ -81,6 +108,7 @@ class Settings:
     device: "str | torch.device | None" = None
     seed: int | None = None
     workers: int | None = 1
+    parts: Parts | None = None
 
     @classmethod
     def among(cls, values: Mapping[str, Any]) -> "Settings":

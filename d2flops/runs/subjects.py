@@ -1,9 +1,7 @@
 """From a `Model` to a built subject."""
 
 import copy
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -11,16 +9,11 @@ from d2flops.errors import InputError
 from d2flops.families import registry
 from d2flops.families.base import BuildOptions
 from d2flops.families.subject import Subject
-from d2flops.families.user_code import run_setup
 from d2flops.runs.settings import Model, Settings
+from d2flops.runs.setups import run_setups
 from d2flops.runtime.call import first_float_weight
 from d2flops.runtime.devices import DeviceChoice, usable
 from d2flops.runtime.sharding import refuse_if_sharded
-
-
-def run_setups(model: Model) -> list[Callable[[Any], Any]]:
-    """Returns the functions that wait for a config."""
-    return [hook for setup in model.setup for hook in run_setup(setup)]
 
 
 def load_subject(
@@ -29,8 +22,10 @@ def load_subject(
     devices: DeviceChoice,
     needs_values: bool = True,
     structure_only: bool = False,
+    shares_its_setup: bool = False,
 ) -> Subject:
-    hooks = run_setups(model)
+    """`shares_its_setup` says that the setup was given for a whole comparison."""
+    setups = run_setups(model)
     if not isinstance(model.source, str):
         return _adopt(model, settings)
     options = BuildOptions(
@@ -43,10 +38,22 @@ def load_subject(
         structure_only=structure_only,
         training=settings.training,
         seed=settings.seed,
-        config_hooks=hooks,
+        config_hooks=setups.config_hooks,
+        keeps_stock_defaults=is_stock(model) and (shares_its_setup or not model.setup),
         devices=devices,
     )
-    return registry.build(model.source, options)
+    # With no setup, a model's own imports are its family's, as they would be in one program.
+    family, _ = registry.family_named(model.source)
+    with registry.libraries_as_set_up_by([family, *setups.owners]):
+        return registry.build(model.source, options)
+
+
+def is_stock(model: Model) -> bool:
+    """Whether it is named as one of its library's baselines."""
+    if not isinstance(model.source, str):
+        return False
+    family, name = registry.family_named(model.source)
+    return family.is_stock(name)
 
 
 def _adopt(model: Model, settings: Settings) -> Subject:

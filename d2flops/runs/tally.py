@@ -154,6 +154,8 @@ class Tally:
         is_on_cpu = first_float_weight(plan.subject.model).device.type == "cpu"
         if self.team.size > 1 or not is_on_cpu or not can_fork():
             return 1
+        if plan.mapper is not None and plan.settings.training:  # it may mix in earlier images
+            return 1
         if plan.settings.workers is not None:
             return min(plan.settings.workers, jobs)
         # In measured mode torch's own threads already use every core.

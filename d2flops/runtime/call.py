@@ -8,6 +8,9 @@ from torch import nn
 
 from d2flops.errors import InputError
 
+# A module that leaves it so has a `__call__` of its own.
+_NO_FORWARD = nn.Module.forward
+
 
 class Call:
     """Arguments with keywords: `Call(image, mask=mask)` runs `model(image, mask=mask)`."""
@@ -29,9 +32,11 @@ def as_call(inputs: Any) -> Call:
 
 
 def argument_names(model: nn.Module) -> list[str]:
-    """Those that its `forward` takes by position. None are known for some scripted models."""
+    """Those that it takes by position. None are known for some scripted models."""
     try:
-        parameters = inspect.signature(model.forward).parameters.values()
+        has_no_forward = getattr(inspect.unwrap(model.forward), "__func__", None) is _NO_FORWARD
+        called = model.__call__ if has_no_forward else model.forward
+        parameters = inspect.signature(called).parameters.values()
     except (TypeError, ValueError, AttributeError):
         return []
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

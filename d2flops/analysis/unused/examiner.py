@@ -1,7 +1,6 @@
 """Running training steps on a model, to learn which of its parameters they reach."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -16,17 +15,27 @@ from d2flops.runtime.call import as_call
 from d2flops.runtime.wrappers import unwrapped, wrappers_of
 
 
-def examine(model: nn.Module, batches: Iterable[Any], probe: Probe) -> DiagnosisData:
-    """One step for each batch. `probe` is on the same model."""
-    histories: defaultdict[str, History] = defaultdict(History)
-    count = 0
-    for count, batch in enumerate(batches, start=1):
-        for name, outcome in probe.step(as_call(batch), f"batch {count - 1}").items():
-            histories[name].add(count - 1, outcome)
-    if not count:
-        raise InputError("`batches` is empty. Pass at least one batch.")
-    names, order = [name for name, _ in model.named_parameters()], ddp_order(model)
-    return DiagnosisData(count, names, order, findings(names, histories, count, order), {}, [], {})
+class Examiner:
+    """Runs one step for each batch, and then says what it found. `probe` is on the same model."""
+
+    def __init__(self, model: nn.Module, probe: Probe) -> None:
+        self._model, self._probe = model, probe
+        self._histories: defaultdict[str, History] = defaultdict(History)
+        #: How many steps ran to their end.
+        self.batches = 0
+
+    def step(self, batch: Any) -> None:
+        """A step that raises leaves no trace."""
+        for name, outcome in self._probe.step(as_call(batch), f"batch {self.batches}").items():
+            self._histories[name].add(self.batches, outcome)
+        self.batches += 1
+
+    def diagnosis(self) -> DiagnosisData:
+        if not self.batches:
+            raise InputError("`batches` is empty. Pass at least one batch.")
+        names, order = [name for name, _ in self._model.named_parameters()], ddp_order(self._model)
+        found = findings(names, self._histories, self.batches, order)
+        return DiagnosisData(self.batches, names, order, found, {}, [], {})
 
 
 def ddp_order(model: nn.Module) -> list[str]:

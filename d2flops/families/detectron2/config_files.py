@@ -1,14 +1,13 @@
 """What detectron2's two kinds of config have in common."""
 
-import io
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from torch import nn
 
 from d2flops.data.pictures import Dataset
 from d2flops.errors import UnknownNameError, suggestion
-from d2flops.files import read_text
+from d2flops.families.subject import ProjectConfig
 
 SUFFIXES = (".yaml", ".yml", ".py")
 
@@ -24,16 +23,17 @@ class Config(Protocol):
     image_format: str
     #: How many proposals a model without a proposal generator expects.
     proposals: int
+    #: Stock keys that its setup changed, as text for the report.
+    changed_defaults: Sequence[str]
+    #: Remarks for every report.
+    notes: Sequence[str]
+    augments_at_test_time: bool
 
     def build_model(self, device: str) -> nn.Module: ...
     def augmentations(self) -> list[Any]: ...
-    def dataset(self, training: bool) -> Dataset | None: ...
-
-
-def opened(path: Path) -> io.StringIO:
-    stream = io.StringIO(read_text(path))
-    stream.name = str(path)  # for YAML's messages
-    return stream
+    def for_project(self) -> ProjectConfig: ...
+    def resizing_notes(self) -> list[str]: ...
+    def dataset(self, training: bool, as_pictures: bool) -> Dataset | None: ...
 
 
 def unknown_key(key: str, known: Any) -> UnknownNameError:

@@ -1,7 +1,7 @@
 """Feeding a detectron2 model: its resizing, its list of dicts and its ground truth."""
 
 import random
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from d2flops.families.detectron2.config_files import Config
 from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.layouts import Layout, anatomy_by_names
 from d2flops.families.stock import Library, treats_sides_alike
-from d2flops.families.subject import Subject
+from d2flops.families.subject import LabelRanges, ProjectConfig, Subject
 from d2flops.recording.entries import Entry, InputSize
 from d2flops.results.cost_data import ReportData
 from d2flops.runtime.call import Call, first_float_weight
@@ -38,6 +38,11 @@ _PASTED_OFF_THE_CPU = (
     "On this device detectron2 pastes each mask over the whole image, and on a CPU only within its "
     "box. So the fvcore metric is higher than on a CPU. No other metric differs."
 )
+_ONE_PASS = (
+    "The config turns on test-time augmentation (TEST.AUG.ENABLED), which the project's script "
+    "wraps around the model. These figures are for the model without it: to include it, count a "
+    "function that returns the wrapper."
+)
 
 
 class Detectron2Subject(Subject):
@@ -51,20 +56,23 @@ class Detectron2Subject(Subject):
         if config is not None:
             self._config = config
             self.seed, self.device = config.seed, config.device
+            self.notes, self.changed_defaults = config.notes, config.changed_defaults
         else:
             self.assumed_resizing = "detectron2's default, as the model came without a config"
+        self._lacks_its_augmentation = config is not None and config.augments_at_test_time
         #: How many proposals it must be given, if it makes none itself.
         self._proposals = 0
         if getattr(model, "proposal_generator", ...) is None:
             self._proposals = config.proposals if config else _DEFAULT_PROPOSALS
             self.notes = [
+                *self.notes,
                 f"The model has no proposal generator, so it was given {self._proposals} made-up "
-                "proposals for each image."
+                "proposals for each image.",
             ]
 
     @cached_property
     def _config(self) -> Config:
-        return YacsConfig(None, BuildOptions())
+        return YacsConfig(None, BuildOptions(keeps_stock_defaults=True))
 
     @cached_property
     def anatomy(self) -> Anatomy:
@@ -77,11 +85,23 @@ class Detectron2Subject(Subject):
 
     def resizing_notes(self) -> list[str]:
         if self._augmentations:
-            return []
-        return ["The config has no test-time resizing, so images keep their own size."]
+            return self._config.resizing_notes()
+        keeps_sizes = "The config has no test-time resizing, so images keep their own size."
+        return [keeps_sizes, *self._config.resizing_notes()]
 
-    def own_dataset(self, training: bool) -> Dataset | None:
-        return self._config.dataset(training)
+    def own_dataset(self, training: bool, as_pictures: bool) -> Dataset | None:
+        return self._config.dataset(training, as_pictures)
+
+    def project_config(self) -> ProjectConfig:
+        return self._config.for_project()
+
+    def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
+        if not isinstance(mapped, Mapping):
+            return super().call_mapped(mapped, call_on)
+        if self._proposals and "proposals" not in mapped:
+            made_up = _proposals(tuple(mapped["image"].shape[1:]), self._proposals)
+            mapped = {**mapped, "proposals": made_up}
+        return Call([mapped])
 
     def _augmented(self, image: np.ndarray, sizes_only: bool = False) -> np.ndarray:
         from detectron2.data.transforms import AugInput, Augmentation, ResizeTransform
@@ -155,7 +175,8 @@ class Detectron2Subject(Subject):
     def notes_on(self, data: ReportData) -> list[str]:
         has_masks = any(name.endswith("mask_head") for name in data.modules)
         pasted = has_masks and not data.training and "grid_sampler" in data.operators
-        return [_PASTED_OFF_THE_CPU] * (pasted and not first_float_weight(self.model).is_cpu)
+        notes = [_PASTED_OFF_THE_CPU] * (pasted and not first_float_weight(self.model).is_cpu)
+        return notes + [_ONE_PASS] * (self._lacks_its_augmentation and not data.training)
 
     def load(self, checkpoint: Checkpoint) -> None:
         self.weights = load_checkpoint(self.model, checkpoint, converter(self.model, checkpoint))
@@ -178,22 +199,26 @@ class Detectron2Subject(Subject):
             sample["proposals"] = _proposals((image.shape[1], image.shape[2]), self._proposals)
         if targets is not None:
             sample["instances"] = self._instances(targets)
-            if (head := getattr(self.model, "sem_seg_head", None)) is not None:
-                classes = getattr(getattr(head, "predictor", None), "out_channels", 1)
-                sample["sem_seg"] = targets.label_map(classes)
+            if self.label_ranges.pixel_classes:
+                sample["sem_seg"] = targets.label_map(self.label_ranges.pixel_classes)
         return Call([sample])
+
+    @cached_property
+    def label_ranges(self) -> LabelRanges:  # type: ignore[override]
+        """By the attributes that detectron2's heads have, and that projects copy."""
+        modules = dict(self.model.named_modules())
+        stated = (getattr(module, "num_classes", None) for module in modules.values())
+        classes = min((count for count in stated if isinstance(count, int)), default=1)
+        keypoints = getattr(modules.get("roi_heads.keypoint_head"), "num_keypoints", 0)
+        pixel_classes = getattr(modules.get("sem_seg_head.predictor"), "out_channels", 1)
+        return LabelRanges(classes, keypoints, pixel_classes * ("sem_seg_head" in modules))
 
     def _instances(self, targets: Targets) -> Any:
         from detectron2 import structures
 
         modules = dict(self.model.named_modules())
-        classes = [
-            m.num_classes
-            for m in modules.values()
-            if isinstance(getattr(m, "num_classes", None), int)
-        ]
         instances = structures.Instances(targets.size)
-        instances.gt_classes = targets.labels(min(classes, default=1))
+        instances.gt_classes = targets.labels(self.label_ranges.classes)
         if any(getattr(module, "box_dim", 4) == 5 for module in modules.values()):
             upright = nn.functional.pad(targets.centred_boxes(), (0, 1))
             instances.gt_boxes = structures.RotatedBoxes(upright)
@@ -201,8 +226,8 @@ class Detectron2Subject(Subject):
             instances.gt_boxes = structures.Boxes(targets.boxes())
         if not self._only_rescales_instances or "roi_heads.mask_head" in modules:
             instances.gt_masks = structures.BitMasks(targets.masks())
-        if (head := modules.get("roi_heads.keypoint_head")) is not None:
-            instances.gt_keypoints = structures.Keypoints(targets.keypoints(head.num_keypoints))
+        if keypoints := self.label_ranges.keypoints:
+            instances.gt_keypoints = structures.Keypoints(targets.keypoints(keypoints))
         return instances
 
 

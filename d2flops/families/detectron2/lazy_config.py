@@ -4,7 +4,7 @@ import builtins
 import inspect
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,20 +15,26 @@ from d2flops.data.catalog import DatasetNotHere, dataset_of_records, registered_
 from d2flops.data.pictures import Dataset
 from d2flops.errors import InputError, first_line
 from d2flops.families.base import BuildOptions
-from d2flops.families.detectron2.config_files import opened, unknown_key
+from d2flops.families.detectron2.config_files import unknown_key
 from d2flops.families.detectron2.zoo import importable_model_zoo
+from d2flops.families.subject import ProjectConfig
+from d2flops.families.user_code import import_from_working_folder
 
 
 class LazyConfigFile:
     """A Python config, or one dumped as YAML."""
 
     weights_key = "train.init_checkpoint"
+    changed_defaults: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    augments_at_test_time = False
 
     def __init__(self, path: Path, options: BuildOptions) -> None:
         from detectron2.config import LazyConfig
         from omegaconf import OmegaConf
 
-        with importable_model_zoo(), _reading_any_encoding():
+        import_from_working_folder()
+        with importable_model_zoo(), _reading_bytes():
             self._cfg = LazyConfig.load(str(path))
         if "model" not in self._cfg:
             raise InputError(
@@ -84,18 +90,43 @@ class LazyConfigFile:
         listed = self._get(f"{mapper}.augmentations") or self._get(f"{mapper}.augmentation")
         return list(instantiate(listed or []))
 
-    def _target_is(self, key: str, name: str) -> bool:
-        target = self._get(f"{key}._target_")
-        return getattr(target, "__name__", str(target)).rpartition(".")[2] == name
+    def for_project(self) -> ProjectConfig:
+        name = self._get("dataloader.test.dataset.names")
+        return ProjectConfig(self._cfg, name if isinstance(name, str) else None, self._instantiated)
 
-    def dataset(self, training: bool) -> Dataset | None:
+    def _instantiated(self, key: str) -> Any:
+        from detectron2.config import instantiate
+
+        if self._target_of(key) is None:
+            raise InputError(
+                f"The config has no call at {key}. Name one, such as dataloader.test.mapper, or "
+                "write MODULE:NAME."
+            )
+        if "num_workers" in self._get(key):
+            self._get(key).num_workers = 0
+        return instantiate(self._get(key))
+
+    def resizing_notes(self) -> list[str]:
+        if (mapper := self._target_of("dataloader.test.mapper")) in (None, "DatasetMapper"):
+            return []
+        return [
+            f"The config's own mapper, {mapper}, was not run: only its list of augmentations was "
+            "read. If it resizes in other ways too, name dataloader.test.mapper as the mapper."
+        ]
+
+    def _target_of(self, key: str) -> str | None:
+        """The bare name of the class or function that a node calls."""
+        target = self._get(f"{key}._target_")
+        return target and getattr(target, "__name__", str(target)).rpartition(".")[2]
+
+    def dataset(self, training: bool, as_pictures: bool) -> Dataset | None:
         from detectron2.config import instantiate
 
         if self._get("dataloader.test") is None:
             return None
         names = self._get("dataloader.test.dataset.names")
-        is_plain = self._target_is("dataloader.test.mapper", "DatasetMapper")
-        if is_plain and self._target_is("dataloader.test.dataset", "get_detection_dataset_dicts"):
+        is_plain = as_pictures or self._target_of("dataloader.test.mapper") == "DatasetMapper"
+        if is_plain and self._target_of("dataloader.test.dataset") == "get_detection_dataset_dicts":
             datasets = [
                 registered_dataset(n) for n in ([names] if isinstance(names, str) else names)
             ]
@@ -107,11 +138,9 @@ class LazyConfigFile:
             if is_plain:
                 records = instantiate(self._get("dataloader.test.dataset"))
                 return dataset_of_records(list(records), "dataloader.test")
-            if self._get(key) is None:
+            if self._target_of(key) is None:
                 return None
-            if "num_workers" in self._get(key):
-                self._get(key).num_workers = 0
-            return Dataset(key, has_pixels=True, loader=instantiate(self._get(key)))
+            return Dataset(key, has_pixels=True, loader=self._instantiated(key))
         except (OSError, KeyError, RuntimeError, AssertionError) as error:
             raise DatasetNotHere(
                 f"Cannot load {key}: {first_line(error)}. Pass `data=`."
@@ -155,14 +184,13 @@ def _arguments_of(target: Any) -> Iterator[str]:
 
 
 @contextmanager
-def _reading_any_encoding() -> Iterator[None]:
-    """LazyConfig reads a file and its imports as plain UTF-8, and fails on a byte-order mark."""
+def _reading_bytes() -> Iterator[None]:
+    """Python and YAML understand a byte-order mark in bytes, but LazyConfig gives them text."""
     from detectron2.config import lazy
 
     manager, original_import = lazy.PathManager, builtins.__import__
     lazy.PathManager = types.SimpleNamespace(
-        open=lambda name, *_: opened(Path(manager.get_local_path(name))),
-        isfile=manager.isfile,
+        open=lambda name, *_: manager.open(name, "rb"), isfile=manager.isfile
     )
     try:
         yield

@@ -1,7 +1,9 @@
 """The detectron2 family: from a config to a model with its weights."""
 
 import importlib.util
+import re
 import sys
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,14 +18,15 @@ from d2flops.families.building import building
 from d2flops.families.checkpoints import read_checkpoint
 from d2flops.families.detectron2.checkpoint_files import own_checkpoint, weights_not_loaded
 from d2flops.families.detectron2.config_files import Config
+from d2flops.families.detectron2.defaults import defaults_of
 from d2flops.families.detectron2.inputs import Detectron2Subject
 from d2flops.families.detectron2.lazy_config import LazyConfigFile
 from d2flops.families.detectron2.yacs_config import YacsConfig
-from d2flops.families.detectron2.zoo import INSTALL, config_path
+from d2flops.families.detectron2.zoo import INSTALL, config_path, is_in_the_zoo
 from d2flops.families.subject import Subject
-from d2flops.files import read_text
+from d2flops.families.user_code import import_failure
 from d2flops.runtime.call import argument_names
-from d2flops.runtime.devices import made_current
+from d2flops.runtime.devices import building_on
 from d2flops.runtime.randomness import seed_everything
 
 
@@ -36,6 +39,9 @@ class Detectron2(Family):
 
     def owns(self, name: str) -> bool:
         return True
+
+    def is_stock(self, name: str) -> bool:
+        return is_in_the_zoo(config_path(name))
 
     def build(self, name: str, options: BuildOptions) -> Subject:
         path = config_path(name)
@@ -67,6 +73,9 @@ class Detectron2(Family):
         events = sys.modules.get("detectron2.utils.events")
         return events.EventStorage() if events else nullcontext()
 
+    def set_up_by(self, owners: Sequence[Hashable]) -> AbstractContextManager[Any]:
+        return defaults_of(owners)
+
 
 class _BuiltFromConfig(Detectron2Subject):
     """Its model may have stored the config's device, so it is built on one and never moved."""
@@ -86,30 +95,64 @@ class _BuiltFromConfig(Detectron2Subject):
 
 def _build_model(path: Path, config: Config, device: torch.device) -> nn.Module:
     try:
-        with made_current(device):
+        with building_on(device):
             return config.build_model(str(device)).to(device)
     except Error:
         raise
     except Exception as error:
+        cause = import_failure(error) if isinstance(error, ImportError) else first_line(error)
         hint = " A function named in `setup=` can register it." if "registry" in str(error) else ""
-        raise InputError(f"Cannot build the model of {path}: {first_line(error)}{hint}") from error
+        if isinstance(config, LazyConfigFile):
+            hint += _advice_on_a_dump(path)
+        raise InputError(f"Cannot build the model of {path}: {cause.rstrip('.')}.{hint}") from error
 
 
 def _load_config(path: Path, options: BuildOptions) -> Config:
+    is_lazy = False
     try:
-        is_lazy = path.suffix.lower() == ".py" or "_target_" in read_text(path)
+        is_lazy = _is_lazy(path)
         return LazyConfigFile(path, options) if is_lazy else YacsConfig(path, options)
     except Error:
         raise
     except Exception as error:
-        cause = error.__cause__ if isinstance(error.__cause__, SyntaxError) else error
-        text = (
-            " ".join(str(cause).split()) if isinstance(cause, yaml.YAMLError) else first_line(cause)
+        hint = _advice_on_a_dump(path) * is_lazy
+        raise InputError(f"Cannot load the config {path}: {_cause_of(error)}.{hint}") from error
+
+
+def _is_lazy(path: Path) -> bool:
+    if path.suffix.lower() == ".py":
+        return True
+    with path.open("rb") as file:
+        root = yaml.compose(file)
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError("it is empty, or not a mapping of keys to values")
+    return any(key.value == "model" for key, _ in root.value)
+
+
+def _advice_on_a_dump(path: Path) -> str:
+    """For a LazyConfig."""
+    if path.suffix.lower() == ".py":
+        return ""
+    return (
+        " It is a dumped LazyConfig, and a dump cannot hold every Python object. "
+        "Name the .py config that it came from, which is in the run's log.txt."
+    )
+
+
+def _cause_of(error: Exception) -> str:
+    cause = error.__cause__ if isinstance(error.__cause__, SyntaxError) else error
+    if isinstance(cause, ImportError):
+        return import_failure(cause).rstrip(".")
+    if isinstance(cause, yaml.reader.ReaderError):
+        return f"the encoding of {cause.name} is not one that YAML allows. Save it as UTF-8"
+    text = " ".join(str(cause).split()) if isinstance(cause, yaml.YAMLError) else first_line(cause)
+    if isinstance(cause, SyntaxError) and re.search("utf-8|null bytes", text, re.IGNORECASE):
+        return f"its encoding is not one that Python allows ({text}). Save it as UTF-8"
+    if "Non-existent config key" in text:
+        key = text.strip("'").rpartition(" ")[2]
+        return (
+            f"detectron2 has no key {key}, which may change the model. If it does not, delete it. "
+            "If a project adds it, pass its function, as in "
+            '`setup=["detectron2.projects.point_rend:add_pointrend_config"]`'
         )
-        if "Non-existent config key" in text:
-            key = text.strip("'").rpartition(" ")[2]
-            text = (
-                f"detectron2 has no key {key}. If a project adds it, pass its function, as in "
-                '`setup=["detectron2.projects.point_rend:add_pointrend_config"]`'
-            )
-        raise InputError(f"Cannot load the config {path}: {text[:400]}.") from error
+    return text[:400]

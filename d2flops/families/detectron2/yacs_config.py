@@ -1,43 +1,36 @@
 """detectron2's yacs configs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from torch import nn
 
 from d2flops.data.catalog import registered_dataset
 from d2flops.data.pictures import Dataset
 from d2flops.errors import InputError
 from d2flops.families.base import BuildOptions
-from d2flops.families.detectron2.config_files import opened, unknown_key
+from d2flops.families.detectron2.config_files import unknown_key
+from d2flops.families.detectron2.defaults import apply_edits, edits_between, stock_defaults
+from d2flops.families.detectron2.dumps import make_room_for
+from d2flops.families.subject import ProjectConfig
 
 
 class YacsConfig:
     """A YAML file over detectron2's defaults, or with no path the defaults alone."""
 
     weights_key = "MODEL.WEIGHTS"
+    changed_defaults: Sequence[str]
+    notes: Sequence[str] = ()
 
     def __init__(self, path: Path | None, options: BuildOptions) -> None:
-        from detectron2.config import CfgNode, get_cfg
-
-        class AnyEncoding(CfgNode):
-            """Opens a file and its bases as `read_text` does."""
-
-            @classmethod
-            def _open_cfg(cls, name: str) -> Any:
-                return super()._open_cfg(name) if "://" in name else opened(Path(name))
-
-        self._cfg = cfg = get_cfg()
-        for hook in options.config_hooks:
-            hook(cfg)
-        if path is not None:
-            if not isinstance(yaml.compose(opened(path)), yaml.MappingNode):
-                raise ValueError("it is empty, or not a mapping of keys to values")
-            vars(cfg)["load_yaml_with_base"] = AnyEncoding.load_yaml_with_base
-            cfg.merge_from_file(str(path))
-            del vars(cfg)["load_yaml_with_base"]
+        self._cfg, self.changed_defaults = _set_up(options)
+        cfg = self._cfg
+        if path is not None and (ignored := _merge(cfg, path)):
+            self.notes = [
+                "This detectron2 lacks some of the config's keys. They do not change the model, "
+                f"and were ignored: {', '.join(ignored)}."
+            ]
         for key, value in options.overrides.items():
             if isinstance(value, Mapping):
                 raise InputError(
@@ -48,18 +41,11 @@ class YacsConfig:
         self.seed = cfg.SEED if cfg.SEED >= 0 else None
         self.image_format = cfg.INPUT.FORMAT
         self.proposals = cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
-
-    def _keys(self, node: Any, prefix: str = "") -> Iterator[str]:
-        for name, value in node.items():
-            yield from (
-                self._keys(value, f"{prefix}{name}.")
-                if isinstance(value, dict)
-                else [prefix + name]
-            )
+        self.augments_at_test_time = cfg.TEST.AUG.ENABLED
 
     def _override(self, key: str, text: str) -> None:
-        if key not in set(self._keys(self._cfg)):
-            raise unknown_key(key, self._keys(self._cfg))
+        if key not in set(_keys(self._cfg)):
+            raise unknown_key(key, _keys(self._cfg))
         *parents, name = key.split(".")
         node = self._cfg
         for parent in parents:
@@ -85,6 +71,72 @@ class YacsConfig:
 
         return build_augmentation(self._cfg, is_train=False)
 
-    def dataset(self, training: bool) -> Dataset | None:
-        names = self._cfg.DATASETS.TEST
-        return registered_dataset(names if isinstance(names, str) else names[0]) if names else None
+    def for_project(self) -> ProjectConfig:
+        cfg, names = self._cfg.clone(), self._test_datasets()
+        cfg.DATALOADER.NUM_WORKERS = 0  # processes of its own would not follow the seed
+        return ProjectConfig(cfg, next(iter(names), None))
+
+    def _test_datasets(self) -> list[str]:
+        names = self._cfg.DATASETS.TEST or ()
+        return [names] if isinstance(names, str) else list(names)
+
+    def resizing_notes(self) -> list[str]:
+        stock = set(_keys(stock_defaults().INPUT))
+        added = [f"INPUT.{key}" for key in _keys(self._cfg.INPUT) if key not in stock]
+        if not added:
+            return []
+        return [
+            "Images were resized as detectron2 does it. If the project resizes them its own way, "
+            "these figures are wrong: count it with its mapper. Its own input keys were not read: "
+            f"{', '.join(added)}."
+        ]
+
+    def dataset(self, training: bool, as_pictures: bool) -> Dataset | None:
+        names = self._test_datasets()
+        return registered_dataset(names[0]) if names else None
+
+
+def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+    for name, value in node.items():
+        yield from _keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name]
+
+
+def _set_up(options: BuildOptions) -> tuple[Any, list[str]]:
+    """The defaults after the setup functions, and the stock keys that differ by then."""
+    from detectron2.config import CfgNode, get_cfg
+
+    cfg, stock = get_cfg(), stock_defaults()
+    for hook in options.config_hooks:
+        returned = hook(cfg)
+        if isinstance(returned, CfgNode) and returned is not cfg:
+            apply_edits(cfg, edits_between(stock, returned))
+    cfg.defrost()
+    if options.keeps_stock_defaults:
+        apply_edits(cfg, list(edits_between(cfg, stock)))
+    changed = [
+        f"{'.'.join(path)} (from {before!r} to {_value_at(cfg, path)!r})"
+        for path, before in edits_between(cfg, stock)
+    ]
+    return cfg, changed
+
+
+def _value_at(node: Any, path: tuple[str, ...]) -> Any:
+    return _value_at(node.get(path[0]), path[1:]) if path else node
+
+
+def _merge(cfg: Any, path: Path) -> list[str]:
+    """Returns the file's keys that were ignored."""
+
+    class FromBytes(type(cfg)):  # type: ignore[misc]
+        """Hands a file and its bases to YAML as bytes, so that a byte-order mark is understood."""
+
+        @classmethod
+        def _open_cfg(cls, name: str) -> Any:
+            return super()._open_cfg(name) if "://" in name else open(name, "rb")
+
+    loaded = FromBytes.load_yaml_with_base(str(path), allow_unsafe=True)
+    ignored = make_room_for(cfg, loaded)
+    vars(cfg)["load_yaml_with_base"] = lambda *_, **__: loaded
+    cfg.merge_from_file(str(path))  # which also upgrades a config of an older version
+    del vars(cfg)["load_yaml_with_base"]
+    return ignored

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
-from d2flops.errors import CapacityError, Error, first_line
+from d2flops.errors import CapacityError, Error, StandInError, first_line
 from d2flops.recording.capacity.bound_check import BoundCheck, Outcome
 from d2flops.recording.capacity.execution import Capacity, RanTooLong
 from d2flops.recording.capacity.guesses import Site, Variation, cannot_go_on
@@ -90,7 +90,7 @@ class BoundedRecorder:
             varied = Capacity(self._marks, self._shapes, replace(usual, changes=changes), longest)
             try:
                 self._recorder.record(call, varied)
-            except (CapacityError, RanTooLong):
+            except (CapacityError, RanTooLong, StandInError):
                 return _outcome(varied)._replace(was_stopped=True)
             except Exception:
                 pass  # a failed assertion costs nothing more, and the work before it still counts

@@ -1,0 +1,69 @@
+"""Empty modules, in the place of extensions that a project imports but that are not built."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from d2flops.anatomy import ancestors
+from d2flops.errors import StandInError
+
+
+class _StandIn(ModuleType):
+    """Has every name that is asked of it, and each of those is a stand-in too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _StandIn(f"{self.__name__}.{name}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise StandInError(
+            f"{self.__name__} was called, but `stubs=` made it an empty stand-in. "
+            "Build or install it, or use a config that does not call it."
+        )
+
+    def __mro_entries__(self, bases: Any) -> tuple[type]:
+        """A class may derive from it, but no object of that class can be made."""
+        return (type(self.__name__, (), {"__new__": lambda *_, **__: self()}),)
+
+
+class _Finder(MetaPathFinder, Loader):
+    """Imports the named modules, and all below them, as stand-ins."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = set(names)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        is_ours = not self._names.isdisjoint(ancestors(name))
+        return ModuleSpec(name, self, is_package=True) if is_ours else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _StandIn(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
+@contextmanager
+def standing_in(names: Collection[str]) -> Iterator[None]:
+    """Afterwards the names import as they did before. A module that is already loaded stays."""
+    if not names:
+        yield
+        return
+    if importlib.util.find_spec("detectron2"):
+        importlib.import_module("detectron2")  # first, as it calls OpenCV if it finds one
+    finder = _Finder(names)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+        for name, module in list(sys.modules.items()):
+            if isinstance(module, _StandIn) and module.__loader__ is finder:
+                del sys.modules[name]
