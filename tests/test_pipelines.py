@@ -67,7 +67,7 @@ def coco(request, tmp_path):
         Doubler,
         doubler_for,
         f"{HERE}:Doubler",
-        lambda record: doubled(record)[None] / 255,
+        lambda record: doubled(record)[None].cuda() / 255,
         lambda record: record | {"image": doubled(record)},
         lambda record: d2flops.Call(doubled(record)[None] / 255),
     ],
@@ -203,7 +203,7 @@ def test_a_lazy_configs_own_mapper_goes_by_its_key(cli, tmp_path):
 
 
 def batches():
-    return (torch.zeros(1, 3, *size) for size in SIZES)
+    return (torch.zeros(1, 3, *size).cuda() for size in SIZES)
 
 
 def test_a_loader(cli):

@@ -214,7 +214,8 @@ def test_a_dump_with_keys_that_do_not_change_the_model(cli, dump):
     later = {"SOLVER.FROM_THE_FUTURE": 1, "DATALOADER.SHUFFLE": [1], "DATASETS.VAL": "ours"}
     on_git_main = {"MODEL.ROI_BOX_HEAD.USE_FED_LOSS": False, "FLOAT32_PRECISION": "high"}
     by_a_script = {"INPUT.MIN_SIZE_TRAIN": 800, "SOLVER.MAX_ITER": 1e3, "DATASETS.TRAIN": "ours"}
-    config = dump(later | on_git_main | by_a_script | {"SOLVER.EMA.DECAY": 0.9})
+    weights = {"MODEL.WEIGHTS": None}
+    config = dump(later | on_git_main | by_a_script | {"SOLVER.EMA.DECAY": 0.9} | weights)
     report = cli("analyze", config, *AT_64).json
     assert report["macs"]["mean"] == macs(RETINANET)
     (note,) = report["notes"]

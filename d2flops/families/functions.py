@@ -8,7 +8,7 @@ from d2flops.errors import InputError
 from d2flops.families.base import BuildOptions, Family
 from d2flops.families.building import no_published_weights
 from d2flops.families.user_code import find_function
-from d2flops.runtime.devices import building_on
+from d2flops.runtime.devices import kept_on
 
 
 class Functions(Family):
@@ -32,7 +32,7 @@ class Functions(Family):
             raise InputError(
                 f"Cannot call {name}: {error}. `overrides=` gives arguments."
             ) from error
-        with building_on(options.device()):
+        with kept_on(options.device()):
             model = function(**keywords)
         if not isinstance(model, nn.Module):
             raise InputError(f"{name} returned a {type(model).__name__}. Return a torch.nn.Module.")

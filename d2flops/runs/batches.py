@@ -78,8 +78,7 @@ class Batches:
         plan = self.plan
         try:
             with naming(lambda: name, we_made_it=plan.mapper is None):
-                call = sample_for(plan, picture, index, is_empty)
-                self.examiner.step(call if plan.mapper else plan.subject.trainable_batch(call))
+                self.examiner.step(sample_for(plan, picture, index, is_empty, may_pair=True))
         except UnreadableImage:
             raise
         except (InputError, StandInError) as error:

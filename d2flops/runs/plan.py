@@ -1,24 +1,19 @@
 """From settings to a plan for each model: on which data, in which mode, on which device."""
 
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from d2flops.data import synthetic
-from d2flops.data.catalog import DatasetNotHere
-from d2flops.data.formats import load_dataset
-from d2flops.data.pictures import Dataset, check_size
-from d2flops.errors import InputError
+from d2flops.data.pictures import Dataset
 from d2flops.families.registry import family_named
 from d2flops.families.stand_ins import standing_in
 from d2flops.families.subject import Subject
 from d2flops.runs.chosen_parts import choose_parts, describe_parts
+from d2flops.runs.data_choice import dataset_before_building, datasets_for
 from d2flops.runs.distributed import Team
-from d2flops.runs.pipelines import build_mapper, loader_dataset
+from d2flops.runs.pipelines import build_mapper
 from d2flops.runs.records import ImageFiles
 from d2flops.runs.settings import Mode, Model, Settings, name_of
 from d2flops.runs.setups import run_setups
@@ -95,24 +90,21 @@ def planned(
 
     With `needs_own_data`, the built-in scenes do not stand in for a config's missing dataset.
     """
-    if all(model.loader is not None for model in models):
-        _refuse_other_data(settings)
     shares_setup = is_a_comparison and all(model.setup == models[0].setup for model in models)
     models = _with_stock_baselines(models)
     devices = DeviceChoice(settings.device, team.local_rank if team.size > 1 else None)
     stubs = [name for model in models for name in model.stubs]
-    with standing_in(stubs), TemporaryDirectory(prefix="d2flops-") as folder:
-        # Data is read before the models are built, to fail early and to need less memory. But a
-        # setup function that takes the config runs only then, and may register the dataset.
+    has_mappers = any(model.mapper is not None for model in models)
+    scratch = TemporaryDirectory(prefix="d2flops-") if has_mappers else nullcontext("")
+    with scratch as folder, standing_in(stubs):
         has_hooks = any([run_setups(model).config_hooks for model in models])
-        is_a_path = settings.data is not None and os.path.exists(os.path.expanduser(settings.data))
-        named = None if has_hooks and not is_a_path else _named_dataset(settings)
+        named = dataset_before_building(models, settings, has_hooks)
         needs_values = _may_be_measured(models[0], settings, named)
         subjects = [
             load_subject(model, settings, devices, needs_values, shares_its_setup=shares_setup)
             for model in models
         ]
-        datasets = _datasets(models, subjects, settings, named, needs_own_data)
+        datasets = datasets_for(models, subjects, settings, named, needs_own_data)
         mode, reason = _choose_mode(subjects, settings, datasets)
         plans, files = [], ImageFiles(folder)
         for model, subject, dataset in zip(models, subjects, datasets, strict=True):
@@ -126,15 +118,6 @@ def planned(
         yield plans
 
 
-def _refuse_other_data(settings: Settings) -> None:
-    for name in ("data", "images", "shape"):
-        if getattr(settings, name) is not None:
-            raise InputError(
-                f"`loader=` brings its own images, so `{name}=` has no effect. Leave it out, or "
-                "use `mapper=` to run the project's pipeline on other images."
-            )
-
-
 def _with_stock_baselines(models: list[Model]) -> list[Model]:
     """A mapper that a whole comparison was given is the project's, and not its baselines'."""
     shared = models[0].mapper
@@ -143,31 +126,6 @@ def _with_stock_baselines(models: list[Model]) -> list[Model]:
     if all(map(is_stock, models)):
         return models
     return [replace(model, mapper=None) if is_stock(model) else model for model in models]
-
-
-def _datasets(
-    models: list[Model],
-    subjects: list[Subject],
-    settings: Settings,
-    named: Dataset | None,
-    needs_own_data: bool,
-) -> list[Dataset]:
-    """A model's own loader, or else the one dataset that the others share."""
-    datasets, shared = [], named
-    for model, subject in zip(models, subjects, strict=True):
-        if model.loader is not None:
-            config = subject.project_config()
-            datasets.append(loader_dataset(model.loader, config, settings.training))
-            continue
-        as_pictures = any(other.mapper is not None for other in models)
-        shared = shared or _named_dataset(settings)
-        shared = shared or _default_dataset(subject, settings.training, as_pictures, needs_own_data)
-        if shared.loader is not None and len(models) > 1:
-            raise InputError(
-                f"{model.name} has its own data loader. Pass `data=` or `shape=` to compare."
-            )
-        datasets.append(shared)
-    return datasets
 
 
 def _may_be_measured(first: Model, settings: Settings, dataset: Dataset | None) -> bool:
@@ -195,35 +153,3 @@ def _choose_mode(
     if any(weights.from_user_code for weights in untrained):
         reason += " that d2flops loaded"
     return "capacity", reason + " for every model" * (len(subjects) > 1)
-
-
-def _named_dataset(settings: Settings) -> Dataset | None:
-    data = None if settings.data is None else os.fspath(settings.data)
-    images = None if settings.images is None else Path(settings.images).expanduser()
-    if settings.shape:
-        check_size(settings.shape, "`shape=`")
-    if images and data is None:
-        raise InputError("`images=` goes with a dataset. Pass a folder of images as `data=`.")
-    if data is not None:
-        return load_dataset(data, images, wants_targets=settings.training)
-    if settings.shape:
-        return Dataset("one synthetic scene", [synthetic.scene(settings.shape, 0)])
-    return None
-
-
-def _default_dataset(
-    subject: Subject, training: bool, as_pictures: bool, needs_own_data: bool
-) -> Dataset:
-    why = "no data was given"
-    try:
-        if (dataset := subject.own_dataset(training, as_pictures)) is not None:
-            return dataset
-        if needs_own_data:
-            raise InputError("The config names no test dataset. Set one in it, or pass `data=`.")
-    except DatasetNotHere:
-        if needs_own_data:
-            raise
-        why = "the config's dataset is not here"
-    dataset = synthetic.builtin_dataset()
-    dataset.description += f", as {why}"
-    return dataset

@@ -15,28 +15,33 @@ from d2flops.runs.failures import explain
 from d2flops.runs.plan import Plan
 from d2flops.runs.records import made_record, registered_record
 from d2flops.runtime.call import Call, as_call, first_float_weight
+from d2flops.runtime.devices import kept_on
 from d2flops.runtime.objects import map_tensors
 from d2flops.runtime.randomness import seed_everything
 
 
-def sample_for(plan: Plan, picture: Picture, index: int, is_empty: bool = False) -> Call:
+def sample_for(
+    plan: Plan, picture: Picture, index: int, is_empty: bool = False, may_pair: bool = False
+) -> Call:
     """Also seeds what follows by `index`, so that it does not matter which process runs it.
 
     `is_empty` leaves the picture's objects out. Where it has no annotations, training gets
-    made-up ones.
+    made-up ones. `may_pair` adds its mirror image where batch norm needs two.
     """
     seed_everything(plan.seed + index)
-    sample = _Sample(plan, picture, index, is_empty)
+    sample = _Sample(plan, picture, index, is_empty, may_pair)
     call = sample.call_on(sample.prepared()) if plan.mapper is None else sample.mapped()
-    return _on_the_models_device(call, plan)
+    return _moved(call, _device(plan))
 
 
 class _Sample:
     """One picture on its way to the model."""
 
-    def __init__(self, plan: Plan, picture: Picture, index: int, is_empty: bool) -> None:
+    def __init__(
+        self, plan: Plan, picture: Picture, index: int, is_empty: bool, may_pair: bool
+    ) -> None:
         self._plan, self._subject, self._picture = plan, plan.subject, picture
-        self._index, self._is_empty = index, is_empty
+        self._index, self._is_empty, self._may_pair = index, is_empty, may_pair
         self._shape, self._training = plan.settings.shape, plan.settings.training
         self._original = picture.size()
         #: What the model, or the mapper, is told that the image's size is.
@@ -71,7 +76,8 @@ class _Sample:
             image = image / 255  # from a mapper
         if image.is_floating_point():
             image = image.to(first_float_weight(subject.model).dtype)
-        return as_call(subject.call(image, self._size, targets))
+        call = as_call(subject.call(image, self._size, targets))
+        return subject.trainable_batch(call) if self._may_pair else call
 
     def mapped(self) -> Call:
         """The inputs as the project's own mapper makes them."""
@@ -79,7 +85,8 @@ class _Sample:
         record, name = self._record(), self._picture.name
         keys = ", ".join(record)
         try:
-            mapped = self._plan.mapper(record)
+            with kept_on(_device(self._plan)):
+                mapped = self._plan.mapper(record)
         except Error:
             raise
         except Exception as error:
@@ -98,7 +105,8 @@ class _Sample:
         picture, ranges = self._picture, self._subject.label_ranges
         if picture.record is not None and self._shape is None:
             record = registered_record(picture, self._file(), self._size)
-            return record | {"annotations": []} if self._is_empty else record
+            is_emptied = self._is_empty and "annotations" in record
+            return record | {"annotations": []} if is_emptied else record
         targets = Targets.scaled(self._things(), self._original, self._size)
         identifier = self._index if picture.identifier is None else picture.identifier
         record = made_record(identifier, self._file(), targets, ranges)
@@ -119,8 +127,11 @@ class _Sample:
         return plan.files.saved(self._pixels(), str(self._index) if self._training else "latest")
 
 
-def _on_the_models_device(call: Call, plan: Plan) -> Call:
-    device = first_float_weight(plan.subject.model).device
+def _device(plan: Plan) -> torch.device:
+    return first_float_weight(plan.subject.model).device
+
+
+def _moved(call: Call, device: torch.device) -> Call:
     return call if device.type == "cpu" else map_tensors(call, lambda tensor, _: tensor.to(device))
 
 
@@ -128,8 +139,13 @@ def loader_samples(plan: Plan, limit: int | None) -> Iterator[Call]:
     """The batches of the project's own data loader."""
     assert plan.dataset.loader is not None
     seed_everything(plan.seed)
-    for batch in islice(plan.dataset.loader, limit):
-        yield _on_the_models_device(as_call(batch), plan)
+    device, calls = _device(plan), map(as_call, islice(plan.dataset.loader, limit))
+    while True:
+        with kept_on(device):
+            call = next(calls, None)
+        if call is None:
+            return
+        yield _moved(call, device)
 
 
 def raise_unless_skipped(error: UnreadableImage, plan: Plan) -> None:

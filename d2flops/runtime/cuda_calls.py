@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from d2flops.runtime.call import first_float_weight
 from d2flops.runtime.objects import tensors_in
 
 #: Any other function names a device only by the keyword `device`.
@@ -46,6 +47,8 @@ class _CpuMode(TorchFunctionMode):
 
 def needs_no_gpu(model: nn.Module, inputs: Any) -> bool:
     """A model that has anything on a GPU means it when it asks for one."""
+    if not first_float_weight(model).is_cpu:
+        return False
     if not torch.cuda.is_initialized():
         return True
     tensors = (*model.parameters(), *model.buffers(), *tensors_in(inputs))

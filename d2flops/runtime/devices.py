@@ -47,6 +47,6 @@ def made_current(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if device.index is None or select is None else select(device.index)
 
 
-def building_on(device: torch.device) -> AbstractContextManager[Any]:
-    """For a model's constructor, which may ask for a GPU whatever it is told."""
+def kept_on(device: torch.device) -> AbstractContextManager[Any]:
+    """For a project's constructor or mapper, which may ask for a GPU whatever it is told."""
     return cuda_on_cpu() if device.type == "cpu" else made_current(device)

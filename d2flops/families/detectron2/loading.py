@@ -22,11 +22,11 @@ from d2flops.families.detectron2.defaults import defaults_of
 from d2flops.families.detectron2.inputs import Detectron2Subject
 from d2flops.families.detectron2.lazy_config import LazyConfigFile
 from d2flops.families.detectron2.yacs_config import YacsConfig
-from d2flops.families.detectron2.zoo import INSTALL, config_path, is_in_the_zoo
+from d2flops.families.detectron2.zoo import INSTALL, config_path
 from d2flops.families.subject import Subject
 from d2flops.families.user_code import import_failure
 from d2flops.runtime.call import argument_names
-from d2flops.runtime.devices import building_on
+from d2flops.runtime.devices import kept_on
 from d2flops.runtime.randomness import seed_everything
 
 
@@ -41,7 +41,8 @@ class Detectron2(Family):
         return True
 
     def is_stock(self, name: str) -> bool:
-        return is_in_the_zoo(config_path(name))
+        """A zoo name. In a checkout of detectron2, a file among the zoo's may be the user's own."""
+        return not Path(name).expanduser().is_file()
 
     def build(self, name: str, options: BuildOptions) -> Subject:
         path = config_path(name)
@@ -95,7 +96,7 @@ class _BuiltFromConfig(Detectron2Subject):
 
 def _build_model(path: Path, config: Config, device: torch.device) -> nn.Module:
     try:
-        with building_on(device):
+        with kept_on(device):
             return config.build_model(str(device)).to(device)
     except Error:
         raise

@@ -37,7 +37,7 @@ class YacsConfig:
                     f"The override {key} is a dict. Use dotted keys, as in MODEL.MASK_ON."
                 )
             self._override(key, str(value))
-        self.weights, self.device = cfg.MODEL.WEIGHTS, cfg.MODEL.DEVICE
+        self.weights, self.device = cfg.MODEL.WEIGHTS or "", cfg.MODEL.DEVICE
         self.seed = cfg.SEED if cfg.SEED >= 0 else None
         self.image_format = cfg.INPUT.FORMAT
         self.proposals = cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST

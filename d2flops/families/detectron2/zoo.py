@@ -67,15 +67,10 @@ def config_path(name: str) -> Path:
     )
 
 
-def is_in_the_zoo(path: Path) -> bool:
-    folder = zoo_folder()
-    return folder is not None and path.resolve().is_relative_to(folder.resolve())
-
-
 def published_checkpoint(path: Path) -> str | None:
     """The URL of a zoo config's trained weights."""
     folder = zoo_folder()
-    if folder is None or not is_in_the_zoo(path):
+    if folder is None or not path.resolve().is_relative_to(folder.resolve()):
         return None
     with importable_model_zoo():
         from detectron2.model_zoo import get_checkpoint_url
