@@ -103,7 +103,7 @@ def every_format(scenes):
         )
     coco = {
         "annotations": instances,
-        "categories": [{"id": n} for n in ids],
+        "categories": [{"id": n, "name": name} for n, name in zip(ids, names, strict=True)],
         "images": images[::-1],
     }
     lvis = [{**i, "file_name": None, "coco_url": f"x://y/images/{i['file_name']}"} for i in images]
@@ -129,6 +129,11 @@ def test_every_format_reads_the_same_scenes_alike(scenes):
             for wants_targets in (False, True):
                 dataset = load_dataset(f"{root}/{name}", wants_targets=wants_targets)
                 assert dataset.has_pixels and not dataset.notes, name
+                # YOLO's label files have numbers alone, and a folder's YAML is read for training.
+                has_names = (
+                    "yolo" not in name or "yaml" in name or (name == "yolo" and wants_targets)
+                )
+                assert dataset.categories == ["zebra", "ant", "moth"] * has_names, name
                 for picture, (size, objects) in zip(dataset.pictures, scenes, strict=True):
                     found = [(thing.label, *thing.box) for thing in picture.things()]
                     assert picture.size() == size, name

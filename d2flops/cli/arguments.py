@@ -24,6 +24,7 @@ MODEL is one of:
   path/to/config.yaml, config.py            a yacs or LazyConfig file
   COCO-Detection/faster_rcnn_R_50_FPN_1x    a name in detectron2's zoo
   torchvision:NAME, timm:NAME, hf:REPO_OR_FOLDER
+  ultralytics:NAME_OR_FILE, mmdet:NAME_OR_FILE
   file.py:function, package.module:function a function that returns an nn.Module
   PREFIX:NAME                               a model of an installed plug-in family
 """
@@ -154,6 +155,13 @@ def add_data_flags(parser: argparse.ArgumentParser, default_count: int) -> None:
     )
     group.add_argument(
         "--shape", type=shape, metavar="HxW", help="give the model exactly this size"
+    )
+    group.add_argument(
+        "--prompt",
+        action="append",
+        metavar="TEXT",
+        help="what an open-vocabulary model is to find; repeatable, once for each class; "
+        "default: the data's category names",
     )
     group.add_argument(
         "--mapper",

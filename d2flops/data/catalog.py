@@ -10,7 +10,7 @@ import numpy as np
 
 from d2flops.data import synthetic
 from d2flops.data.coco import thing_of
-from d2flops.data.fields import id_order, stated_size
+from d2flops.data.fields import category_names, id_order, stated_size
 from d2flops.data.pictures import Dataset, Picture, Thing
 from d2flops.errors import InputError, first_line, suggestion
 
@@ -40,7 +40,16 @@ def registered_dataset(name: str) -> Dataset:
             f"Cannot load the dataset {name}: {cause}. Set DETECTRON2_DATASETS to the folder that "
             "holds it, or pass `data=`."
         ) from error
-    return dataset_of_records(list(records), name)
+    dataset = dataset_of_records(list(records), name)
+    dataset.read_categories = partial(_class_names, name)
+    return dataset
+
+
+def _class_names(name: str) -> list[str]:
+    from detectron2.data import MetadataCatalog
+
+    metadata = MetadataCatalog.get(name) if name in MetadataCatalog else {}  # `get` would add it
+    return category_names(metadata.get("thing_classes") or metadata.get("stuff_classes") or ())
 
 
 @contextmanager

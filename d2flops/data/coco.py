@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from d2flops.data.fields import finite, id_order, stated_size
+from d2flops.data.fields import category_names, finite, id_order, stated_size
 from d2flops.data.finding import ImageFinder
 from d2flops.data.parsers import OtherFormat, skim_json
 from d2flops.data.pictures import Dataset, Picture, Thing
@@ -28,10 +28,11 @@ _NOTHING = re.compile(rb"null|[\[{]\s*[\]}]")
 
 
 class _ImagesPart(msgspec.Struct):
-    """What the sizes need of a file."""
+    """What the sizes and the category names need of a file."""
 
     images: Raw = _NULL
     annotations: Raw = _NULL
+    categories: Raw = _NULL
 
 
 class _ObjectsPart(msgspec.Struct):
@@ -50,7 +51,7 @@ class _Ids(msgspec.Struct):
 
 
 def read_coco(path: Path, images: Path | None, wants_targets: bool = False) -> Dataset:
-    entries, has_annotations = _image_entries(path)
+    entries, has_annotations, categories = _image_entries(path)
     ordered = sorted(
         ((id_order(entry.get("id", at)), entry) for at, entry in enumerate(entries)),
         key=lambda pair: pair[0],
@@ -76,20 +77,38 @@ def read_coco(path: Path, images: Path | None, wants_targets: bool = False) -> D
         # Now, so that forked workers share it. An error can wait for a model that takes targets.
         with suppress(InputError):
             _ = annotations.index
-    return Dataset(str(path) + ("" if has_pixels else " (sizes only)"), pictures, has_pixels)
+    description = str(path) + ("" if has_pixels else " (sizes only)")
+    return Dataset(
+        description, pictures, has_pixels, read_categories=partial(_names, categories, path)
+    )
 
 
-def _image_entries(path: Path) -> tuple[list[dict[str, Any]], bool]:
-    """And whether there are annotations."""
+def _categories(text: bytes, path: Path) -> dict[Any, dict[str, Any]]:
+    """By id, in the order of their labels."""
+    listed = parse_json(text, path)
+    return {
+        id_order(category["id"]): category
+        for category in (listed if isinstance(listed, list) else [])
+        if isinstance(category, dict) and "id" in category
+    }
+
+
+def _names(text: bytes, path: Path) -> list[str]:
+    return category_names(category.get("name") for category in _categories(text, path).values())
+
+
+def _image_entries(path: Path) -> tuple[list[dict[str, Any]], bool, bytes]:
+    """And whether there are annotations, and the text of the categories."""
     part = skim_json(path, _ImagesPart) or _ImagesPart()
     text, has_annotations = bytes(part.images), not _NOTHING.match(part.annotations)
+    categories = bytes(part.categories)
     del part  # which holds the whole file
     entries = parse_json(text, path)
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise OtherFormat(f'{path} is not in COCO format, with a list of objects under "images".')
     if not entries:
         raise InputError(f"{path} lists no images. Choose a dataset that has some.")
-    return entries, has_annotations
+    return entries, has_annotations, categories
 
 
 def _file_name(entry: dict[str, Any]) -> str:
@@ -127,12 +146,7 @@ class _Annotations:
             ids = self._ids_in(text)
             by_image[id_order(ids.image_id)].append(text)
             used.update([id_order(one.category_id) for one in ids.segments_info or [ids]])
-        listed = parse_json(bytes(part.categories), self._path)
-        categories = {
-            id_order(category["id"]): category
-            for category in (listed if isinstance(listed, list) else [])
-            if isinstance(category, dict) and "id" in category
-        }
+        categories = _categories(bytes(part.categories), self._path)
         in_order = [*categories, *sorted(used - categories.keys())]
         stuff = {key for key, category in categories.items() if not _is_set(category, "isthing", 1)}
         return by_image, {key: label for label, key in enumerate(in_order)}, stuff

@@ -1,7 +1,8 @@
-"""Ids, sizes and numbers, as annotation files spell them."""
+"""Ids, sizes, names and numbers, as annotation files spell them."""
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from d2flops.data.pictures import Size, check_size
@@ -37,6 +38,12 @@ def _side(value: Any, key: str, name: str) -> int:
     except (TypeError, ValueError, OverflowError):
         pass
     raise InputError(f"{name} has {key} {value!r:.40}. It must be a whole number of pixels.")
+
+
+def category_names(names: Iterable[Any]) -> list[str]:
+    """A class without a name goes by its label, so that the others keep their places."""
+    texts = ["" if name is None else str(name).strip() for name in names]
+    return [text or f"class {label}" for label, text in enumerate(texts)] if any(texts) else []
 
 
 def finite(value: Any) -> float:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -155,3 +156,10 @@ class Dataset:
     loader: Iterable[Any] | None = None
     #: Remarks for the report, such as which files were left out.
     notes: list[str] = field(default_factory=list)
+    #: Called only for a model that needs the names, since VOC has them in every image's file.
+    read_categories: Callable[[], list[str]] = list
+
+    @cached_property
+    def categories(self) -> list[str]:
+        """The names of the classes, in the order of their labels. Empty if the data has none."""
+        return self.read_categories()

@@ -10,7 +10,8 @@ from d2flops.data.pictures import Dataset, Picture, Size, Thing
 
 NAME = "d2flops_synthetic"
 _SCENES = 100
-_CLASSES = 3
+# A polygon's label is its number of corners, modulo 3. Each is named after its simplest shape.
+_CLASSES = ("hexagon", "quadrilateral", "pentagon")
 # Sizes that are common in COCO, repeated roughly by how common they are.
 _SIZES = 3 * [(480, 640), (427, 640)] + [
     (640, 480),
@@ -36,7 +37,8 @@ def scene_things(size: Size, seed: int) -> list[Thing]:
         xs = [width * (x + reach * math.cos(angle)) for angle in angles]
         ys = [height * (y + reach * math.sin(angle)) for angle in angles]
         outline = [coordinate for point in zip(xs, ys, strict=True) for coordinate in point]
-        things.append(Thing((min(xs), min(ys), max(xs), max(ys)), corners % _CLASSES, [outline]))
+        label = corners % len(_CLASSES)
+        things.append(Thing((min(xs), min(ys), max(xs), max(ys)), label, [outline]))
     return things
 
 
@@ -58,4 +60,12 @@ def builtin_dataset() -> Dataset:
     rng = random.Random(0)
     sizes = rng.sample(_SIZES * math.ceil(_SCENES / len(_SIZES)), _SCENES)
     pictures = [scene(size, seed) for seed, size in enumerate(sizes)]
-    return Dataset(f"the built-in synthetic scenes ({NAME})", pictures)
+    return _dataset(f"the built-in synthetic scenes ({NAME})", pictures)
+
+
+def one_scene(size: Size) -> Dataset:
+    return _dataset("one synthetic scene", [scene(size, 0)])
+
+
+def _dataset(description: str, scenes: list[Picture]) -> Dataset:
+    return Dataset(description, scenes, read_categories=partial(list, _CLASSES))

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from d2flops.data.fields import finite, id_order, stated_size
+from d2flops.data.fields import category_names, finite, id_order, stated_size
 from d2flops.data.finding import by_stem, label_files, parallel_folders, unlabelled_notes
 from d2flops.data.image_lists import listed_names
 from d2flops.data.parsers import OtherFormat, read_lines, read_xml
@@ -127,6 +127,7 @@ def _dataset(
 
 def _attach(dataset: Dataset, files: list[str | None], wants_targets: bool) -> None:
     labels = cache(partial(_labels, list(filter(None, files))))
+    dataset.read_categories = lambda: category_names(labels())
     for picture, file in zip(dataset.pictures, files, strict=True):
         picture.things = partial(_things, file, labels) if file else list
     if wants_targets:

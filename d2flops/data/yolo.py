@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from d2flops.data.fields import finite, name_order
+from d2flops.data.fields import category_names, finite, name_order
 from d2flops.data.finding import label_files, unlabelled_notes
 from d2flops.data.folders import SPLIT, Folder, one_image
 from d2flops.data.image_lists import read_list
@@ -104,6 +104,7 @@ def read_yolo(path: Path, wants_targets: bool) -> Dataset:
                 dataset = _read_split(list(filter(None, places.values())), root)
                 dataset.description = f"{path} ({split} split: {dataset.description})"
                 dataset.notes += notes
+                dataset.read_categories = partial(_names, content.get("names"))
                 _labels_of(content, path).attach(dataset, _label_files(dataset), wants_targets)
                 return dataset
             absence = f"The {split} split of {path} names {missing[0]}, which is not here."
@@ -195,6 +196,12 @@ def _read_split(places: list[Path], root: Path) -> Dataset:
         dataset.notes += part.notes
     dataset.pictures.sort(key=lambda picture: name_order(picture.path or picture.name))
     return dataset
+
+
+def _names(names: Any) -> list[str]:
+    if isinstance(names, dict) and all(str(key).isdecimal() for key in names):
+        names = [names[key] for key in sorted(names, key=int)]
+    return category_names(names if isinstance(names, list) else ())
 
 
 def _labels_of(content: dict[str, Any], path: Path) -> _Labels:

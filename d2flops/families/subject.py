@@ -52,6 +52,13 @@ class Subject:
     pixel_type = torch.float32
     #: Whether the model returns a loss when `call` gives it targets.
     takes_targets = False
+    #: Whether the model is told in words what to find.
+    takes_prompt = False
+    #: A vocabulary that the model already has. It is used unless the user gives a prompt.
+    own_prompt: Sequence[str] = ()
+    #: One text for each class, set before `adjust` is called or any input is made: the user's,
+    #: `own_prompt`, or the data's category names. Empty where the user brings ready inputs.
+    prompt: Sequence[str] = ()
     weights = Weights()
     #: Remarks for the report, on how the model was built or is fed.
     notes: Sequence[str] = ()

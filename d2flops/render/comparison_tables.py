@@ -44,7 +44,18 @@ def mismatches(reports: list[ReportData]) -> list[str]:
             shown = [value if len(value) < 90 else value[:40] + " ..." for value in values]
             each = "; ".join(map(": ".join, zip(labels(reports), shown, strict=True)))
             found.append(f"Counted differently: not the same {aspect} ({each}).")
-    return found
+    return found + _prompt_mismatch(reports)
+
+
+def _prompt_mismatch(reports: list[ReportData]) -> list[str]:
+    """Among the models that take one. Where a prompt came from, in brackets, does not matter."""
+    prompts = {
+        label: data.method["prompt"].rsplit(" (", 1)[0]
+        for label, data in zip(labels(reports), reports, strict=True)
+        if "prompt" in data.method
+    }
+    each = "; ".join(map(": ".join, prompts.items()))
+    return [f"Counted differently: not the same prompt ({each})."] * (len({*prompts.values()}) > 1)
 
 
 def warnings(reports: list[ReportData]) -> list[str]:
@@ -128,7 +139,7 @@ def _records(data: ReportData, first: ReportData) -> list[dict[str, Any]]:
 
 
 def _method(data: ReportData) -> str:
-    keys = ("setup", "changed", "mapper", "data", "weights")
+    keys = ("setup", "changed", "mapper", "data", "prompt", "weights")
     stated = [f"{key}: {data.method[key]}" for key in keys if key in data.method]
     return "; ".join([remarks.conditions(data), *stated])
 

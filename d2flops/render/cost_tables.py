@@ -129,4 +129,5 @@ def record(data: ReportData, section: str, name: str, row: Row) -> dict[str, Any
         "weights": data.method.get("weights"),
         "data": data.method.get("data"),
         "warnings": " ".join(warnings(data)) if section == "total" else None,
+        "prompt": data.method.get("prompt"),
     }

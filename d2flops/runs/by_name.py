@@ -34,6 +34,7 @@ def count(
     seed: int | None = None,
     workers: int | None = 1,
     parts: Parts | None = None,
+    prompt: str | Sequence[str] | None = None,
 ) -> DatasetReport:
     """What a model costs over a dataset, as `d2flops analyze` reports it.
 
@@ -54,6 +55,8 @@ def count(
         seed: By default the config's, or 0.
         workers: How many processes share the images. None starts as many as are worth it.
         parts: Modules to put in a part, as in {"neck": ["fusion"]}. The others keep theirs.
+        prompt: What an open-vocabulary model is to find, one text for each class. By default the
+            model's own vocabulary, or else the data's category names.
 
     Ctrl-C raises a `KeyboardInterrupt` whose `report` covers the samples finished by then.
     """
@@ -81,6 +84,7 @@ def compare(
     seed: int | None = None,
     workers: int | None = 1,
     parts: Parts | None = None,
+    prompt: str | Sequence[str] | None = None,
 ) -> Comparison:
     """Count models on the same images in the same mode, as `d2flops compare` does.
 

@@ -70,7 +70,7 @@ def _named_dataset(settings: Settings) -> Dataset | None:
     if data is not None:
         return load_dataset(data, images, wants_targets=settings.training)
     if settings.shape:
-        return Dataset("one synthetic scene", [synthetic.scene(settings.shape, 0)])
+        return synthetic.one_scene(settings.shape)
     return None
 
 

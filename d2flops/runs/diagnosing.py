@@ -1,7 +1,7 @@
 """`diagnose_parameters`, `d2flops unused` and detectron2's `find_unused_parameters`."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TextIO
 
@@ -50,6 +50,7 @@ def diagnose_parameters(
     skip_unreadable: bool = False,
     device: str | torch.device | None = None,
     seed: int | None = None,
+    prompt: str | Sequence[str] | None = None,
 ) -> ParameterDiagnosis:
     """Run forward and backward passes, and say which parameters do not train.
 
@@ -69,7 +70,7 @@ def diagnose_parameters(
     if settings != Settings(num_inputs=_DEFAULT_IMAGES, device=device, seed=seed):
         raise InputError(
             "Your `batches` are all run as they are. Leave them out to have batches made from "
-            "`data=`, `shape=` and `num_inputs=`."
+            "`data=`, `shape=`, `num_inputs=` and `prompt=`."
         )
     return ParameterDiagnosis(_diagnose_on_batches(as_model(model), batches, settings, loss))
 

@@ -14,6 +14,7 @@ from d2flops.runs.chosen_parts import choose_parts, describe_parts
 from d2flops.runs.data_choice import dataset_before_building, datasets_for
 from d2flops.runs.distributed import Team
 from d2flops.runs.pipelines import build_mapper
+from d2flops.runs.prompts import Prompt, choose_prompts
 from d2flops.runs.records import ImageFiles
 from d2flops.runs.settings import Mode, Model, Settings, name_of
 from d2flops.runs.setups import run_setups
@@ -36,6 +37,8 @@ class Plan:
     #: The project's own, built, and where the images that it needs as files are written.
     mapper: Callable[[Any], Any] | None
     files: ImageFiles
+    #: None unless the model is given text.
+    prompt: Prompt | None = None
     #: False where only the fixed part of a count at capacity will be used.
     checks_the_bound: bool = True
 
@@ -54,6 +57,8 @@ class Plan:
             method["overrides"] = " ".join(f"{k}={value}" for k, value in model.overrides.items())
         method |= self._project()
         method["data"] = self.dataset.description + (f", at {shape[0]}x{shape[1]}" if shape else "")
+        if self.prompt is not None:
+            method["prompt"] = self.prompt.describe()
         if self.subject.assumed_resizing and not (shape or self.has_own_pipeline):
             method["resizing"] = self.subject.assumed_resizing
         return method | {
@@ -107,13 +112,18 @@ def planned(
         datasets = datasets_for(models, subjects, settings, named, needs_own_data)
         mode, reason = _choose_mode(subjects, settings, datasets)
         plans, files = [], ImageFiles(folder)
-        for model, subject, dataset in zip(models, subjects, datasets, strict=True):
+        prompts = choose_prompts(subjects, datasets, settings.prompt)
+        for model, subject, dataset, prompt in zip(
+            models, subjects, datasets, prompts, strict=True
+        ):
             if isinstance(model.source, str):  # the caller's own module stays where it is
                 subject.move_to(devices.device(mode == "measured", subject.device))
             mapper = None
             if model.mapper is not None:
                 mapper = build_mapper(model.mapper, subject.project_config(), settings.training)
-            plans.append(Plan(model, subject, settings, dataset, mode, reason, mapper, files))
+            plans.append(
+                Plan(model, subject, settings, dataset, mode, reason, mapper, files, prompt)
+            )
         choose_parts(subjects, settings.parts)
         yield plans
 

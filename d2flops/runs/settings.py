@@ -109,6 +109,8 @@ class Settings:
     seed: int | None = None
     workers: int | None = 1
     parts: Parts | None = None
+    #: A tuple, once checked.
+    prompt: str | Sequence[str] | None = None
 
     @classmethod
     def among(cls, values: Mapping[str, Any]) -> "Settings":
@@ -140,6 +142,17 @@ class Settings:
                     f"`shape=` is {self.shape!r}. Use (height, width), such as (800, 1216)."
                 )
             object.__setattr__(self, "shape", tuple(map(int, sides)))
+        if self.prompt is not None:
+            object.__setattr__(self, "prompt", _texts(self.prompt))
+
+
+def _texts(prompt: Any) -> tuple[str, ...]:
+    texts = tuple(prompt) if isinstance(prompt, list | tuple) else (prompt,)
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError('`prompt=` takes a text or a list of texts, such as ["cat", "dog"].')
+    if not texts or not all(text.strip() for text in texts):
+        raise InputError("`prompt=` is empty or has an empty text. Name what to find, such as cat.")
+    return texts
 
 
 def _is_whole(value: Any, least: int) -> bool:

@@ -132,7 +132,10 @@ class LazyConfigFile:
             ]
             pictures = [picture for dataset in datasets for picture in dataset.pictures]
             description = ", ".join(dataset.description for dataset in datasets)
-            return Dataset(description, pictures, any(d.has_pixels for d in datasets))
+            has_pixels = any(dataset.has_pixels for dataset in datasets)
+            # detectron2 requires datasets that are joined to have the same classes.
+            names = datasets[0].read_categories if datasets else list
+            return Dataset(description, pictures, has_pixels, read_categories=names)
         key = "dataloader.train" if training else "dataloader.test"
         try:
             if is_plain:
