@@ -32,6 +32,8 @@ class BuildOptions:
     #: Not even a checkpoint that a config names is read.
     structure_only: bool = False
     training: bool = False
+    #: The caller brings the inputs, and asks what the very call that they would make costs.
+    has_own_inputs: bool = False
     #: None leaves it to the config, and else to 0.
     seed: int | None = None
     #: The user's setup functions that take a config, to call before its file is merged in.
@@ -97,6 +99,13 @@ class Family:
     def adopt(self, model: nn.Module) -> Subject | None:
         """The subject for a model that the user built, if it is one of this family's."""
         return None
+
+    def adopt_for(self, model: nn.Module, options: BuildOptions) -> Subject | None:
+        """In the place of `adopt`, for a family that counts a changed copy of the user's model.
+
+        Only such a family can take `options.overrides`.
+        """
+        return None if options.overrides else self.adopt(model)
 
     def isolated(self) -> AbstractContextManager[Any]:
         """Entered around each run of any model, to keep it out of the library's global state."""

@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -91,7 +92,7 @@ def build(name: str, options: BuildOptions) -> Subject:
         seed_everything(options.seed or 0)
         subject = family.build(own_name, options)
     if isinstance(subject, nn.Module):
-        subject = adopt(subject, built_by=name)
+        subject = adopt(subject, replace(options, overrides={}), built_by=name)
     if not isinstance(subject, Subject):
         raise InputError(f"{type(family).__name__}.build must return a Subject or an nn.Module.")
     if options.weights is not None:
@@ -99,19 +100,32 @@ def build(name: str, options: BuildOptions) -> Subject:
     return subject
 
 
-def adopt(model: nn.Module, built_by: str = "the caller") -> Subject:
+def adopt(
+    model: nn.Module, options: BuildOptions | None = None, built_by: str = "the caller"
+) -> Subject:
     """The subject for a model that the user built. Families see it without its wrappers."""
-    inner = unwrapped(model)
-    offers = (_offer(family, inner) for family in _installed().families)
-    subject = next(filter(None, offers), None) or PlainSubject(inner)
-    subject.runnable = model
+    inner, options = unwrapped(model), options or BuildOptions()
+    offers = (_offer(family, inner, options) for family in _installed().families)
+    subject = next(filter(None, offers), None)
+    if subject is None and options.overrides:
+        raise would_change(model, "overrides")
+    subject = subject or PlainSubject(inner)
+    if subject.model is inner:  # and not a copy
+        subject.runnable = model
     subject.weights = Weights(f"as {built_by} left them", from_user_code=True)
     return subject
 
 
-def _offer(family: Family, model: nn.Module) -> Subject | None:
+def would_change(model: nn.Module, setting: str) -> InputError:
+    return InputError(
+        f"`{setting}=` would change the {type(model).__name__} that you built. Apply it yourself, "
+        "or name the model for d2flops to build."
+    )
+
+
+def _offer(family: Family, model: nn.Module, options: BuildOptions) -> Subject | None:
     try:
-        return family.adopt(model)
+        return family.adopt_for(model, options)
     except Exception as error:
         if type(family).__module__.startswith(f"{__package__}."):
             raise

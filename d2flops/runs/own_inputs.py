@@ -9,6 +9,7 @@ from torch import nn
 
 from d2flops.analysis.totals import Totals
 from d2flops.errors import InputError
+from d2flops.families.base import BuildOptions
 from d2flops.families.registry import adopt
 from d2flops.reports import DatasetReport, Report
 from d2flops.results.cost_data import ReportData
@@ -74,7 +75,7 @@ def count_inputs(
 ) -> ReportData:
     check_mode(mode)
     require_module(model)
-    subject, totals = adopt(model), Totals()
+    subject, totals = adopt(model, BuildOptions(training=training, has_own_inputs=True)), Totals()
     choose_parts([subject], parts)
     with counter_for(subject, mode, training) as counter:
         for sample in samples:

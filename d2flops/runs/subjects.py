@@ -26,8 +26,6 @@ def load_subject(
 ) -> Subject:
     """`shares_its_setup` says that the setup was given for a whole comparison."""
     setups = run_setups(model)
-    if not isinstance(model.source, str):
-        return _adopt(model, settings)
     options = BuildOptions(
         overrides=model.overrides,
         weights=None if model.weights is None else Path(model.weights).expanduser(),
@@ -42,6 +40,8 @@ def load_subject(
         keeps_stock_defaults=is_stock(model) and (shares_its_setup or not model.setup),
         devices=devices,
     )
+    if not isinstance(model.source, str):
+        return _adopt(model, settings, options)
     # With no setup, a model's own imports are its family's, as they would be in one program.
     family, _ = registry.family_named(model.source)
     with registry.libraries_as_set_up_by([family, *setups.owners]):
@@ -56,21 +56,18 @@ def is_stock(model: Model) -> bool:
     return family.is_stock(name)
 
 
-def _adopt(model: Model, settings: Settings) -> Subject:
+def _adopt(model: Model, settings: Settings, options: BuildOptions) -> Subject:
     """The caller's own module is never changed, so a copy of it goes to another device."""
     module = model.source
     if not isinstance(module, nn.Module):
         raise InputError(
             f"A model is a name, a d2flops.Model or a torch.nn.Module, not {type(module).__name__}."
         )
-    if changes := model.changes():
-        raise InputError(
-            f"`{changes[0]}=` would change the {model.name} that you built. Apply it yourself, "
-            "or name the model for d2flops to build."
-        )
+    if changes := [name for name in model.changes() if name != "overrides"]:
+        raise registry.would_change(module, changes[0])
     refuse_if_sharded(module)
     if settings.device is not None:
         device = usable(settings.device)
         if device != first_float_weight(module).device:
             module = copy.deepcopy(module).to(device)
-    return registry.adopt(module)
+    return registry.adopt(module, options)

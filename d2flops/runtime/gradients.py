@@ -59,6 +59,10 @@ def losses_in(output: Any) -> dict[str, torch.Tensor]:
     if isinstance(output, list | tuple) and output:
         if all(map(_is_scalar, output)):
             return {f"loss[{index}]": term for index, term in enumerate(output)}
+        first, logged = output[0], tensors_in(output[1:])
+        is_a_vector = isinstance(first, torch.Tensor) and first.ndim == 1 and first.requires_grad
+        if is_a_vector and logged and not any(value.requires_grad for value in logged):
+            return {"loss": first}  # (its terms, detached copies of them to log)
         return losses_in(output[0])  # (loss, predictions)
     return {}
 

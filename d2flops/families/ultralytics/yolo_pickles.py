@@ -1,0 +1,71 @@
+"""Ultralytics' `.pt` files, each a pickle of a whole network."""
+
+import shutil
+import zipfile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from d2flops.errors import InputError, first_line
+from d2flops.families.building import no_published_weights
+
+_START_OF_THE_PICKLE = 1 << 20
+
+
+def is_a_pickled_network(path: Path) -> bool:
+    """Judged by the names in the pickle, which is not loaded."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            pickle = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+            with archive.open(pickle) as content:
+                return b"ultralytics.nn." in content.read(_START_OF_THE_PICKLE)
+    except (OSError, zipfile.BadZipFile, StopIteration):
+        return False
+
+
+def check_file(path: Path, trusted: bool) -> None:
+    if not path.is_file():
+        raise InputError(
+            f"There is no file {path}. Check the path. For a bundled model with random weights, "
+            "leave out .pt, and add `pretrained=True` to download its published ones."
+        )
+    if not trusted:
+        raise InputError(
+            f"{path} is a pickle, and loading it can run code. If you trust its author, pass "
+            "`trust_checkpoint=True`. Otherwise name its model YAML."
+        )
+
+
+def load_network(path: Path) -> Any:
+    """Ultralytics' own loader knows the names that its older versions saved."""
+    from ultralytics import YOLO
+
+    # It rewrites some file names, such as yolov5s.pt, and then downloads the file of that name.
+    with TemporaryDirectory(prefix="d2flops-") as folder:
+        copy = Path(folder, "model.pt")
+        try:
+            shutil.copyfile(path, copy)
+            return YOLO(copy).model
+        except Exception as error:
+            cause = first_line(error).replace(str(copy), "it").rpartition("❌️ ")[2].rstrip(".")
+            raise InputError(
+                f"Cannot load {path}: {cause}. It must be a whole model that Ultralytics saved, "
+                "and any layers of your own must be importable. A state dict goes in `weights=`."
+            ) from error
+
+
+def download(name: str) -> Path:
+    """The published checkpoint of a bundled model, in Ultralytics' folder for weights."""
+    from ultralytics.utils import SETTINGS, downloads
+
+    stem = Path(name).stem if name.endswith((".pt", ".yaml")) else name
+    # Its YOLOv3 and YOLOv5 are published with a "u" after the name.
+    files = [
+        file for file in (f"{stem}.pt", f"{stem}u.pt") if file in downloads.GITHUB_ASSETS_NAMES
+    ]
+    if not files or Path(name).exists() or Path(name).name != name:
+        raise no_published_weights(name)
+    try:
+        return Path(downloads.attempt_download_asset(Path(SETTINGS["weights_dir"], files[0])))
+    except OSError as error:
+        raise InputError(f"Cannot download {files[0]}: {first_line(error)}") from error

@@ -1,0 +1,173 @@
+"""What an Ultralytics network is fed, and what its parts are."""
+
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+
+from d2flops.anatomy import Anatomy
+from d2flops.data.pictures import Size, padded
+from d2flops.data.targets import Targets
+from d2flops.families.checkpoint_loading import load_checkpoint
+from d2flops.families.checkpoints import Checkpoint
+from d2flops.families.subject import Subject
+from d2flops.families.ultralytics.letterbox import Letterbox, pad_evenly
+from d2flops.families.ultralytics.vocabulary import class_embeddings, own_classes, set_classes
+from d2flops.families.ultralytics.yolo_forms import (
+    Usage,
+    arguments_of,
+    as_deployed,
+    as_list,
+    as_trained,
+)
+from d2flops.families.ultralytics.yolo_labels import NOT_PIXELS, doubled, labels_for
+from d2flops.results.cost_data import ReportData
+from d2flops.runtime.call import Call
+
+_TASK_OF_CLASS = {
+    "ClassificationModel": "classify",
+    "SegmentationModel": "segment",
+    "PoseModel": "pose",
+    "OBBModel": "obb",
+    "SemanticSegmentationModel": "semantic",
+    "DepthModel": "depth",
+}
+_LEAST_STRIDE = 32
+
+_FUSED = (
+    "Counted fused, as Ultralytics publishes and deploys it: batch norm is folded in, and "
+    "training-only branches are gone."
+)
+_UNFUSED = (
+    "Counted unfused, with batch norm and any training-only branches. Ultralytics publishes and "
+    "deploys the fused form, which costs less."
+)
+_FUSED_IN_TRAINING = "This model was already fused, so training it from the start costs more."
+_NO_MASKS = (
+    "The network ends at its prototypes. Making a mask of them for each detection is the "
+    "predictor's work, and is not counted, as in the published figures."
+)
+_NO_TEXT_ENCODER = "The class names are embedded once, beforehand, so no text encoder is counted."
+
+
+class YoloSubject(Subject):
+    """One of the networks of `ultralytics.nn.tasks`, or a copy of it in the form that is run."""
+
+    takes_targets = True
+    model: Any
+
+    def __init__(
+        self, network: Any, usage: Usage, training: bool = False, keeps_its_form: bool = False
+    ) -> None:
+        self._network, self._usage = network, usage
+        self._training, self._keeps_its_form = training, keeps_its_form
+        super().__init__(self._as_run())
+        self._classes = {cls.__name__ for cls in type(network).__mro__}
+        self._task = next((t for c, t in _TASK_OF_CLASS.items() if c in self._classes), "detect")
+        self.own_prompt = own_classes(network)
+        self.takes_prompt = bool(self.own_prompt)
+        self._letterbox = self._fitting(usage)
+        self.assumed_resizing = self._letterbox.describe()
+        if self._task == "classify":
+            self.assumed_resizing = "scaled and cropped to {}x{}".format(*self._letterbox.frame)
+
+    def _as_run(self) -> Any:
+        if self._keeps_its_form:
+            return self._network
+        is_deployed = self._usage.fuse and not self._training
+        return (as_deployed if is_deployed else as_trained)(self._network, self._usage.freeze)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Checkpoints hold the form that is trained."""
+        self.weights = load_checkpoint(self._network, checkpoint)
+        self.model = self.runnable = self._as_run()
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """The YAML's `head` section is the neck, but for its last layer."""
+        *layers, last = (f"model.{name}" for name, _ in self.model.model.named_children())
+        described = getattr(self.model, "yaml", {})
+        depth = len(described.get("backbone", ()))
+        if depth + len(described.get("head", ())) != len(layers) + 1:  # changed since it was built
+            return Anatomy({"head": [last]}, known_inputs=NOT_PIXELS)
+        parts = {"backbone": layers[:depth], "neck": layers[depth:], "head": [last, ""]}
+        return Anatomy(parts, known_inputs=NOT_PIXELS)
+
+    # ---- images
+
+    def _fitting(self, usage: Usage) -> Letterbox:
+        trained_at = arguments_of(self.model)["imgsz"]
+        if self._task == "classify":
+            # A classifier that has not been trained carries the detectors' default.
+            size = usage.imgsz or (trained_at if hasattr(self.model, "pt_path") else None) or 224
+            stride = 1
+        else:
+            size = usage.imgsz or trained_at
+            stride = max(int(max(getattr(self.model, "stride", [0]))), _LEAST_STRIDE)
+        sides = as_list(size)
+        frame = padded((sides[0], sides[-1]), stride)
+        return Letterbox(frame, stride, not usage.rect, "RTDETRDetectionModel" in self._classes)
+
+    @property
+    def channels(self) -> int:
+        """Grey and multispectral models state theirs."""
+        described = getattr(self.model, "yaml", {})
+        return described.get("channels", described.get("ch", 3))
+
+    def input_size(self, original: Size) -> Size:
+        return self._letterbox.frame if self._task == "classify" else self._letterbox.size(original)
+
+    def cost_key(self, original: Size) -> Hashable:
+        return self.input_size(original)  # the model sees nothing of the original
+
+    def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
+        from ultralytics.data.augment import classify_transforms
+
+        if self.channels == 1:
+            image = image.convert("L").convert("RGB")
+        if not resize:
+            colours = super().prepare(image, resize)
+        elif self._task == "classify":
+            colours = classify_transforms(self._letterbox.frame)(image)
+        else:
+            colours = self._letterbox.apply(image)
+        return colours[torch.arange(self.channels) % 3]
+
+    def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
+        given = (image.shape[-2], image.shape[-1])
+        size = padded(given, self._letterbox.stride)  # or its pyramid's levels would not line up
+        images = pad_evenly(image, size)[None]
+        if targets is None:
+            return Call(images)
+        if given != original and given == self._letterbox.size(original):
+            targets = Targets.scaled(targets.things, given, self._letterbox.scaled(original))
+        batch = {"img": images} | labels_for(self._task, self.model, targets, size)
+        if self.takes_prompt:
+            batch["txt_feats"] = class_embeddings(self.model)
+        return Call(batch)
+
+    def trainable_batch(self, call: Call) -> Call:
+        return Call(doubled(call.args[0]))
+
+    # ---- running it
+
+    def adjust(self, mode: str, shape: Size | None) -> None:
+        """Give it the classes, and the settings that its trainer would."""
+        from ultralytics.utils import IterableSimpleNamespace
+
+        model = self.model
+        if self.prompt:
+            set_classes(model, len(self.prompt))
+        model.args = IterableSimpleNamespace(**arguments_of(model))
+        if hasattr(model.model[-1], "nc"):
+            model.nc = model.model[-1].nc
+
+    def notes_on(self, data: ReportData) -> list[str]:
+        is_fused = self.model.is_fused()
+        if data.training:
+            notes = [_FUSED_IN_TRAINING] * is_fused
+        else:
+            notes = [_FUSED if is_fused else _UNFUSED] + [_NO_MASKS] * (self._task == "segment")
+        return notes + [_NO_TEXT_ENCODER] * self.takes_prompt
