@@ -5,7 +5,15 @@ from collections import Counter, defaultdict
 from d2flops.analysis.figures import FigureKey, Samples
 from d2flops.analysis.structure import Structure
 from d2flops.anatomy import OTHER
-from d2flops.recording.entries import Entry, Gap, InputSize, OpenFilter, UnknownBranch, WeightBranch
+from d2flops.recording.entries import (
+    Entry,
+    Gap,
+    InputSize,
+    Mergeable,
+    OpenFilter,
+    UnknownBranch,
+    WeightBranch,
+)
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.summary import Moments
 
@@ -80,6 +88,13 @@ class Totals:
             "counted work follows, so a real image may cost far less. Measured mode gives that."
             for line, kept in most_kept.items()
         ]
+        if blocks := [name for name in data.modules if Mergeable(name) in counts]:
+            more = f" and {len(blocks) - 1} more" * (len(blocks) > 1)
+            data.notes.append(
+                f"Parallel convolutions are summed in {blocks[0] or 'the model'}{more}, as in "
+                "RepVGG's training form. They can be merged, so the deployed form costs less: "
+                "convert the model to count that."
+            )
 
     def _lines_of(self, kind: type[UnknownBranch | WeightBranch]) -> list[str]:
         lines = (remark.line for remark in self._remarks if isinstance(remark, kind))

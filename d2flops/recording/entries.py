@@ -41,6 +41,12 @@ class OpenFilter(NamedTuple):
     kept: int
 
 
+class Mergeable(NamedTuple):
+    """A module that sums parallel convolutions, which can be merged for deployment."""
+
+    module: str
+
+
 @dataclass(frozen=True, order=True)  # as a tuple, it would equal an `UnknownBranch`
 class WeightBranch:
     """A line where the weights themselves decided a shape or a branch."""
@@ -48,7 +54,7 @@ class WeightBranch:
     line: SourceLine
 
 
-Entry = Charge | Gap | InputSize | BoxCount | UnknownBranch | OpenFilter | WeightBranch
+Entry = Charge | Gap | InputSize | BoxCount | UnknownBranch | OpenFilter | Mergeable | WeightBranch
 
 
 def is_work(entry: Entry) -> bool:

@@ -12,11 +12,13 @@ from torch import nn
 from d2flops.costs import Formula
 from d2flops.errors import InputError
 from d2flops.recording.backward import Backward
+from d2flops.recording.entries import Mergeable
 from d2flops.recording.hand_written import HandWrittenProducts
 from d2flops.recording.hidden_work import HiddenWork, operators_hidden_in
 from d2flops.recording.landmarks import Landmarks
 from d2flops.recording.ledger import Ledger
 from d2flops.recording.measured import Measured
+from d2flops.recording.mergeable import MergeableBranches
 from d2flops.recording.modes import FunctionMode, OperatorMode
 from d2flops.recording.pricing import Pricing
 from d2flops.recording.scopes import Scope
@@ -68,6 +70,7 @@ class Run:
         self._hidden_work = HiddenWork(self._ledger, self._scopes, weights)
         self._weight_values = WeightValues(self._ledger, execution.marks, weights)
         self._products = HandWrittenProducts(execution.marks, self._weight_values)
+        self._branches = None if training else MergeableBranches(execution.marks)
         self._landmarks = Landmarks(execution, box_heads)
 
     def call(self, model: nn.Module, call: Call, is_on_cpu: bool) -> None:
@@ -153,7 +156,7 @@ class Run:
         self._execution.infinities.saw_kernel(operator, args, keys, result)
         self._hidden_work.saw_kernel(operator, args, kwargs, tensors, keys, result)
         if (scope := self._scopes.innermost) is not None:
-            self._inspect(operator, tensors, keys, result, scope)
+            self._inspect(operator, args, tensors, keys, result, scope)
         if self._backward:
             self._pricing.charge_gradients()
         if operator.formula is not None or not operator.is_free:
@@ -167,6 +170,7 @@ class Run:
     def _inspect(
         self,
         operator: Operator,
+        args: Any,
         tensors: list[torch.Tensor],
         keys: list[int],
         result: Any,
@@ -176,6 +180,8 @@ class Run:
         self._landmarks.saw_kernel(operator, result)
         if self._products.is_completed_by(operator, keys, result, scope.name):
             self._pricing.report_gap(type(scope.module).__name__)
+        if self._branches and self._branches.are_summed_by(operator, args, tensors, keys, result):
+            self._ledger.add(Mergeable(scope.name))
         if self._weight_values.are_among(keys):
             self._weight_values.saw_kernel(operator, tensors, keys, result)
             self._products.saw_weights(operator, tensors, result, scope.name)

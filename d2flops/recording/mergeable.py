@@ -1,0 +1,73 @@
+"""Noticing parallel convolutions that are merged into one for deployment, as RepVGG's are.
+
+They read the same tensor, and their outputs are summed with nothing but scaling in between.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from d2flops.recording.marks import Marks
+from d2flops.runtime.memory_table import MemoryTable
+from d2flops.runtime.operators import Operator
+
+_SUMS = frozenset({"aten::add", "aten::add_"})
+_SCALING = re.compile(r"aten::(\w*batch_norm\w*|(mul|div|sub)_?)")
+
+
+class _Branch(NamedTuple):
+    """A tensor that is still linear in a convolution's output."""
+
+    #: Equal for convolutions that read the same tensor in the same way.
+    source: tuple[Any, ...]
+    kernel: tuple[int, ...]
+
+
+class MergeableBranches:
+    """Follows the convolutions of one run to where their outputs stop being linear."""
+
+    def __init__(self, marks: Marks) -> None:
+        self._marks = marks
+        self._branches = MemoryTable[_Branch]()
+        #: A token for each convolution's input, since the id of freed memory is used again.
+        self._inputs = MemoryTable[object]()
+
+    def are_summed_by(
+        self, operator: Operator, args: Any, tensors: list[Tensor], keys: list[int], result: Any
+    ) -> bool:
+        """Note a kernel. Whether it adds up two branches that would cost less as one."""
+        if operator.name == "aten::convolution":
+            self._saw_convolution(args, result)
+            return False
+        branches = list(filter(None, map(self._branches.by_key.get, keys)))
+        if operator.may_write and keys:
+            self._inputs.forget(keys[0])
+            self._branches.forget(keys[0])
+        if not branches or not self._is_linear(operator, tensors):
+            return False
+        first, last = branches[0], branches[-1]
+        output = result if isinstance(result, Tensor) else result[0]
+        if len(branches) == 1 or first is last or first.source != last.source:
+            self._branches.set(output, last)
+            return False
+        merged = tuple(map(max, first.kernel, last.kernel))
+        self._branches.set(output, _Branch(first.source, merged))
+        # 1x3 and 3x1 would cost more as one 3x3.
+        return merged in (first.kernel, last.kernel)
+
+    def _is_linear(self, operator: Operator, tensors: list[Tensor]) -> bool:
+        if operator.name in _SUMS:
+            return True
+        is_scaling = _SCALING.fullmatch(operator.name) is not None
+        return is_scaling and sum(bool(self._marks.of(tensor)) for tensor in tensors) == 1
+
+    def _saw_convolution(self, args: Any, result: Tensor) -> None:
+        features, weight, _, stride, _, dilation, transposed, _, groups = args
+        if transposed or max(dilation) > 1:
+            return
+        if (token := self._inputs.of(features)) is None:
+            self._inputs.set(features, token := object())
+        view = features.storage_offset(), features.shape, features.stride()
+        source = token, view, result.shape, tuple(stride), groups
+        self._branches.set(result, _Branch(source, tuple(weight.shape[2:])))
