@@ -147,6 +147,30 @@ def test_stubs(cli, project):
     assert importlib.util.find_spec("fast_op") is None
 
 
+def test_a_stub_for_what_torchvision_has_removed(project):
+    """DETR and its copies take torchvision 0.10 and later for 0.1, and import these."""
+    name = project(
+        "from torchvision.ops import _new_empty_tensor\n"
+        "from torchvision.ops.misc import _output_size\n"
+    )
+    script = f"""
+import d2flops
+stubs = ["torchvision.ops._new_empty_tensor", "torchvision.ops.misc._output_size"]
+for more in (["torchvision.ops.misc"], []):
+    model = d2flops.Model({TINY!r}, setup="{name}", stubs=stubs + more)
+    print(d2flops.count(model, shape=(4, 4)).macs.mean)
+import torchvision
+torchvision.ops.FrozenBatchNorm2d(2)
+"""
+    done = python("-c", script)
+    assert (done.returncode, done.stdout.split()) == (0, [str(tiny_macs(4, 4))] * 2)
+
+
+def test_a_scripts_own_setup_is_refused(cli, project):
+    name = project("def setup(args): return args.config_file")
+    assert cli("analyze", TINY, f"--setup={name}:setup").is_refusal("script's arguments", "--setup")
+
+
 def test_a_stub_lasts_while_the_model_runs():
     class Late(torch.nn.Conv2d):
         def forward(self, x):

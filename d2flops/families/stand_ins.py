@@ -50,16 +50,27 @@ class _Finder(MetaPathFinder, Loader):
         pass
 
 
+def _is_a_name_in_a_file(name: str) -> bool:
+    """Such as a function that a library has since removed."""
+    parent = sys.modules.get(name.rpartition(".")[0])
+    return parent is not None and not hasattr(parent, "__path__")
+
+
 @contextmanager
 def standing_in(names: Collection[str]) -> Iterator[None]:
     """Afterwards the names import as they did before. A module that is already loaded stays."""
     if not names:
         yield
         return
-    if importlib.util.find_spec("detectron2"):
-        importlib.import_module("detectron2")  # first, as it calls OpenCV if it finds one
+    # First, or they would keep stand-ins for good. detectron2 also calls OpenCV if it finds one.
+    for library in filter(importlib.util.find_spec, ("torchvision", "detectron2")):
+        importlib.import_module(library)
     finder = _Finder(names)
     sys.meta_path.insert(0, finder)
+    for name in filter(_is_a_name_in_a_file, names):
+        # No finder is asked for `from file import name`, but `sys.modules` is.
+        spec = ModuleSpec(name, finder, is_package=True)
+        sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
     try:
         yield
     finally:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from d2flops.errors import InputError
 from d2flops.families.registry import libraries_as_set_up_by
 from d2flops.families.user_code import find_function, import_place, names_a_config, parameters_of
-from d2flops.runs.settings import Code, Model
+from d2flops.runs.settings import Code, Model, name_of
 
 # What each has returned. One that registers names would fail on registering them a second time.
 _already_run: dict[Callable[..., Any], Any] = {}
@@ -55,6 +56,11 @@ def _imported(setup: Code) -> Callable[..., Any] | None:
 
 def _call_or_keep(function: Callable[..., Any], setups: Setups) -> None:
     first = next(iter(parameters_of(function)), None)
+    if first is not None and first.name == "args" and first.default is first.empty:
+        raise InputError(
+            f"The setup {name_of(function)} takes a script's arguments. Name each function that "
+            "it calls on the config, such as add_ours_config, in `setup=`."
+        )
     if first is not None and (names_a_config(first) or first.default is first.empty):
         setups.config_hooks.append(function)
         return
