@@ -1,6 +1,5 @@
 """Feeding a detectron2 model: its resizing, its list of dicts and its ground truth."""
 
-import random
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -20,6 +19,7 @@ from d2flops.families.detectron2.checkpoint_files import converter
 from d2flops.families.detectron2.config_files import Config
 from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.layouts import Layout, anatomy_by_names
+from d2flops.families.proposals import DEFAULT_PROPOSALS, made_up_boxes, note_on_proposals
 from d2flops.families.stock import Library, treats_sides_alike
 from d2flops.families.subject import LabelRanges, ProjectConfig, Subject
 from d2flops.recording.entries import Entry, InputSize
@@ -29,7 +29,6 @@ from d2flops.runtime.call import Call, first_float_weight
 # The feature pyramid is built around the backbone, and takes its name.
 LAYOUTS = [Layout(backbone=r"backbone\.(bottom_up|net|body)", neck="backbone")]
 GROUND_TRUTH = ("instances", "sem_seg")
-_DEFAULT_PROPOSALS = 1000
 _STOCK = Library(
     "detectron2.modeling", "detectron2.layers", "detectron2.structures", "torchvision.ops"
 )
@@ -63,12 +62,8 @@ class Detectron2Subject(Subject):
         #: How many proposals it must be given, if it makes none itself.
         self._proposals = 0
         if getattr(model, "proposal_generator", ...) is None:
-            self._proposals = config.proposals if config else _DEFAULT_PROPOSALS
-            self.notes = [
-                *self.notes,
-                f"The model has no proposal generator, so it was given {self._proposals} made-up "
-                "proposals for each image.",
-            ]
+            self._proposals = config.proposals if config else DEFAULT_PROPOSALS
+            self.notes = [*self.notes, note_on_proposals(self._proposals)]
 
     @cached_property
     def _config(self) -> Config:
@@ -238,7 +233,5 @@ def _blank(size: Size) -> np.ndarray:
 def _proposals(size: Size, count: int) -> Any:
     from detectron2.structures import Boxes, Instances
 
-    draws = torch.rand(count, 4, generator=torch.Generator().manual_seed(random.getrandbits(32)))
-    corners = torch.cat([draws[:, :2] / 2, (draws[:, :2] + draws[:, 2:].clamp(min=0.1)) / 2], dim=1)
-    boxes = Boxes(corners * torch.tensor(size[::-1] * 2))
+    boxes = Boxes(made_up_boxes(size, count))
     return Instances(size, proposal_boxes=boxes, objectness_logits=torch.zeros(count))

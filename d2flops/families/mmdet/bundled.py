@@ -1,0 +1,55 @@
+"""The configs that come with mmdetection, and their published checkpoints."""
+
+from pathlib import Path
+
+import yaml
+
+from d2flops.errors import InputError, UnknownNameError, suggestion
+from d2flops.families.mmdet.installation import package_folder
+
+_SUFFIXES = (".py", ".yaml", ".yml", ".json")
+
+
+def bundled_folder() -> Path | None:
+    """A wheel has them inside the package, and a checkout beside it."""
+    if (package := package_folder("mmdet")) is None:
+        return None
+    folders = (package / ".mim" / "configs", package.parent / "configs")
+    return next((folder for folder in folders if folder.is_dir()), None)
+
+
+def find_config(name: str) -> Path:
+    """The file itself, or the bundled config whose path ends so, with or without its suffix."""
+    path, folder = Path(name).expanduser(), bundled_folder()
+    if path.is_file():
+        if path.suffix not in _SUFFIXES:
+            raise InputError(
+                f"{name} is not a config: an mmdetection model is named by a .py file. A "
+                "checkpoint goes in `weights=`."
+            )
+        return path
+    if folder is None:
+        raise InputError(f"There is no config file {name}, and this mmdet came without configs.")
+    known = {file.relative_to(folder).with_suffix("").as_posix() for file in folder.rglob("*.py")}
+    wanted = name.removeprefix("configs/").removesuffix(".py")
+    found = sorted(known & {wanted} or (one for one in known if one.endswith(f"/{wanted}")))
+    if len(found) == 1:
+        return folder / f"{found[0]}.py"
+    if found:
+        raise InputError(f"Several of mmdetection's configs are {name}: {', '.join(found[:4])}.")
+    if "/" not in wanted:
+        known = {one.rpartition("/")[2] for one in known}
+    hint = suggestion(wanted, known) or f" Check the path, or look in {folder}."
+    raise UnknownNameError(f"There is no config file or mmdetection config {name!r}.{hint}")
+
+
+def published_url(config: Path) -> str | None:
+    """The address of a bundled config's trained weights, from its method's metafile."""
+    folder = bundled_folder()
+    if folder is None or not config.resolve().is_relative_to(folder.resolve()):
+        return None
+    inside = config.resolve().relative_to(folder.resolve())
+    metafile = folder / inside.parts[0] / "metafile.yml"
+    models = yaml.safe_load(metafile.read_bytes()).get("Models") if metafile.is_file() else None
+    own = (model for model in models or () if model.get("Config") == f"configs/{inside.as_posix()}")
+    return next(filter(None, (model.get("Weights") for model in own)), None)

@@ -1,0 +1,26 @@
+"""The anatomy of an mmdetection model."""
+
+import re
+
+from torch import nn
+
+from d2flops.anatomy import Anatomy
+from d2flops.families.layouts import anatomy_by_names
+
+_BOX_HEAD = re.compile(r"(.*\.)?roi_head\.(bbox|mask|mask_iou|grid)_head(\.\d+)?")
+
+
+def anatomy_of(model: nn.Module) -> Anatomy:
+    """By the usual names. In a detector of mmdetection's own, all that is left is its head."""
+    modules = dict(model.named_modules())
+    parts = {part: list(names) for part, names in anatomy_by_names(model).parts.items()}
+    for name in parts.get("backbone", ()):
+        detector = name.rpartition(".")[0]
+        if type(modules[detector]).__module__.startswith("mmdet."):
+            parts["head"].append(detector)
+    box_heads = [
+        name
+        for name, module in modules.items()
+        if _BOX_HEAD.fullmatch(name) and not isinstance(module, nn.ModuleList)
+    ]
+    return Anatomy(parts, box_heads, known_inputs=["data_samples"])
