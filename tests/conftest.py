@@ -16,17 +16,25 @@ def pytest_addoption(parser):
         "--without-detectron2", action="store_true", help="leave out the tests that need it"
     )
     parser.addoption(
+        "--mmdet", action="store_true", help="run the tests that need it, without detectron2"
+    )
+    parser.addoption(
         "--stand-in", metavar="LIBRARY", help="run the device tests on accelerator.cpp, once built"
     )
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "mmdet: needs mmdetection, and runs in `make test-mmdet`")
+    if config.getoption("--mmdet") and importlib.util.find_spec("mmdet") is None:
+        raise pytest.UsageError("mmdet is missing. Use `make test-mmdet`.")
     if library := config.getoption("--stand-in"):
         accelerator.register(library)
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--without-detectron2"):
+    if importlib.util.find_spec("mmdet") is None:
+        items[:] = [item for item in items if not item.get_closest_marker("mmdet")]
+    if config.getoption("--without-detectron2") or config.getoption("--mmdet"):
         items[:] = [item for item in items if not item.get_closest_marker("detectron2")]
     elif importlib.util.find_spec("detectron2") is None:
         raise pytest.UsageError("detectron2 is missing. Use `make test`, or --without-detectron2.")

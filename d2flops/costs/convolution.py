@@ -100,3 +100,17 @@ register(
     _deformable(3, sampling=(0, 1, 2), bias=4),
     "autograd",
 )
+
+
+@formula("CARAFEFunction CARAFENaiveFunction", "autograd")
+def content_aware_reassembly(call: Record) -> Iterator[Cost]:
+    """A depthwise convolution that upsamples, with a kernel of its own at each position."""
+    features, kernels, side = call.inputs[:3]
+    outputs = call.outputs[0].numel
+    yield contraction("carafe", outputs * side * side, outputs, features, kernels)
+
+
+@formula("MaskedConv2dFunction", "autograd")
+def masked_convolution(call: Record) -> Iterator[Cost]:
+    """Its kernels only gather and scatter. The product between them is counted as it runs."""
+    raise Unpriceable

@@ -55,7 +55,8 @@ _FREE = re.compile(
     | quantized::(add.*|mul.*|cat.*|\w*norm.*|embedding.*|\w*(pre|un)pack(_\w+)?|make_.*|max_pool.*
         |\w?elu|clamp|dropout|hardswish|leaky_relu|prelu|relu6|sigmoid|softmax|threshold)
     | \w+::_?((batched_)?nms(_rotated)?|box_iou_rotated|(ps_)?roi_(align|pool)\w*)
-    | autograd::_?(ROIAlign(Rotated)?|RoI(Align(Rotated)?|Pool)Function|(Soft)?NMSop)
+    | autograd::_?(ROIAlign(Rotated)?|(Soft)?NMSop|(Sigmoid|Softmax)FocalLossFunction
+        |((Ri)?RoIAlign(Rotated)?|(Deform|Pr)?RoIPool|(Border|Bezier)Align)Function)
     """,
     re.VERBOSE,
 )

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 
 from d2flops.errors import Error, ModelError, first_line
 
+_WITHOUT_A_GPU = ' Without a GPU, its cost can still be counted with `mode="capacity"`.'
 # By a phrase in the model's own message.
 _ADVICE = {
-    "not supported on CPU": ' Without a GPU, its cost can still be counted with `mode="capacity"`.',
+    "not supported on CPU": _WITHOUT_A_GPU,
+    "implementation for device cpu not found": f" This operator needs a GPU.{_WITHOUT_A_GPU}",
     "more than 1 value per channel": " Its batch norm cannot train on one image: "
     "call d2flops.analyze with a batch of two.",
 }

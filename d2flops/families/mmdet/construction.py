@@ -31,6 +31,8 @@ from d2flops.families.subject import Subject
 from d2flops.runtime.devices import kept_on
 from d2flops.runtime.randomness import seed_everything
 
+_LEAST_EPSILON = 1e-30
+
 
 class MMDetection(Family):
     """Config files, and the names of those that come with it."""
@@ -83,7 +85,7 @@ def _build_model(path: Path, cfg: Any, options: BuildOptions) -> nn.Module:
         if "data_preprocessor" in cfg:  # as mmengine's runner has it
             described.setdefault("data_preprocessor", cfg.data_preprocessor)
         _read_the_teachers_config(described)
-        _unsynchronise(described)
+        _adapt_batch_norms(described)
         pretrained = clear_weights(described)
         with (
             own_state(default_scope(cfg)),
@@ -104,19 +106,21 @@ def _build_model(path: Path, cfg: Any, options: BuildOptions) -> nn.Module:
 
 
 def _read_the_teachers_config(described: Any) -> None:
-    """A distilled model names it by a path in mmdetection's repository, and it names weights too."""
+    """It is named by a path in mmdetection's repository, and may name weights itself."""
     if isinstance(name := described.get("teacher_config"), str | Path):
         teacher = read_config(find_config(str(name)), BuildOptions())
         described["teacher_config"] = {"model": teacher.model}
 
 
-def _unsynchronise(node: Any) -> None:
-    """mmcv's own synchronised batch norm needs a process group, even to be built. torch's does not."""
+def _adapt_batch_norms(node: Any) -> None:
+    """Make them run in one process, on a current torch. That changes no cost."""
     if isinstance(node, MutableMapping):
-        if node.get("type") == "MMSyncBN":
+        if str(node.get("type")).endswith("BN") and node.get("eps") == 0:
+            node["eps"] = _LEAST_EPSILON
+        if node.get("type") == "MMSyncBN":  # unlike torch's, it needs a process group
             node["type"] = "BN"
             for key in ("group", "stats_mode"):
                 node.pop(key, None)
         node = list(node.values())
     for item in node if isinstance(node, list | tuple) else ():
-        _unsynchronise(item)
+        _adapt_batch_norms(item)

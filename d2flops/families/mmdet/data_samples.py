@@ -50,7 +50,9 @@ def add_ground_truth(sample: Any, targets: Targets, ranges: LabelRanges) -> None
     label_map = targets.label_map(ranges.classes)
     if ranges.pixel_classes > ranges.classes:  # the background is the first class of stuff
         label_map[~masks.any(0)] = ranges.classes
-    sample.gt_sem_seg = PixelData(sem_seg=label_map[None].byte() if _fits_a_byte(ranges) else label_map[None])
+    sample.gt_sem_seg = PixelData(
+        sem_seg=label_map[None].byte() if _fits_a_byte(ranges) else label_map[None]
+    )
 
 
 def _fits_a_byte(ranges: LabelRanges) -> bool:

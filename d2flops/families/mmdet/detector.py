@@ -1,7 +1,7 @@
 """Feeding an mmdetection model: its test pipeline, its batches and its ground truth."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -34,6 +34,7 @@ class Detector(Subject):
         super().__init__(model)
         self._cfg, self._preprocessing = cfg, Preprocessing(cfg)
         self._has_a_fixed_shape = False
+        self.takes_prompt = hasattr(model, "language_model")
         if not self._preprocessing.listed:
             self.assumed_resizing = "mmdetection's usual, as the model came without a test pipeline"
         self._needs_proposals = hasattr(model, "roi_head") and not getattr(model, "with_rpn", True)
@@ -47,7 +48,8 @@ class Detector(Subject):
     @cached_property
     def label_ranges(self) -> LabelRanges:  # type: ignore[override]
         """By the attributes that mmdetection's heads have."""
-        return label_ranges_of(self.model)
+        ranges = label_ranges_of(self.model)
+        return ranges._replace(classes=len(self.prompt)) if self.prompt else ranges
 
     # ---- from an image to the model's inputs
 
@@ -95,6 +97,9 @@ class Detector(Subject):
         if self._needs_proposals and "proposals" not in sample:
             boxes = made_up_boxes(sample.img_shape[:2], DEFAULT_PROPOSALS)
             sample.proposals = InstanceData(bboxes=boxes, scores=torch.zeros(len(boxes)))
+        if self.prompt and "text" not in sample:
+            # With `custom_entities`, the text is not parsed, for which NLTK would download data.
+            sample.set_metainfo({"text": tuple(self.prompt), "custom_entities": True})
         return sample
 
     def trainable_batch(self, call: Call) -> Call:

@@ -1,7 +1,6 @@
 """Building a model with random weights, where its config would download or read others."""
 
 import inspect
-import os
 import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
@@ -65,7 +64,7 @@ def initialise(model: Any, pretrained: set[str]) -> None:
 
 @contextmanager
 def random_language_models() -> Iterator[None]:
-    """Meanwhile transformers builds a model of the hub from its config alone."""
+    """Meanwhile transformers builds a pretrained model from its config alone."""
     if "transformers" not in sys.modules:
         yield
         return
@@ -74,8 +73,6 @@ def random_language_models() -> Iterator[None]:
     original = vars(PreTrainedModel)["from_pretrained"]
 
     def from_config(cls: Any, name: str, *args: Any, **kwargs: Any) -> nn.Module:
-        if os.path.isdir(name):
-            return original.__func__(cls, name, *args, **kwargs)
         config = kwargs.pop("config", None) or cls.config_class.from_pretrained(name)
         own = inspect.signature(cls.__init__).parameters.keys() & kwargs.keys()
         config.update({key: kwargs[key] for key in kwargs.keys() - own if hasattr(config, key)})

@@ -48,7 +48,7 @@ class Preprocessing:
         self._scope = default_scope(cfg)
         datasets = (innermost_dataset(cfg, key) for key in ("test_dataloader", "val_dataloader"))
         #: Empty if the config has none, and mmdetection's usual steps stand in.
-        self.listed = next((one["pipeline"] for one in datasets if one.get("pipeline")), [])
+        self.listed: list[Any] = next(filter(None, (one.get("pipeline") for one in datasets)), [])
         self._by_size: dict[Size, Prepared] = {}
 
     def _loader_setting(self, name: str) -> Any:

@@ -14,7 +14,7 @@ from d2flops.recording.capacity.open_filters import OpenFilters
 from d2flops.recording.capacity.placeholders import is_plain
 from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
-from d2flops.recording.capacity.stubs import OUTPUT_SHAPES
+from d2flops.recording.capacity.stubs import OUTPUT_SHAPES, most_kept_by
 from d2flops.recording.capacity.unknowns import Unknowns
 from d2flops.recording.hidden_filters import kept_next_to_nothing
 from d2flops.recording.marks import Mark, Marks
@@ -133,7 +133,8 @@ class Capacity(Measured):
         if is_named_like_nms(name) and self.any_marked(inputs):
             boxes = tensors_in(inputs)[0]
             if is_nms(name):
-                return self._suppress_nothing(boxes, boxes.new_empty(0, dtype=torch.int64))
+                indices = boxes.new_empty(0, dtype=torch.int64)
+                return self._suppress_nothing(boxes, indices, most_kept_by(name, inputs))
             if boxes.ndim in (1, 2):  # a variant, whose results we learn by running it
                 with self.guesses.discarded():
                     result = run()
@@ -144,9 +145,9 @@ class Capacity(Measured):
             context.d2flops_inputs = inputs
         return self._unknowns.dense(OUTPUT_SHAPES[name](*inputs), inputs[0])
 
-    def _suppress_nothing(self, boxes: Tensor, result: Any) -> Any:
-        """The result of an NMS, with a row for every box in each of its tensors."""
-        kept = self._unknowns.kept_at_least_one(len(boxes))
+    def _suppress_nothing(self, boxes: Tensor, result: Any, most: int = sys.maxsize) -> Any:
+        """The result of an NMS, with a row in each of its tensors for every box, up to `most`."""
+        kept = self._unknowns.kept_at_least_one(min(len(boxes), most))
 
         def stretched(tensor: Tensor) -> Tensor:
             is_a_list = tensor.ndim and tensor.dtype is not torch.bool
@@ -155,7 +156,7 @@ class Capacity(Measured):
             )
 
         result = map_arguments(result, stretched)
-        self.open_filters.saw_filter([id(memory_of(boxes))], result, kept, is_capped=False)
+        self.open_filters.saw_filter([id(memory_of(boxes))], result, kept, most < sys.maxsize)
         return result
 
     def run_foreign_backward(self, name: str, run: Callable[[], Any], context: Any) -> Any:
