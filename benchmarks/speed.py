@@ -23,6 +23,7 @@ MODELS = [
 OTHER_MODELS = [
     "torchvision:fasterrcnn_resnet50_fpn",
     "torchvision:maskrcnn_resnet50_fpn",
+    "ultralytics:yolov8n",
     "hf:facebook/detr-resnet-50",
 ]
 TRACED_IMAGES = 8

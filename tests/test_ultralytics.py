@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import photo, python, torch_macs, write_coco
+from helpers import TINY, photo, python, torch_macs, write_coco
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -115,11 +115,11 @@ def test_images_reach_the_model_as_from_its_predictor(tmp_path, kind, mode):
     sizes = [(48, 100), (90, 60), (50, 50)]
     path, data = write_model(tmp_path, kind), write_coco(tmp_path / "data", sizes)
     yolo, seen = built(path), []
+    yolo.model.transforms = ultralytics.data.augment.classify_transforms(128)  # as a trainer does
     yolo.predict(photo((64, 64)), imgsz=128, verbose=False)
+    yolo.predictor.model.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[2:]))
     for size in sizes:
-        seen.append(yolo.predictor.preprocess([np.array(photo(size))]).shape[2:])
-    if kind == "classify":  # some versions resize these before `preprocess`
-        seen = [(128, 128)] * len(sizes)
+        yolo.predict(photo(size), imgsz=128, verbose=False)
     report = d2flops.count(d2flops.Model(path, overrides={"imgsz": 128}), data, mode=mode)
     assert set(report.to_dict()["input_sizes"]) == {f"{h}x{w}" for h, w in seen}
     assert report.macs.mean == pytest.approx(np.mean([by_torch(fused(yolo), s) for s in seen]))
@@ -236,10 +236,8 @@ def test_a_missing_library_says_how_to_get_it(tmp_path):
     assert done.returncode == 2 and "pip install ultralytics" in done.stderr
 
 
-def test_nothing_reaches_for_the_network(tmp_path):
-    """In a process that was not told to keep offline, and in which no look-up can succeed."""
-    (tmp_path / "layers.py").write_text("import ultralytics\n")
-    script = """
+# A process that was not told to keep offline, and in which no look-up or connection can start.
+WATCHED = """
 import json, os, sys
 tried = []
 def refuse(event, arguments):
@@ -249,12 +247,34 @@ def refuse(event, arguments):
 sys.addaudithook(refuse)
 del os.environ["YOLO_OFFLINE"], os.environ["YOLO_AUTOINSTALL"]
 import d2flops
-d2flops.count(d2flops.Model("ultralytics:yolo11-cls-resnet18", setup="layers.py"), shape=(32, 32))
+d2flops.count(d2flops.Model(sys.argv[1], setup="layers.py"), shape=(32, 32))
 utils = sys.modules["ultralytics.utils"]
 print(json.dumps([tried, utils.ONLINE, utils.AUTOINSTALL, "YOLO_OFFLINE" in os.environ]))
 """
-    done = python("-c", script, cwd=tmp_path)
-    assert json.loads(done.stdout.splitlines()[-1]) == [[], False, False, False], done.stderr
+
+
+def watched(folder, model):
+    (folder / "layers.py").write_text("import ultralytics.utils\n")
+    done = python("-c", WATCHED, model, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_nothing_reaches_for_the_network(tmp_path):
+    assert watched(tmp_path, "ultralytics:yolo11-cls-resnet18") == [[], False, False, False]
+
+
+def test_nor_does_a_fork_of_a_version_that_always_probes(tmp_path):
+    for folder in ("nn", "utils"):
+        (tmp_path / "ultralytics" / folder).mkdir(parents=True)
+    for empty in ("__init__.py", "nn/tasks.py"):
+        (tmp_path / "ultralytics" / empty).touch()
+    (tmp_path / "ultralytics/utils/__init__.py").write_text(
+        "import socket\nAUTOINSTALL = 'the fork'\ntry:\n"
+        "    ONLINE = bool(socket.create_connection(('127.0.0.1', 9)))\n"
+        "except OSError:\n    ONLINE = False\n"
+    )
+    assert watched(tmp_path, TINY) == [[], False, "the fork", False]
 
 
 @pytest.mark.detectron2

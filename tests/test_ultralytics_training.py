@@ -15,11 +15,16 @@ from d2flops.families.registry import adopt
 SHAPE = (64, 96)
 
 
+def never_trained(diagnosis):
+    """In some versions the box layers get no gradient from an image with no objects."""
+    return [n for n in diagnosis["breaks_ddp"] if diagnosis["reasons"][n] != "sometimes_unused"]
+
+
 @pytest.mark.parametrize("kind", HEADS)
 def test_every_task_trains_on_its_own_loss(tmp_path, kind):
     path, data = write_model(tmp_path, kind), write_coco(tmp_path / "data", [(40, 60)])
     diagnosis = d2flops.diagnose_parameters(path, data, shape=SHAPE)
-    assert not diagnosis.to_dict()["breaks_ddp"] and "stood in" not in str(diagnosis)
+    assert not never_trained(diagnosis.to_dict()) and "stood in" not in str(diagnosis)
     assert all(finding["parameters"] for finding in diagnosis.to_dict()["findings"])
     measured, capacity = (
         d2flops.count(path, data, shape=SHAPE, training=True, mode=mode)
@@ -56,7 +61,7 @@ def test_a_dead_layer_is_found_on_yolo_labels(tmp_path, cli):
     flags = ["--data", tmp_path / "data.yaml", "--set", "imgsz=64", "--format", "json"]
     done = cli("unused", write_model(tmp_path, head=head), *flags)
     assert done.status == 1
-    assert {name.split(".")[1] for name in done.json["breaks_ddp"]} == {"6"}
+    assert {name.split(".")[1] for name in never_trained(done.json)} == {"6"}
 
 
 def test_labels_lie_on_their_objects_in_the_letterbox(tmp_path):

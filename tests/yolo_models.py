@@ -6,7 +6,11 @@ import tempfile
 import yaml
 
 _SETTINGS = tempfile.TemporaryDirectory(prefix="yolo-settings-")
-os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": _SETTINGS.name}
+os.environ |= {
+    "YOLO_OFFLINE": "true",
+    "YOLO_AUTOINSTALL": "false",
+    "YOLO_CONFIG_DIR": _SETTINGS.name,
+}
 
 import ultralytics  # noqa: E402
 

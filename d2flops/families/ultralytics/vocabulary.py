@@ -39,7 +39,7 @@ def set_classes(network: Any, count: int) -> None:
     embeddings = class_embeddings(network)
     if embeddings.shape[1] != count:
         embeddings = _made_up(count, embeddings.shape[2])
-        network.criterion = None  # it was made for the old number
+        vars(network).pop("criterion", None)  # it was made for the old number
     weight = next(network.parameters())
     setattr(network, _attribute(network) or "", embeddings.to(weight.device, weight.dtype))
     network.model[-1].nc = count

@@ -1,5 +1,6 @@
 """`ultralytics:NAME_OR_FILE`, and the objects that Ultralytics builds."""
 
+import importlib.util
 import os
 import re
 import sys
@@ -20,6 +21,7 @@ from d2flops.families.ultralytics import yolo_pickles, yolo_yaml
 from d2flops.families.ultralytics.offline import kept_offline
 from d2flops.families.ultralytics.yolo_forms import Usage
 from d2flops.families.ultralytics.yolo_subject import YoloSubject
+from d2flops.families.user_code import import_place
 
 # Ultralytics takes these for its bundled models, or for one scale of a file.
 _NAMED_LIKE_ITS_OWN = re.compile(r"(yolo(e-)?v?\d|rtdetr-).*\.(yaml|pt)")
@@ -49,6 +51,8 @@ class Ultralytics(Family):
         is_pickled = name.lower().endswith(".pt")
         if is_pickled and not options.pretrained:
             yolo_pickles.check_file(Path(name).expanduser(), options.trust_checkpoint)
+        if "ultralytics" not in sys.modules and importlib.util.find_spec("ultralytics"):
+            import_place("ultralytics")  # which says what a fork's own imports lack
         require("ultralytics", name, "Run `pip install ultralytics`.")
         if is_pickled or options.pretrained:
             return _from_pickle(name, options)

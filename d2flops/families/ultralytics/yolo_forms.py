@@ -69,6 +69,11 @@ def as_deployed(network: Any, freeze: int | list[int]) -> Any:
         ) from error
 
 
+def is_fused(network: Any) -> bool:
+    """Older versions' own test is misled by norms that cannot be folded."""
+    return not any(hasattr(m, "bn") and hasattr(m, "forward_fuse") for m in network.modules())
+
+
 def as_trained(network: Any, freeze: int | list[int]) -> Any:
     """As its trainer has it."""
     return _thaw(_copy_of(network).train(), freeze)

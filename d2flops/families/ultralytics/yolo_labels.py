@@ -11,7 +11,8 @@ from d2flops.families.ultralytics.letterbox import margins
 from d2flops.families.ultralytics.yolo_forms import arguments_of
 
 #: The keys of a training batch that hold no pixels.
-NOT_PIXELS = "batch_idx cls bboxes keypoints masks sem_masks semantic_mask depth txt_feats".split()
+NOT_PIXELS = """batch_idx cls bboxes resized_shape keypoints masks sem_masks semantic_mask depth
+    txt_feats""".split()
 _MASK_STRIDE = 4
 
 
@@ -34,6 +35,7 @@ def labels_for(task: str, network: Any, targets: Targets, size: Size) -> dict[st
         "batch_idx": torch.zeros(len(centres)),
         "cls": targets.labels(head.nc).float()[:, None],
         "bboxes": torch.cat(columns, dim=1),
+        "resized_shape": torch.tensor([size]),
     }
     if task == "pose":
         keypoints = targets.keypoints(head.kpt_shape[0])

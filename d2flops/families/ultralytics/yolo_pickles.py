@@ -8,6 +8,7 @@ from typing import Any
 
 from d2flops.errors import InputError, first_line
 from d2flops.families.building import no_published_weights
+from d2flops.families.ultralytics.offline import environment_with
 
 _START_OF_THE_PICKLE = 1 << 20
 
@@ -45,7 +46,8 @@ def load_network(path: Path) -> Any:
         copy = Path(folder, "model.pt")
         try:
             shutil.copyfile(path, copy)
-            return YOLO(copy).model
+            with environment_with(TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):  # for its older forks
+                return YOLO(str(copy)).model
         except Exception as error:
             cause = first_line(error).replace(str(copy), "it").rpartition("❌️ ")[2].rstrip(".")
             raise InputError(

@@ -21,6 +21,7 @@ from d2flops.families.ultralytics.yolo_forms import (
     as_deployed,
     as_list,
     as_trained,
+    is_fused,
 )
 from d2flops.families.ultralytics.yolo_labels import NOT_PIXELS, doubled, labels_for
 from d2flops.results.cost_data import ReportData
@@ -39,6 +40,10 @@ _LEAST_STRIDE = 32
 _FUSED = (
     "Counted fused, as Ultralytics publishes and deploys it: batch norm is folded in, and "
     "training-only branches are gone."
+)
+_HALF_FUSED = (
+    "Counted with batch norm folded in. This version of Ultralytics still runs the one-to-many "
+    "head, cv2 and cv3, which is only for training. The deployed form costs less."
 )
 _UNFUSED = (
     "Counted unfused, with batch norm and any training-only branches. Ultralytics publishes and "
@@ -165,9 +170,10 @@ class YoloSubject(Subject):
             model.nc = model.model[-1].nc
 
     def notes_on(self, data: ReportData) -> list[str]:
-        is_fused = self.model.is_fused()
+        notes = [_NO_TEXT_ENCODER] * self.takes_prompt
         if data.training:
-            notes = [_FUSED_IN_TRAINING] * is_fused
-        else:
-            notes = [_FUSED if is_fused else _UNFUSED] + [_NO_MASKS] * (self._task == "segment")
-        return notes + [_NO_TEXT_ENCODER] * self.takes_prompt
+            return [_FUSED_IN_TRAINING] * is_fused(self.model) + notes
+        head = self.model.model[-1]
+        has_both_heads = all(getattr(head, name, None) for name in ("cv2", "one2one_cv2"))
+        form = (_HALF_FUSED if has_both_heads else _FUSED) if is_fused(self.model) else _UNFUSED
+        return [form, *[_NO_MASKS] * (self._task == "segment"), *notes]
