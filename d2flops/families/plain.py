@@ -9,7 +9,7 @@ from d2flops.families.detectron2.inputs import LAYOUTS as DETECTRON2_LAYOUTS
 from d2flops.families.layouts import anatomy_by_names
 from d2flops.families.subject import Subject
 from d2flops.families.torchvision import LAYOUTS as TORCHVISION_LAYOUTS
-from d2flops.families.transformers import LAYOUTS as TRANSFORMERS_LAYOUTS
+from d2flops.families.transformers.part_names import LAYOUTS as TRANSFORMERS_LAYOUTS
 
 
 class PlainSubject(Subject):

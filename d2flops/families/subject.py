@@ -25,6 +25,11 @@ from d2flops.runtime.objects import map_tensors
 _NAMES_A_TENSOR = re.compile(r"x|input|im(g|age)s?|pixel_values")
 
 
+def unit_tensor(image: Image.Image) -> torch.Tensor:
+    """(C, H, W), in [0, 1]."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous() / 255
+
+
 class ProjectConfig(NamedTuple):
     """What a project's mapper or loader is built from."""
 
@@ -59,6 +64,8 @@ class Subject:
     #: One text for each class, set before `adjust` is called or any input is made: the user's,
     #: `own_prompt`, or the data's category names. Empty where the user brings ready inputs.
     prompt: Sequence[str] = ()
+    #: For the report: what a model is given that is prompted by something other than text.
+    fixed_prompt = ""
     weights = Weights()
     #: Remarks for the report, on how the model was built or is fed.
     notes: Sequence[str] = ()
@@ -88,9 +95,13 @@ class Subject:
         """Those of the tensor that `prepare` returns."""
         return 3
 
+    def set_prompt(self, texts: Sequence[str]) -> None:
+        """Extend it to refuse a prompt that the model cannot take, or to add `notes` on it."""
+        self.prompt = texts
+
     def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
         """An RGB image as a (C, H, W) tensor. Unless `resize` is true, it must keep its size."""
-        return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous() / 255
+        return unit_tensor(image)
 
     @final
     def prepared(self, image: Image.Image, resize: bool) -> torch.Tensor:

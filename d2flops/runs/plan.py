@@ -59,7 +59,9 @@ class Plan:
         method["data"] = self.dataset.description + (f", at {shape[0]}x{shape[1]}" if shape else "")
         if self.prompt is not None:
             method["prompt"] = self.prompt.describe()
-        if self.subject.assumed_resizing and not (shape or self.has_own_pipeline):
+        elif self.subject.fixed_prompt and self.dataset.loader is None:
+            method["prompt"] = self.subject.fixed_prompt
+        if not (shape or self.has_own_pipeline) and self.subject.assumed_resizing:
             method["resizing"] = self.subject.assumed_resizing
         return method | {
             "weights": self.subject.weights.description,

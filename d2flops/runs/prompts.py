@@ -44,7 +44,7 @@ def choose_prompts(
         raise InputError(f"{who} text prompt, so `prompt=` has no effect. Leave it out.")
     for subject, prompt in zip(subjects, prompts, strict=True):
         if prompt is not None:
-            subject.prompt = prompt.texts
+            subject.set_prompt(prompt.texts)
     return prompts
 
 

@@ -1,0 +1,103 @@
+"""Reading a config so that building its model fetches no backbone, nor a backbone's config."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
+
+
+def read_config(source: str, overrides: dict[str, Any]) -> Any:
+    """Of a folder, or of a repository. The keys of `overrides` may have dots."""
+    try:
+        config = _read(source)
+    except InputError:
+        raise
+    except Exception as error:  # each version checks a config's values with errors of its own
+        raise InputError(f"Cannot load hf:{source}: {first_line(error)}") from error
+    for key, value in overrides.items():
+        _override(config, key, value)
+    fetch_no_backbone(config)
+    return config
+
+
+def _read(source: str) -> Any:
+    import transformers
+
+    values, _ = transformers.PretrainedConfig.get_config_dict(source)
+    name, kind = values.get("backbone"), values.get("model_type")
+    names_a_backbone = isinstance(name, str) and not values.get("backbone_config")
+    if not names_a_backbone or kind not in transformers.CONFIG_MAPPING:
+        with hub_closed():  # the file is in the cache by now
+            return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    cls, arguments = transformers.CONFIG_MAPPING[kind], values.get("backbone_kwargs") or {}
+    if "/" in name:
+        backbone = _backbone_config(name, source, arguments)
+    else:
+        try:
+            with hub_closed():
+                return cls.from_dict(dict(values))
+        except ConnectionError:  # it asked the hub whether a name of timm's is a repository
+            backbone = transformers.TimmBackboneConfig(backbone=name, **arguments)
+    unnamed = {"backbone": None, "backbone_kwargs": None, "use_pretrained_backbone": False}
+    return cls.from_dict(
+        values | unnamed | {"use_timm_backbone": False, "backbone_config": backbone.to_dict()}
+    )
+
+
+def _backbone_config(name: str, source: str, arguments: dict[str, Any]) -> Any:
+    """A repository's own config is incomplete without it. For a folder it must be at hand."""
+    import transformers
+
+    try:
+        return transformers.AutoConfig.from_pretrained(
+            name, local_files_only=Path(source).is_dir(), trust_remote_code=False, **arguments
+        )
+    except OSError as error:
+        raise InputError(
+            f"Cannot load hf:{source}: its backbone is the repository {name}, whose config is not "
+            f"on this machine. Run `hf download {name} config.json`, or write it under "
+            '"backbone_config".'
+        ) from error
+
+
+@contextmanager
+def hub_closed() -> Iterator[None]:
+    """A request to the hub raises a `ConnectionError`."""
+    from huggingface_hub import constants
+
+    before = constants.HF_HUB_OFFLINE
+    # Older versions read the flag once, for a session that they keep, and would stay closed.
+    constants.HF_HUB_OFFLINE = before or hasattr(constants, "is_offline_mode")
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def _override(config: Any, key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        config = _existing(config, parent, key)
+    _existing(config, last, key)
+    try:
+        setattr(config, last, value)
+    except Exception as error:  # a config checks the type of each value
+        raise InputError(f"The config's {key} cannot be {value!r}. Use another value.") from error
+
+
+def _existing(config: Any, name: str, key: str) -> Any:
+    if not hasattr(config, name):
+        hint = suggestion(name, getattr(config, "__dict__", ()))
+        raise UnknownNameError(f"The config has no key {key}.{hint}")
+    return getattr(config, name)
+
+
+def fetch_no_backbone(config: Any) -> None:
+    """transformers 4 downloads the weights of a backbone as it builds the model."""
+    if getattr(config, "use_pretrained_backbone", False):
+        config.use_pretrained_backbone = False
+    for value in vars(config).values():
+        if hasattr(value, "model_type"):
+            fetch_no_backbone(value)

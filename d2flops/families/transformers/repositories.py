@@ -1,0 +1,83 @@
+"""What a folder or a repository holds beside its config: weights, a processor and a tokenizer."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from torch import nn
+
+from d2flops.errors import InputError, first_line
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
+
+
+@dataclass(frozen=True)
+class Repository:
+    """Where a model came from. The name is empty for one that was built from a config."""
+
+    name: str
+    #: False for a model that the user loaded: only what is on this machine is read.
+    may_download: bool = False
+
+    def image_processor(self, config: Any) -> Any:
+        """None if it has none."""
+        import transformers
+
+        try:
+            with without_class_names(config) as arguments:
+                if not arguments:
+                    return self._read(transformers.AutoImageProcessor.from_pretrained)
+                # transformers 4 applies arguments only after it has made the processor.
+                cls = transformers.OneFormerImageProcessor
+                return cls.from_dict(self._read(cls.get_image_processor_dict)[0] | arguments)
+        except (OSError, ValueError):
+            return None
+
+    def tokenizer(self) -> Any:
+        """None if it has none."""
+        import transformers
+
+        folder, is_a_folder = Path(self.name), os.path.isdir(self.name)
+        if is_a_folder and not any(any(folder.glob(name)) for name in _TOKENIZER_FILES):
+            return None
+        try:
+            tokenizer = self._read(transformers.AutoTokenizer.from_pretrained)
+        except Exception as error:  # the library `tokenizers` raises no narrower class
+            if not is_a_folder:
+                return None
+            cause = first_line(error)
+            raise InputError(f"Cannot load the tokenizer in {folder}: {cause}") from error
+        # Where it finds no vocabulary, transformers 5 makes a tokenizer that knows no word.
+        return tokenizer if len(tokenizer) > len(set(tokenizer.all_special_ids)) else None
+
+    def _read(self, reader: Callable[..., Any]) -> Any:
+        if not self.name:
+            raise FileNotFoundError("The model was built from a config.")
+        return reader(self.name, trust_remote_code=False, local_files_only=not self.may_download)
+
+
+@contextmanager
+def without_class_names(config: Any) -> Iterator[dict[str, str]]:
+    """Arguments for an image processor. OneFormer's would download its classes from a dataset."""
+    if config.model_type != "oneformer":
+        yield {}
+        return
+    with TemporaryDirectory(prefix="d2flops-") as folder:
+        Path(folder, "classes.json").write_text("{}")
+        yield {"repo_path": folder, "class_info_file": "classes.json"}
+
+
+def pretrained(
+    cls: Any, source: str | None, config: Any, **keywords: Any
+) -> tuple[nn.Module, set[str], list[str]]:
+    """The loaded model, its keys that were missing, and those that were left over."""
+    model, loading = cls.from_pretrained(
+        source, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **keywords
+    )
+    # transformers 4 lists the keys alone, and 5 gives each with its two shapes.
+    resized = (key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"])
+    return model, {*loading["missing_keys"], *resized}, sorted(loading["unexpected_keys"])

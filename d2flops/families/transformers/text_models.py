@@ -1,0 +1,183 @@
+"""The detectors that are told in words what to find."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from d2flops.data.pictures import Size
+from d2flops.errors import InputError
+from d2flops.families.transformers.image_models import TransformersSubject
+from d2flops.families.transformers.tokenizing import Marks, Tokenizer, Tokens
+from d2flops.results.cost_data import ReportData
+from d2flops.runtime.call import Call
+from d2flops.runtime.objects import map_tensors
+
+_BERT_MARKS = Marks(start=101, end=102, full_stop=1012)
+# What their processors pad a text to.
+_OMDET_TOKENS = 77
+_SAM3_TOKENS = 32
+
+
+class TextSubject(TransformersSubject):
+    """The prompt is tokenized once. A subclass says how its model takes it."""
+
+    takes_prompt = True
+    _is_a_detector = True
+    _marks: Marks | None = None
+
+    def _vocabulary(self) -> int:
+        return self._config.text_config.vocab_size
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._repository.tokenizer(), self._vocabulary(), self._marks)
+
+    def set_prompt(self, texts: Sequence[str]) -> None:
+        super().set_prompt(texts)
+        self._text_inputs = self._encode(texts)
+
+    def _encode(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
+        raise NotImplementedError
+
+    def _prompt_inputs(self, image: torch.Tensor) -> dict[str, Any]:
+        return dict(self._text_inputs)
+
+    def trainable_batch(self, call: Call) -> Call:
+        return call  # the text belongs to one image
+
+    def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
+        """A mapper may leave the text to us."""
+        if not isinstance(mapped, Mapping) or "pixel_values" not in mapped:
+            return super().call_mapped(mapped, call_on)
+        call = super().call_mapped(mapped, call_on)
+        if mapped.keys().isdisjoint(self._text_inputs):
+            return Call(*call.args, **self._text_inputs, **call.kwargs)
+        self._note("The mapper gave the model a text of its own, in the place of the prompt.")
+        return call
+
+    def _note(self, note: str) -> None:
+        self.notes = list(dict.fromkeys([*self.notes, note]))
+
+    def _padded(self, texts: Sequence[str], length: int) -> Tokens:
+        """To a fixed length, which the text encoder's cost follows whatever the tokens are."""
+        tokens = self._tokenizer.encode(texts, length)
+        cut = [text for text, count in zip(texts, tokens.lengths, strict=True) if count > length]
+        if cut:
+            by_estimate = ", by our estimate," * self._tokenizer.estimates
+            more = f" and of {len(cut) - 1:,} more" * (len(cut) > 1)
+            self._note(
+                f"The model reads {length} tokens of a text, so{by_estimate} it does not see the "
+                f'end of "{cut[0][:40]}..."{more}.'
+            )
+        return tokens
+
+    def _note_the_estimate(self, tokens: int) -> None:
+        if self._tokenizer.estimates:
+            self._note(
+                f"The model came with no tokenizer, so the prompt's {tokens:,} tokens are an "
+                "estimate, and so is the work on them. Save its tokenizer beside the config for "
+                "an exact count."
+            )
+
+
+class GroundingDinoSubject(TextSubject):
+    """It reads all the classes as one caption, with a full stop after each."""
+
+    _marks = _BERT_MARKS
+
+    def _encode(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
+        caption = " ".join(f"{text.strip().lower().removesuffix('.')}." for text in texts)
+        ids, mask, (count,) = self._tokenizer.encode([caption])
+        if count > (limit := self._config.max_text_len):
+            raise InputError(
+                f"The prompt has {'about ' * self._tokenizer.estimates}{count:,} tokens, but "
+                f"{self._task} reads at most {limit}. Name fewer classes with `prompt=`."
+            )
+        self._note_the_estimate(count)
+        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": torch.zeros_like(ids)}
+
+    def _classes(self) -> int:
+        """A label is a place in the caption, but for the loss of transformers 4.40."""
+        return min(len(self.prompt), super()._classes())
+
+
+class OwlSubject(TextSubject):
+    """OWL-ViT and OWLv2 read each class by itself."""
+
+    def _encode(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
+        length = self._tokenizer.longest(self._config.text_config.max_position_embeddings)
+        ids, mask, _ = self._padded(texts, length)
+        return {"input_ids": ids, "attention_mask": mask}
+
+
+class _NoCache:
+    """In the place of one of OmDet-Turbo's caches."""
+
+    def has(self, key: Any) -> bool:
+        return False
+
+    def put(self, key: Any, value: Any) -> None:
+        pass
+
+
+class OmDetSubject(TextSubject):
+    """It reads each class by itself, and a sentence that lists them."""
+
+    def _encode(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
+        length = min(_OMDET_TOKENS, self._config.text_config.max_position_embeddings)
+        classes = self._padded(texts, length)
+        task = self._padded([f"Detect {', '.join(texts)}."], length)
+        self._note_the_estimate(int(task.mask.sum()))  # its decoder gets them without the padding
+        return {
+            "classes_input_ids": classes.ids,
+            "classes_attention_mask": classes.mask,
+            "tasks_input_ids": task.ids,
+            "tasks_attention_mask": task.mask,
+            "classes_structure": torch.tensor([len(texts)]),
+        }
+
+    def adjust(self, mode: str, shape: Size | None) -> None:
+        """Or the figure would depend on which texts the model has seen before."""
+        vars(self.model).update(language_cache_class=_NoCache(), language_cache_prompt=_NoCache())
+
+    def notes_on(self, data: ReportData) -> list[str]:
+        note = (
+            "The text encoder is counted for every image. In use the model caches its results, so "
+            "later images with the same prompt cost that part less."
+        )
+        return [note, *super().notes_on(data)]
+
+
+class Sam3Subject(TextSubject):
+    """It finds one class in each row of a batch. The image is encoded once for them all."""
+
+    def _encode(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
+        length = min(_SAM3_TOKENS, self._config.text_config.max_position_embeddings)
+        ids, mask, _ = self._padded(texts, length)
+        if len(texts) > 1:
+            self._note(
+                "SAM 3 finds one class at a time. The image is encoded once, and all that follows "
+                f"runs for each of the {len(texts):,} texts."
+            )
+        return {"input_ids": ids, "attention_mask": mask}
+
+    def _image_inputs(self, image: torch.Tensor) -> dict[str, Any]:
+        inputs = super()._image_inputs(image)
+        return inputs | {"pixel_values": _rows(inputs["pixel_values"], len(self.prompt))}
+
+    def adjust(self, mode: str, shape: Size | None) -> None:
+        """As a user would encode the image first, and pass the result for every text."""
+        if (texts := len(self.prompt)) < 2:
+            return
+        encoder: nn.Module = self.model.get_submodule("vision_encoder")
+        encoder.register_forward_pre_hook(lambda _, inputs: (inputs[0][:1], *inputs[1:]))
+        encoder.register_forward_hook(
+            lambda _, inputs, output: map_tensors(output, lambda tensor, _: _rows(tensor, texts))
+        )
+
+
+def _rows(batch_of_one: torch.Tensor, count: int) -> torch.Tensor:
+    return batch_of_one.expand(count, *batch_of_one.shape[1:])
