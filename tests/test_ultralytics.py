@@ -222,6 +222,7 @@ def test_refusals(tmp_path, cli):
     assert cli("analyze", yaml_with(), "--set", "imgsz=big").is_refusal("imgsz", "640")
     assert cli("analyze", yaml_with(), "--set", "fuse=no").is_refusal("True or False")
     assert cli("analyze", "ultralytics:yolo11n", "--set", "scale=q").is_refusal("n, s, m, l, x")
+    assert cli("analyze", yaml_with(nc="80")).is_refusal("nc is '80'", "number")
     unknown = [[-1, 1, "OurBlock", []], *BACKBONE[1:]]
     assert cli("analyze", yaml_with(backbone=unknown)).is_refusal("OurBlock", "--setup")
     older = {"anchors": 3, "head": [[[3], 1, "Detect", ["nc", "anchors"]]]}

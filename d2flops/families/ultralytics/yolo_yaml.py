@@ -11,6 +11,7 @@ from d2flops.data.parsers import read_yaml
 from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
 
 SUFFIXES = (".yaml", ".yml")
+_NUMBERS = ("nc", "channels", "depth_multiple", "width_multiple")
 _CLASS_OF_TASK = {
     "segment": "SegmentationModel",
     "pose": "PoseModel",
@@ -106,6 +107,9 @@ def notes_on_scale(description: Mapping[str, Any]) -> list[str]:
 def build_network(name: str, description: Mapping[str, Any]) -> nn.Module:
     from ultralytics.nn import tasks
 
+    for key in _NUMBERS:
+        if type(value := description.get(key, None if key == "nc" else 1)) not in (int, float):
+            raise InputError(f"In {name}, {key} is {value!r}. Give it a number, without quotes.")
     scale, scales = description["scale"], description.get("scales")
     if scale and scales and scale not in list(scales):
         raise UnknownNameError(f"{name} has no scale {scale!r}. Use one of {', '.join(scales)}.")
@@ -119,9 +123,7 @@ def build_network(name: str, description: Mapping[str, Any]) -> nn.Module:
         )
     except Exception as error:
         cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}. Check its layers."
-        if type(error) is KeyError and error.args == ("nc",):
-            cause = "it has no `nc`. Add the number of classes."
-        elif type(error) is KeyError:
+        if type(error) is KeyError:
             cause = (
                 f"Ultralytics has no layer {error}. Run from the root of the fork that has it, or "
                 "add it to ultralytics.nn.tasks in `setup=`."
