@@ -316,6 +316,29 @@ def test_a_subclass_keeps_its_family_and_shows_what_it_added():
     assert ours == theirs | {"other": 48 * 48 * 9}
 
 
+def test_a_detector_keeps_its_parts_inside_a_wrapper():
+    class Trainer(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.net = model
+
+        def forward(self, pixels):
+            return self.net(pixel_values=pixels, input_ids=ones(1, 16))
+
+    model = tiny_model("owlvit")
+    wrapped = d2flops.analyze(Trainer(model), torch.rand(1, 3, 48, 48))
+    assert part_macs(wrapped) == part_macs(d2flops.count(model, num_inputs=1, prompt="cat"))
+
+
+def test_a_stray_size_in_a_config_is_not_the_models(folder, data):
+    detr_config(transformers.ResNetConfig(depths=[1] * 4), image_size=32, **DETR).save_pretrained(
+        folder
+    )
+    assert d2flops.count(f"hf:{folder}", data, num_inputs=1).to_dict()["input_sizes"] == {
+        "800x1200": 1
+    }
+
+
 def test_a_mapper_may_leave_the_text_to_us(data):
     def pixels(record):
         return {"pixel_values": torch.rand(3, 48, 48)}

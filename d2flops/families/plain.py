@@ -10,6 +10,7 @@ from d2flops.families.layouts import anatomy_by_names
 from d2flops.families.subject import Subject
 from d2flops.families.torchvision import LAYOUTS as TORCHVISION_LAYOUTS
 from d2flops.families.transformers.part_names import LAYOUTS as TRANSFORMERS_LAYOUTS
+from d2flops.families.transformers.part_names import with_inner_detectors
 
 
 class PlainSubject(Subject):
@@ -21,7 +22,7 @@ class PlainSubject(Subject):
     def anatomy(self) -> Anatomy:
         """By the first library's layout that fits."""
         layouts = [*DETECTRON2_LAYOUTS, *TORCHVISION_LAYOUTS, *TRANSFORMERS_LAYOUTS]
-        return anatomy_by_names(self.model, layouts, GROUND_TRUTH)
+        return with_inner_detectors(anatomy_by_names(self.model, layouts, GROUND_TRUTH), self.model)
 
     def input_size(self, original: Size) -> Size:
         return original

@@ -41,11 +41,13 @@ def detectors() -> list[tuple[str, str]]:
 
 def library_class(model: nn.Module) -> Any:
     """The model's class, or the one of transformers that the user's class extends."""
-    return next((c for c in type(model).__mro__ if c.__module__.startswith("transformers.")), None)
+    layers = (cls for cls in type(model).__mro__ if issubclass(cls, nn.Module))
+    return next((cls for cls in layers if cls.__module__.startswith("transformers.")), None)
 
 
 def is_a_detector(model: nn.Module) -> bool:
-    return library_class(model).__name__ in {name for _, name in detectors()}
+    cls = library_class(model)
+    return cls is not None and any(cls.__name__ == name for _, name in detectors())
 
 
 def model_class(config: Any) -> Any:

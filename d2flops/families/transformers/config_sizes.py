@@ -1,5 +1,6 @@
 """The input sizes that a config allows."""
 
+import inspect
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ _FIXING_KEYS = (
     "vision_config.backbone_config.image_size",
     "prompt_encoder_config.image_size",
     "anchor_image_size",
-    "eval_size",
 )
 _CLASSIFIERS_OF_ONE_SIZE = ("vit", "deit", "beit", "swin")
 # Its `image_size` is only that of the position embeddings, which it interpolates.
@@ -36,7 +36,12 @@ def config_size(config: Any, is_a_detector: bool) -> ConfigSize | None:
         return ConfigSize(size) if size and config.model_type in _CLASSIFIERS_OF_ONE_SIZE else None
     if config.model_type in _ANY_SIZE:
         return None
-    if size := next(filter(None, (_size_at(config, key) for key in _FIXING_KEYS)), None):
+    if config.model_type == "omdet-turbo":  # only a backbone of timm's is built for one size
+        side = getattr(config.backbone_config, "img_size", None)
+        size = (side, side) if side else _size_at(config, "image_size")
+        return size and ConfigSize(size, is_fixed=side is not None)
+    keys = (key for key in _FIXING_KEYS if _declares(config, key.partition(".")[0]))
+    if size := next(filter(None, (_size_at(config, key) for key in keys)), None):
         return ConfigSize(size, is_fixed=True)
     # A ViT that cuts its patches into a fixed number of windows, as in LW-DETR and RF-DETR.
     backbone = getattr(config, "backbone_config", None)
@@ -45,6 +50,12 @@ def config_size(config: Any, is_a_detector: bool) -> ConfigSize | None:
     if windows and size and patch:
         return ConfigSize(padded(size, windows * patch[0]), multiple=windows * patch[0])
     return None
+
+
+def _declares(config: Any, key: str) -> bool:
+    """A config keeps any key that was saved with it, though the model never reads it."""
+    cls = type(config)
+    return hasattr(cls, key) or key in inspect.signature(cls.__init__).parameters
 
 
 def _size_at(config: Any, key: str) -> Size | None:

@@ -38,7 +38,7 @@ _STOCK_DETR = Library(
     "timm.models._features",
     "timm.layers.format",
 )
-_TASKS = ("ObjectDetection", "Segmentation", "ImageClassification")
+_TASKS = ("ObjectDetection", "SemanticSegmentation", "ImageClassification")
 # They have an argument for the ground truth, but raise if it is given.
 _WITHOUT_A_LOSS = ("omdet-turbo", "pp_doclayout", "videomt")
 _NO_LOSS = "transformers has no loss for this model, so the backward pass starts at every output."
@@ -58,9 +58,12 @@ class TransformersSubject(Subject):
     def __init__(self, model: Any, repository: Repository) -> None:
         super().__init__(model)
         self._arguments, self._config = arguments_of(model), model.config
-        self._repository, self._task = repository, library_class(model).__name__
-        has_labels = "labels" in self._arguments and self._task.endswith(_TASKS)
-        self.takes_targets = has_labels or "mask_labels" in self._arguments
+        self._repository, names = repository, [cls.__name__ for cls in type(model).__mro__]
+        #: The name of the class that says what the model is for.
+        self._task = next((name for name in names if name.endswith(_TASKS)), names[0])
+        has_a_task = self._task.endswith(_TASKS) or self._is_a_detector
+        self.takes_targets = has_a_task and "labels" in self._arguments
+        self.takes_targets |= "mask_labels" in self._arguments
         self.takes_targets &= not self._config.model_type.startswith(_WITHOUT_A_LOSS)
 
     @cached_property
@@ -148,9 +151,8 @@ class TransformersSubject(Subject):
             return {}
         if "interpolate_pos_encoding" in self._arguments:
             return {"interpolate_pos_encoding": True}
-        # OmDet's size binds only a backbone of timm's, and a subclass may have lifted the limit.
-        may_be_free = self._config.model_type == "omdet-turbo" or self.model.training
-        if type(self.model) is not library_class(self.model) or may_be_free:
+        # A subclass may have lifted the limit, and RT-DETR's anchors are fixed only in inference.
+        if type(self.model) is not library_class(self.model) or self.model.training:
             return {}
         given = f"{self._task} cannot run at {size[0]}x{size[1]}"
         if wanted.is_fixed:
@@ -179,7 +181,8 @@ class TransformersSubject(Subject):
         if self._task.endswith("ImageClassification"):
             return {"labels": torch.zeros(1, dtype=torch.int64)}
         boxes = targets.centred_boxes() / torch.tensor(targets.size[::-1] * 2)
-        masks = {"masks": targets.masks().float()} if self._task.endswith("Segmentation") else {}
+        has_masks = library_class(self.model).__name__.endswith("Segmentation")
+        masks = {"masks": targets.masks().float()} if has_masks else {}
         return {"labels": [{"class_labels": labels, "boxes": boxes, **masks}]}
 
     def notes_on(self, data: ReportData) -> list[str]:

@@ -6,6 +6,7 @@ from torch import nn
 
 from d2flops.anatomy import Anatomy, ancestors
 from d2flops.families.layouts import Layout, anatomy_by_names
+from d2flops.families.transformers.architectures import is_a_detector
 from d2flops.runtime.wrappers import bare_names
 
 #: Mask2Former and its kin. DETR and its kin have the usual names.
@@ -49,6 +50,21 @@ def detector_anatomy(model: nn.Module) -> Anatomy:
         },
         known_inputs=KNOWN_INPUTS,
     )
+
+
+def with_inner_detectors(anatomy: Anatomy, wrapper: nn.Module) -> Anatomy:
+    """For a module such as a trainer's, that holds a detector outside its backbone and neck."""
+    bare = bare_names(wrapper)
+    taken = {*anatomy.parts.get("backbone", ()), *anatomy.parts.get("neck", ())}
+    for name, module in wrapper.named_modules():
+        if taken.isdisjoint(ancestors(bare[name])) and is_a_detector(module):
+            taken.add(bare[name])
+            parts = {
+                part: [".".join(filter(None, (bare[name], inner))) for inner in modules]
+                for part, modules in detector_anatomy(module).parts.items()
+            }
+            anatomy = anatomy.with_parts(parts)
+    return anatomy
 
 
 def _is_the_librarys(module: nn.Module) -> bool:

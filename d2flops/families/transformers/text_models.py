@@ -50,11 +50,13 @@ class TextSubject(TransformersSubject):
 
     def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
         """A mapper may leave the text to us."""
-        if not isinstance(mapped, Mapping) or "pixel_values" not in mapped:
-            return super().call_mapped(mapped, call_on)
+        if isinstance(mapped, Mapping) and set(mapped) == {"pixel_values"}:
+            mapped = mapped["pixel_values"].squeeze(0)
         call = super().call_mapped(mapped, call_on)
-        if mapped.keys().isdisjoint(self._text_inputs):
-            return Call(*call.args, **self._text_inputs, **call.kwargs)
+        if all(call.kwargs.get(key) is text for key, text in self._text_inputs.items()):
+            return call
+        if not call.args and call.kwargs.keys().isdisjoint(self._text_inputs):
+            return Call(**self._text_inputs, **call.kwargs)
         self._note("The mapper gave the model a text of its own, in the place of the prompt.")
         return call
 
@@ -170,13 +172,21 @@ class Sam3Subject(TextSubject):
 
     def adjust(self, mode: str, shape: Size | None) -> None:
         """As a user would encode the image first, and pass the result for every text."""
-        if (texts := len(self.prompt)) < 2:
+        if len(self.prompt) < 2:
             return
-        encoder: nn.Module = self.model.get_submodule("vision_encoder")
-        encoder.register_forward_pre_hook(lambda _, inputs: (inputs[0][:1], *inputs[1:]))
-        encoder.register_forward_hook(
-            lambda _, inputs, output: map_tensors(output, lambda tensor, _: _rows(tensor, texts))
-        )
+        rows = 1
+
+        def first_row(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+            nonlocal rows
+            rows = len(inputs[0])
+            return inputs[0][:1], *inputs[1:]
+
+        def every_row(_: nn.Module, inputs: Any, output: Any) -> Any:
+            return map_tensors(output, lambda tensor, _: _rows(tensor, rows))
+
+        encoder = self.model.get_submodule("vision_encoder")
+        encoder.register_forward_pre_hook(first_row)
+        encoder.register_forward_hook(every_row)
 
 
 def _rows(batch_of_one: torch.Tensor, count: int) -> torch.Tensor:
