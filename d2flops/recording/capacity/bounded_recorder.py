@@ -69,7 +69,7 @@ class BoundedRecorder:
                 raise
             except Exception as error:
                 site = _read_just_before_the_end(run)
-                is_about_shapes = isinstance(error, RuntimeError | IndexError)
+                is_about_shapes = isinstance(error, RuntimeError | IndexError | AssertionError)
                 if site and run.guesses.last_was_a_condition and site not in usual.negated:
                     # `if bad.any(): raise` must read as false, which shows only by trying.
                     usual = replace(usual, negated=usual.negated | {site})

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from d2flops.recording.capacity.column_rules import known_column
 from d2flops.recording.capacity.facts import RULES
 from d2flops.recording.capacity.filters import FILTERS
 from d2flops.recording.capacity.guesses import FALLING, RISING, Guesses, Variation
@@ -124,6 +125,8 @@ class Capacity(Measured):
 
     def _index(self, function: Any, args: Any, kwargs: Any) -> Any:
         if function is Tensor.__getitem__ and self.marks.of(args[0]):
+            if (column := known_column(self._unknowns.facts, *args)) is not None:
+                return column
             self.open_filters.saw_slice(*args)
         return super()._index(function, args, kwargs)
 
