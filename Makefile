@@ -50,5 +50,5 @@ $(MMDET_DIR)/.conda: .ci/mmdet.yml
 # GLIP and Grounding DINO use names that later versions of transformers have dropped.
 $(MMDET_DIR)/.test: $(MMDET_DIR)/.conda pyproject.toml
 	$(MMDET_PYTHON) -m pip install --quiet --editable . fairscale hypothesis pytest \
-		"pytest-xdist>=3.6" scikit-image timm "transformers==4.49.*"
+		"pytest-xdist>=3.6" scikit-image scikit-learn timm "transformers==4.49.*"
 	touch $@

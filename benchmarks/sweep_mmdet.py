@@ -23,12 +23,13 @@ FURTHER = """carafe/mask-rcnn_r50_fpn-carafe_1x_coco cascade_rcnn/cascade-mask-r
     detectors/detectors_htc-r50_1x_coco faster_rcnn/faster-rcnn_r50_fpn_ohem_1x_coco
     faster_rcnn/faster-rcnn_r50_fpn_soft-nms_1x_coco guided_anchoring/ga-retinanet_r50_fpn_1x_coco
     pisa/faster-rcnn_r50_fpn_pisa_1x_coco rtmdet/rtmdet-ins_tiny_8xb32-300e_coco""".split()
+EXPLAINED = {"AutoAssign": "its loss weighs each prediction by a learned prior, element-wise"}
 
 
 def plainness(config: Path) -> tuple[bool, bool, int, str]:
-    """A whole config comes first, then one on ResNet-50, then the shortest name."""
-    is_a_fragment = re.search(r"_(tta|base)$|^tta", config.stem) is not None
-    return is_a_fragment, "r50" not in config.stem, len(config.stem), config.stem
+    """One that can train comes first, then one on ResNet-50, then the shortest name."""
+    cannot_train = re.search(r"_(tta|base)$|^tta|^glip.*pretrain", config.stem) is not None
+    return cannot_train, "r50" not in config.stem, len(config.stem), config.stem
 
 
 def methods() -> Iterator[Case]:
@@ -40,7 +41,7 @@ def methods() -> Iterator[Case]:
         if configs and method.name not in (*NOT_METHODS, *TRACKERS):
             names.add(f"{method.name}/{min(configs, key=plainness).stem}")
     for name in sorted(names):
-        yield Case(d2flops.Model(f"mmdet:{name}", label=name), SHAPE)
+        yield Case(d2flops.Model(f"mmdet:{name}", label=name), SHAPE, explained=EXPLAINED)
 
 
 if __name__ == "__main__":

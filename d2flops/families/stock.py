@@ -6,6 +6,7 @@ a rule of the user's could make the cost depend on anything.
 
 import sys
 import sysconfig
+from abc import ABCMeta
 from collections.abc import Iterable, Iterator
 from functools import partial
 from types import FunctionType
@@ -56,7 +57,8 @@ class Library:
     def _is_known(self, value: Any) -> bool:
         if type(value) in SCALARS or isinstance(value, torch.Tensor):
             return True
-        return self._has((value if type(value) is FunctionType else type(value)).__module__, _TORCH)
+        code = value if type(value) in (FunctionType, ABCMeta) else type(value)
+        return self._has(code.__module__, _TORCH)
 
     def _is_unpatched(self, classes: Iterable[type]) -> bool:
         """Whether no function of these classes, or of the library's files, is from a project."""

@@ -54,7 +54,9 @@ class MMDetection(Family):
         checkpoint = published_weights(path, options)
         seed = (cfg.get("randomness") or {}).get("seed")
         seed_everything(next(s for s in (options.seed, seed, 0) if s is not None))
-        subject = Detector(_build_model(path, cfg, options), cfg)
+        subject = Detector(
+            _build_model(path, cfg, options), cfg, only_predicts=not options.training
+        )
         subject.seed = seed
         subject.notes = [*subject.notes, *notes_on_overrides(options.overrides)]
         if checkpoint is not None:

@@ -1,5 +1,6 @@
 """What a detector is told of an image beside its pixels: its sizes, and its ground truth."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,12 @@ def label_ranges_of(model: nn.Module) -> LabelRanges:
     return LabelRanges(classes, pixel_classes=classes + stuff if segments else 0)
 
 
+def trains_on_masks(model: nn.Module, cfg: Any) -> bool:
+    """By its modules' names, or by its training pipeline. Some assigners change if they get any."""
+    has_a_head = any(re.search("mask|panoptic", name) for name, _ in model.named_modules())
+    return has_a_head or "'with_mask': True" in repr(cfg and cfg.get("train_dataloader"))
+
+
 def data_sample(prepared: Prepared) -> Any:
     from mmdet.structures import DetDataSample
 
@@ -33,19 +40,17 @@ def data_sample(prepared: Prepared) -> Any:
     return DetDataSample(metainfo={"img_id": 0, "img_path": None} | unpadded | prepared.facts)
 
 
-def add_ground_truth(sample: Any, targets: Targets, ranges: LabelRanges) -> None:
-    """Every kind of it, since nothing says which kinds a project's loss reads."""
+def add_ground_truth(sample: Any, targets: Targets, ranges: LabelRanges, has_masks: bool) -> None:
+    """A label map is always there, since a loss that does not want one never looks for it."""
     from mmdet.structures.bbox import HorizontalBoxes
     from mmdet.structures.mask import BitmapMasks
     from mmengine.structures import InstanceData, PixelData
 
     targets = _within_the_padding(targets, sample.metainfo)
     masks, labels = targets.masks(), targets.labels(ranges.classes)
-    sample.gt_instances = InstanceData(
-        bboxes=HorizontalBoxes(targets.boxes()),
-        labels=labels,
-        masks=BitmapMasks(masks.byte().numpy(), *targets.size),
-    )
+    sample.gt_instances = InstanceData(bboxes=HorizontalBoxes(targets.boxes()), labels=labels)
+    if has_masks:
+        sample.gt_instances.masks = BitmapMasks(masks.byte().numpy(), *targets.size)
     sample.ignored_instances = sample.gt_instances[:0]
     label_map = targets.label_map(ranges.classes)
     if ranges.pixel_classes > ranges.classes:  # the background is the first class of stuff

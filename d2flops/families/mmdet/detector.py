@@ -1,7 +1,7 @@
 """Feeding an mmdetection model: its test pipeline, its batches and its ground truth."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,30 +10,41 @@ from PIL import Image
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.data.pictures import Dataset, Size
+from d2flops.data.pictures import Dataset, Size, padded
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError
+from d2flops.families.mmdet import vouching
 from d2flops.families.mmdet.config_data import instantiate, named_dataset
 from d2flops.families.mmdet.config_reading import default_scope
-from d2flops.families.mmdet.data_samples import add_ground_truth, data_sample, label_ranges_of
+from d2flops.families.mmdet.data_samples import (
+    add_ground_truth,
+    data_sample,
+    label_ranges_of,
+    trains_on_masks,
+)
 from d2flops.families.mmdet.detector_parts import anatomy_of
 from d2flops.families.mmdet.preprocessing import Prepared, Preprocessing, unchanged
 from d2flops.families.mmdet.stepping import MadeBatch, accept_batches
 from d2flops.families.proposals import DEFAULT_PROPOSALS, made_up_boxes, note_on_proposals
+from d2flops.families.stock import treats_sides_alike
 from d2flops.families.subject import LabelRanges, ProjectConfig, Subject
+from d2flops.recording.entries import Entry, InputSize
 from d2flops.runtime.call import Call
 
 
 class Detector(Subject):
-    """A model that takes `inputs` and `data_samples`. `cfg` is None if it came without a config."""
+    """A model that takes `inputs` and `data_samples`.
+
+    `cfg` is None if it came without a config. `only_predicts` says that no loss will be counted.
+    """
 
     pixel_type = torch.uint8
     takes_targets = True
 
-    def __init__(self, model: nn.Module, cfg: Any) -> None:
+    def __init__(self, model: nn.Module, cfg: Any, only_predicts: bool = False) -> None:
         super().__init__(model)
         self._cfg, self._preprocessing = cfg, Preprocessing(cfg)
-        self._has_a_fixed_shape = False
+        self._only_predicts, self._has_a_fixed_shape = only_predicts, False
         self.takes_prompt = hasattr(model, "language_model")
         if not self._preprocessing.listed:
             self.assumed_resizing = "mmdetection's usual, as the model came without a test pipeline"
@@ -70,11 +81,17 @@ class Detector(Subject):
         return self._preprocessing.prepared(original).size
 
     def _require_a_detector(self) -> None:
-        kind = type(getattr(self.model, "data_preprocessor", None)).__name__
-        if kind.startswith(("Track", "ReID")):
+        if type(self.model.data_preprocessor).__name__.startswith(("Track", "ReID")):
             raise InputError(
                 f"{type(self.model).__name__} is for tracking, and takes no single image. Name the "
                 'config of its detector, or use its own inputs with `loader="test_dataloader"`.'
+            )
+
+    def _require_one_branch(self) -> None:
+        if type(self.model.data_preprocessor).__name__.startswith("MultiBranch"):
+            raise InputError(
+                f"{type(self.model).__name__} trains on several views of labelled and unlabelled "
+                'images, which d2flops does not make up. Use `loader="train_dataloader"`.'
             )
 
     def _prepared_as(self, size: Size, original: Size) -> Prepared:
@@ -87,7 +104,9 @@ class Detector(Subject):
         self._require_a_detector()
         sample = data_sample(self._prepared_as((image.shape[1], image.shape[2]), original))
         if targets is not None:
-            add_ground_truth(sample, targets, self.label_ranges)
+            self._require_one_branch()
+            has_masks = trains_on_masks(self.model, self._cfg)
+            add_ground_truth(sample, targets, self.label_ranges, has_masks)
         return Call(MadeBatch(inputs=[image], data_samples=[self._completed(sample)]))
 
     def _completed(self, sample: Any) -> Any:
@@ -137,4 +156,39 @@ class Detector(Subject):
 
     def adjust(self, mode: str, shape: Size | None) -> None:
         self._has_a_fixed_shape = shape is not None
+        if mode == "capacity" and vouching.has_stock_heads(self.model):
+            vouching.skip_mask_resampling(self.model)
         accept_batches(self.model, default_scope(self._cfg))
+
+    @cached_property
+    def _is_stock(self) -> bool:
+        return vouching.is_stock(self.model)
+
+    @cached_property
+    def capacity_is_a_bound(self) -> bool:
+        """It is for mmdetection's own models as they predict. Its samplers are left to trials."""
+        return self._only_predicts and self._is_stock and not vouching.needs_trials(self.model)
+
+    @cached_property
+    def _sees_only_the_padded_size(self) -> bool:
+        return self._is_stock and not vouching.sees_the_original_size(self.model)
+
+    @cached_property
+    def _treats_sides_alike(self) -> bool:
+        return treats_sides_alike(self.model)
+
+    def _padded(self, original: Size) -> Size:
+        multiple = getattr(self.model.data_preprocessor, "pad_size_divisor", 1)
+        return padded(self.input_size(original), multiple)
+
+    def cost_key(self, original: Size) -> Hashable:
+        """Most stock models use the size before padding only to clip and rescale boxes."""
+        if not self._sees_only_the_padded_size:
+            return original
+        size = self._padded(original)
+        is_filled = tuple(self._preprocessing.prepared(original).facts.get("img_shape", ())) == size
+        sides = tuple(sorted(size)) if self._treats_sides_alike else size
+        return sides, is_filled and vouching.sees_the_padding(self.model)
+
+    def size_entries(self, original: Size) -> tuple[Entry, ...]:
+        return (InputSize(*self._padded(original)),) if self._sees_only_the_padded_size else ()

@@ -16,6 +16,10 @@ class MadeBatch(dict[str, Any]):
 def accept_batches(model: Any, scope: str) -> None:
     """Let `forward` also take what a data loader gives. The end of the model's loan undoes it."""
     forward = model.forward
+    for module in model.modules():
+        # mmdet 3.3 asks every dense head for its loss as it predicts, and SSD's has none.
+        if hasattr(module, "prior_generator") and not hasattr(module, "loss_cls"):
+            vars(module)["loss_cls"] = None
 
     def step(*args: Any, **kwargs: Any) -> Any:
         is_a_batch = len(args) == 1 and isinstance(args[0], Mapping) and "inputs" in args[0]
