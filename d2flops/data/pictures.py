@@ -1,12 +1,13 @@
 """One image of a dataset, whose pixels may or may not be at hand."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -52,6 +53,12 @@ def _too_large(subject: str) -> InputError:
         f"{subject} over the limit of {MOST_PIXELS // 10**6} megapixels and {LONGEST_SIDE:,} "
         "pixels a side. Cut it into tiles, or scale it down."
     )
+
+
+def _open_image(file: BinaryIO) -> Image.Image:
+    """Ultralytics replaces Pillow's function by one that runs pip when a file is damaged."""
+    patches = sys.modules.get("ultralytics.utils.patches")
+    return getattr(patches, "_image_open", Image.open)(file)
 
 
 def _stored_size(image: Image.Image) -> Size:
@@ -129,7 +136,7 @@ class Picture:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
                 # Given a path, Pillow maps a raw TIFF into memory, and scrambles a rotated one.
-                with open(self.path, "rb") as file, Image.open(file) as image:
+                with open(self.path, "rb") as file, _open_image(file) as image:
                     check_size((image.height, image.width), self.path)
                     yield image
         except InputError:
