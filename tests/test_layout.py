@@ -17,7 +17,7 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = """version errors files anatomy costs results render reports runtime recording analysis
     data families tracing runs compat hooks __init__ cli __main__""".split()
 CORE = ("anatomy", "results", "render", "reports", "runtime", "recording", "analysis")
-LIBRARIES = {"detectron2", "torchvision", "timm", "transformers"}
+LIBRARIES = {"detectron2", "torchvision", "timm", "transformers", "ultralytics", "mmdet"}
 
 
 def layer_of(path):

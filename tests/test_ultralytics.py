@@ -88,6 +88,24 @@ def test_the_users_object_is_left_as_it_was(tmp_path):
     assert not hasattr(yolo.model, "criterion")
 
 
+def test_an_object_takes_what_its_predictor_takes(tmp_path):
+    yolo, image = built(write_model(tmp_path)), photo((100, 640))
+    image.save(path := tmp_path / "photo.png")
+    sources = [path, str(path), image, np.array(image), torch.rand(3, 128, 640)]
+    for inputs in [*sources, d2flops.Call(source=path, verbose=False, conf=0.5)]:
+        assert d2flops.analyze(yolo, inputs).macs == by_torch(fused(yolo), (128, 640))
+    for inputs in (d2flops.Call(path, imgsz=320), [path, path], tmp_path / "missing.png"):
+        with pytest.raises(d2flops.Error, match="d2flops.count takes"):
+            d2flops.analyze(yolo, inputs)
+
+
+def test_a_damaged_image_installs_nothing(cli, tmp_path):
+    """Ultralytics has patched Pillow, to fetch a plug-in for any file that it cannot read."""
+    (folder := tmp_path / "photos").mkdir()
+    (folder / "cut.jpg").write_bytes(b"no image")
+    assert cli("analyze", write_model(tmp_path), "--data", folder).is_refusal("cut.jpg", "damaged")
+
+
 def test_a_network_on_the_callers_own_inputs_is_counted_as_it_is(tmp_path):
     network = built(write_model(tmp_path, "v10")).model
     report = d2flops.analyze(network, torch.rand(1, 3, *SHAPE))

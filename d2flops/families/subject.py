@@ -124,6 +124,10 @@ class Subject:
         """The model's arguments for a prepared image. `targets` are given for training."""
         return Call(image[None])
 
+    def own_call(self, call: Call) -> Call:
+        """The arguments for `model`, if the caller wrote theirs for an object that wraps it."""
+        return call
+
     def trainable_batch(self, call: Call) -> Call:
         """Batch norm on a 1x1 map cannot train on one image, so add its mirror image."""
         if self.takes_targets:

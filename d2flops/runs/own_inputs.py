@@ -79,7 +79,7 @@ def count_inputs(
     choose_parts([subject], parts)
     with counter_for(subject, mode, training) as counter:
         for sample in samples:
-            totals.add(counter.one_sample(counter.record(as_call(sample))))
+            totals.add(counter.one_sample(counter.record(subject.own_call(as_call(sample)))))
         data = counter.report(totals)
     annotate(data, subject)
     return data

@@ -24,8 +24,9 @@ from d2flops.families.ultralytics.yolo_forms import (
     is_fused,
 )
 from d2flops.families.ultralytics.yolo_labels import NOT_PIXELS, doubled, labels_for
+from d2flops.families.ultralytics.yolo_sources import source_of
 from d2flops.results.cost_data import ReportData
-from d2flops.runtime.call import Call
+from d2flops.runtime.call import Call, first_float_weight
 
 _TASK_OF_CLASS = {
     "ClassificationModel": "classify",
@@ -152,6 +153,15 @@ class YoloSubject(Subject):
         if self.takes_prompt:
             batch["txt_feats"] = class_embeddings(self.model)
         return Call(batch)
+
+    def own_call(self, call: Call) -> Call:
+        """A `YOLO` object's predictor stands between the caller and the network."""
+        if self._keeps_its_form or self._training:
+            return call
+        source, weight = source_of(call), first_float_weight(self.model)
+        if isinstance(source, Image.Image):
+            source = self.prepare(source, resize=True)[None]
+        return Call(source.to(weight.device, weight.dtype))
 
     def trainable_batch(self, call: Call) -> Call:
         return Call(doubled(call.args[0]))
