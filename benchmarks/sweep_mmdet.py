@@ -1,4 +1,7 @@
-"""Count one config of each of mmdetection's methods, and print what each leaves uncounted."""
+"""Count one config of each of mmdetection's methods, and print what each leaves uncounted.
+
+GLIP and Grounding DINO are built only if BERT's config and tokenizer are in the hub's cache.
+"""
 
 import re
 import sys
@@ -22,6 +25,8 @@ FURTHER = """carafe/mask-rcnn_r50_fpn-carafe_1x_coco cascade_rcnn/cascade-mask-r
     dcn/faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco
     detectors/detectors_htc-r50_1x_coco faster_rcnn/faster-rcnn_r50_fpn_ohem_1x_coco
     faster_rcnn/faster-rcnn_r50_fpn_soft-nms_1x_coco guided_anchoring/ga-retinanet_r50_fpn_1x_coco
+    gcnet/mask-rcnn_r50-gcb-r4-c3-c5_fpn_1x_coco nas_fpn/retinanet_r50_nasfpn_crop640-50e_coco
+    libra_rcnn/libra-faster-rcnn_r50_fpn_1x_coco
     pisa/faster-rcnn_r50_fpn_pisa_1x_coco rtmdet/rtmdet-ins_tiny_8xb32-300e_coco""".split()
 EXPLAINED = {"AutoAssign": "its loss weighs each prediction by a learned prior, element-wise"}
 

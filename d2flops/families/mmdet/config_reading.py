@@ -12,6 +12,7 @@ from d2flops.families.mmdet.config_overrides import apply_override
 from d2flops.families.mmdet.global_state import own_state
 from d2flops.families.mmdet.installation import package_folder
 from d2flops.families.user_code import import_failure, import_from_working_folder, import_place
+from d2flops.runtime.source_lines import failing_line
 
 
 def read_config(path: Path, options: BuildOptions) -> Any:
@@ -51,6 +52,8 @@ def cause_of(error: Exception) -> str:
             f"nothing named {name} is registered. Check its spelling, or import its module in the "
             "config's custom_imports or with `setup=`"
         )
+    if not str(error):  # mmdetection checks many values with a bare `assert`
+        return f"{type(error).__name__} at {failing_line(error)}"
     return first_line(error).rstrip(".")
 
 

@@ -93,7 +93,7 @@ def _build_model(path: Path, cfg: Any, options: BuildOptions) -> nn.Module:
             own_state(default_scope(cfg)),
             kept_on(options.device()),
             building(options),
-            random_language_models(),
+            random_language_models(may_download=options.pretrained),
         ):
             model = MODELS.build(described)
             if options.expects_to_be_measured() and hasattr(model, "init_weights"):
@@ -101,10 +101,22 @@ def _build_model(path: Path, cfg: Any, options: BuildOptions) -> nn.Module:
     except Error:
         raise
     except Exception as error:
-        raise InputError(f"Cannot build the model of {path}: {cause_of(error)}.") from error
+        cause = _missing_language_files(cfg, error) or cause_of(error)
+        raise InputError(f"Cannot build the model of {path}: {cause}.") from error
     if not hasattr(model, "test_step"):
         raise InputError(f"The model of {path} is a {type(model).__name__}, and not a detector.")
     return model
+
+
+def _missing_language_files(cfg: Any, error: Exception) -> str:
+    """transformers would blame the network, which it was not allowed to use."""
+    name = (cfg.model.get("language_model") or {}).get("name")
+    if not name or not isinstance(error, OSError) or str(name) not in str(error):
+        return ""
+    return (
+        f"its text encoder's config and tokenizer are not on this machine. Run `hf download {name} "
+        "config.json tokenizer.json tokenizer_config.json`, or name a folder that holds them"
+    )
 
 
 def _read_the_teachers_config(described: Any) -> None:

@@ -8,6 +8,7 @@ from d2flops.anatomy import Anatomy
 from d2flops.families.layouts import anatomy_by_names
 
 _BOX_HEAD = re.compile(r"(.*\.)?roi_head\.(bbox|mask|mask_iou|grid)_head(\.\d+)?")
+_TEXT_ENCODER = re.compile(r"(.*\.)?(language_model|text_feat_map)")
 
 
 def anatomy_of(model: nn.Module) -> Anatomy:
@@ -18,6 +19,8 @@ def anatomy_of(model: nn.Module) -> Anatomy:
         detector = name.rpartition(".")[0]
         if type(modules[detector]).__module__.startswith("mmdet."):
             parts["head"].append(detector)
+    if text := list(filter(_TEXT_ENCODER.fullmatch, modules)):
+        parts["text_encoder"] = text
     box_heads = [
         name
         for name, module in modules.items()

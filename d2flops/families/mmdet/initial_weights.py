@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import nn
 from d2flops.errors import InputError, first_line
 from d2flops.families.base import BuildOptions
 from d2flops.families.building import no_published_weights
+from d2flops.families.hub_access import hub_closed
 from d2flops.families.mmdet.bundled import published_url
 
 _NAME_WEIGHTS = ("pretrained", "load_from", "teacher_ckpt", "checkpoint", "checkpoint_path")
@@ -63,8 +64,11 @@ def initialise(model: Any, pretrained: set[str]) -> None:
 
 
 @contextmanager
-def random_language_models() -> Iterator[None]:
-    """Meanwhile transformers builds a pretrained model from its config alone."""
+def random_language_models(may_download: bool) -> Iterator[None]:
+    """Meanwhile transformers builds a pretrained model from its config alone.
+
+    Unless `may_download`, that config and the tokenizer must be on this machine.
+    """
     if "transformers" not in sys.modules:
         yield
         return
@@ -80,7 +84,8 @@ def random_language_models() -> Iterator[None]:
 
     PreTrainedModel.from_pretrained = classmethod(from_config)
     try:
-        yield
+        with nullcontext() if may_download else hub_closed():
+            yield
     finally:
         PreTrainedModel.from_pretrained = original
 

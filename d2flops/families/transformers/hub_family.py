@@ -9,11 +9,12 @@ from d2flops.errors import InputError, first_line, require
 from d2flops.families.base import BuildOptions, Family
 from d2flops.families.building import building
 from d2flops.families.checkpoint_loading import judge
+from d2flops.families.hub_access import hub_closed
 from d2flops.families.subject import Subject
 from d2flops.families.transformers import segmenters, text_models
 from d2flops.families.transformers.architectures import library_class, model_class
 from d2flops.families.transformers.image_models import TransformersSubject, arguments_of
-from d2flops.families.transformers.offline_configs import hub_closed, read_config
+from d2flops.families.transformers.offline_configs import read_config
 from d2flops.families.transformers.repositories import Repository, pretrained
 
 

@@ -1,11 +1,10 @@
 """Reading a config so that building its model fetches no backbone, nor a backbone's config."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
+from d2flops.families.hub_access import hub_closed
 
 
 def read_config(source: str, overrides: dict[str, Any]) -> Any:
@@ -60,20 +59,6 @@ def _backbone_config(name: str, source: str, arguments: dict[str, Any]) -> Any:
             f"on this machine. Run `hf download {name} config.json`, or write it under "
             '"backbone_config".'
         ) from error
-
-
-@contextmanager
-def hub_closed() -> Iterator[None]:
-    """A request to the hub raises a `ConnectionError`."""
-    from huggingface_hub import constants
-
-    before = constants.HF_HUB_OFFLINE
-    # Older versions read the flag once, for a session that they keep, and would stay closed.
-    constants.HF_HUB_OFFLINE = before or hasattr(constants, "is_offline_mode")
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = before
 
 
 def _override(config: Any, key: str, value: Any) -> None:
