@@ -64,7 +64,10 @@ COUNTERS = {
     "fvcore": ("fvcore", traced(fvcore.nn.FlopCountAnalysis)),
     "ptflops, `aten`": ("ptflops", with_ptflops("aten")),
     "ptflops, `pytorch`": ("ptflops", with_ptflops("pytorch")),
-    "thop": ("thop", lambda model, args: thop.profile(model, args, verbose=False)[0]),
+    "thop, Ultralytics' fork": (
+        "ultralytics-thop",
+        lambda model, args: thop.profile(model, args, verbose=False)[0],
+    ),
 }
 
 

@@ -45,7 +45,8 @@ def _row(case: Case, options: argparse.Namespace) -> tuple[str, bool]:
         if str(error).startswith(("Cannot build", "Cannot load")):
             return f"| | | cannot be built: {first_line(error).split(': ', 1)[-1]}", False
         return f"| | | FAILED: {error}", True
-    remarks = [
+    remarks = [] if case.shape else [f"at {size}" for size in report.to_dict()["input_sizes"]]
+    remarks += [
         f"uncounted: {operator} ({case.explained.get(operator, 'UNEXPLAINED')})"
         for operator in report.uncounted
     ]

@@ -130,7 +130,8 @@ def _read_just_before_the_end(run: Capacity) -> Site | None:
 
 
 def _fails_on_made_up_values(error: Exception, site: Site | None) -> CapacityError:
-    reason = f"it fails on made-up values ({type(error).__name__}: {first_line(error)})"
+    message = f": {first_line(error)}" if str(error) else ""
+    reason = f"it fails on made-up values ({type(error).__name__}{message})"
     if site and site.line != failing_line(error):
         reason += f", last read at {site.line}"
     return cannot_go_on(failing_line(error), reason)
