@@ -125,6 +125,31 @@ def test_an_operators_price(name, mode, training):
     assert report.total(module="stem") == min(passes, 2) * STEM
 
 
+@settings(max_examples=20)
+@given(
+    kernel=st.sampled_from([1, 3, (1, 3)]),
+    stride=st.sampled_from([1, 2, (2, 1)]),
+    padding=st.integers(0, 2),
+    dilation=st.integers(1, 2),
+    mode=st.sampled_from(["capacity", "measured"]),
+)
+def test_offsets_that_are_too_large_change_no_size(kernel, stride, padding, dilation, mode):
+    """DyHead gives each level's offsets to the next coarser one too."""
+    from mmcv.ops import ModulatedDeformConv2d
+
+    geometry = (CHANNELS, 4, kernel, stride, padding, dilation)
+    plain = nn.Conv2d(*geometry)
+    outputs, taps = (
+        plain(torch.rand(1, CHANNELS, HEIGHT, WIDTH)).numel(),
+        plain.weight[0, 0].numel(),
+    )
+    offsets, mask = torch.zeros(1, 2 * taps, 24, 24), torch.ones(1, taps, 24, 24)
+    model = Around(ModulatedDeformConv2d(*geometry), lambda layer, x: layer(x, offsets, mask))
+    report = d2flops.analyze(model, torch.rand(1, 3, HEIGHT, WIDTH), mode=mode)
+    assert report.total(module="layer") == outputs * CHANNELS * taps
+    assert report.total(module="tail") == outputs
+
+
 def masked(layer, features):
     return layer(features, features[:, 0] > 0)
 

@@ -12,9 +12,31 @@ _ROI_POOLING = """_ROIAlign _ROIAlignRotated RoIAlignFunction RoIAlignRotatedFun
     RoIPoolFunction RiRoIAlignRotatedFunction PrRoIPoolFunction BezierAlignFunction"""
 
 
-def _deformable(weight: int) -> Callable[..., tuple[int, ...]]:
-    # The offsets have one entry for each output position.
-    return lambda *inputs: (len(inputs[0]), len(inputs[weight]), *inputs[1].shape[2:])
+def _pair(value: Any) -> Any:
+    return (value, value) if isinstance(value, int) else value
+
+
+def _convolved(
+    features: Tensor, weight: Tensor, stride: Any = 1, padding: Any = 0, dilation: Any = 1, *_: Any
+) -> tuple[int, ...]:
+    settings = map(_pair, (stride, padding, dilation))
+    sides = zip(features.shape[2:], weight.shape[2:], *settings, strict=True)
+    sizes = (
+        (side + 2 * pad - spacing * (kernel - 1) - 1) // step + 1
+        for side, kernel, step, pad, spacing in sides
+    )
+    return len(features), len(weight), *sizes
+
+
+def _deformable(features: Tensor, _offsets: Tensor, weight: Tensor, *rest: Any) -> tuple[int, ...]:
+    """The offsets do not give the size: DyHead passes those of a finer level."""
+    return _convolved(features, weight, *rest)
+
+
+def _modulated(
+    features: Tensor, _offsets: Tensor, _mask: Tensor, weight: Tensor, *bias_and_rest: Any
+) -> tuple[int, ...]:
+    return _convolved(features, weight, *bias_and_rest[1:])
 
 
 def _deformable_attention(value: Tensor, *rest: Any) -> tuple[int, ...]:
@@ -23,7 +45,7 @@ def _deformable_attention(value: Tensor, *rest: Any) -> tuple[int, ...]:
 
 
 def _roi_pooling(features: Tensor, boxes: Tensor, size: Any, *_: Any) -> tuple[int, ...]:
-    return len(boxes), features.shape[1], *((size, size) if isinstance(size, int) else size)
+    return len(boxes), features.shape[1], *_pair(size)
 
 
 def _deformable_pooling(features: Tensor, boxes: Tensor, _: Any, *rest: Any) -> tuple[int, ...]:
@@ -50,9 +72,7 @@ def _masked_convolution(
     if len(positions):
         patches = positions.to(weight.dtype).expand(-1, weight[0].numel())
         weight.flatten(1).mm(patches.T)
-    pads = (padding, padding) if isinstance(padding, int) else padding
-    sides = zip(features.shape[2:], pads, weight.shape[2:], strict=True)
-    return 1, len(weight), *(side + 2 * pad - kernel + 1 for side, pad, kernel in sides)
+    return _convolved(features, weight, padding=padding)
 
 
 def most_kept_by(name: str, inputs: list[Any]) -> int:
@@ -65,8 +85,8 @@ def most_kept_by(name: str, inputs: list[Any]) -> int:
 OUTPUT_SHAPES: dict[str, Callable[..., tuple[int, ...]]] = {
     f"autograd::{name}": cast(Any, shape)
     for names, shape in [
-        ("_DeformConv DeformConv2dFunction", _deformable(weight=2)),
-        ("_ModulatedDeformConv ModulatedDeformConv2dFunction", _deformable(weight=3)),
+        ("_DeformConv DeformConv2dFunction", _deformable),
+        ("_ModulatedDeformConv ModulatedDeformConv2dFunction", _modulated),
         (DEFORMABLE_ATTENTION, _deformable_attention),
         (_ROI_POOLING, _roi_pooling),
         ("DeformRoIPoolFunction", _deformable_pooling),
