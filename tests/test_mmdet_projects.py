@@ -112,6 +112,14 @@ def test_the_configs_own_dataset_and_loader(tmp_path):
     assert ours["macs"] == theirs["macs"]
 
 
+def test_a_pipelines_readers_are_not_built(tmp_path):
+    """That of panoptic labels needs panopticapi, which is not installed."""
+    report = d2flops.count(
+        "mmdet:maskformer_r50_ms-16xb1-75e_coco", write_coco(tmp_path, [(20, 200)])
+    )
+    assert report.to_dict()["input_sizes"] == {"133x1333": 1}
+
+
 def test_mmengines_scope_is_left_as_it_was(tmp_path):
     from mmengine import DefaultScope
 

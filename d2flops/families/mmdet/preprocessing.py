@@ -41,6 +41,24 @@ def unchanged(size: Size, original: Size) -> Prepared:
     return Prepared(size, facts)
 
 
+def _reads_files(step: Any) -> bool:
+    """Judged before it is built, since the reader of panoptic labels needs a further package."""
+    from mmcv.transforms import LoadAnnotations, LoadImageFromFile
+    from mmdet.datasets import transforms
+    from mmengine.registry import TRANSFORMS
+
+    kind = step.get("type") if isinstance(step, Mapping) else type(step)
+    if isinstance(kind, str):
+        with TRANSFORMS.switch_scope_and_registry(step.get("_scope_")) as in_scope:
+            kind = in_scope.get(kind)
+    readers: Any = (
+        LoadImageFromFile,
+        LoadAnnotations,
+        getattr(transforms, "LoadTextAnnotations", ()),
+    )
+    return isinstance(kind, type) and issubclass(kind, readers)
+
+
 class Preprocessing:
     """The steps between loading an image and the model's own data preprocessor."""
 
@@ -63,15 +81,10 @@ class Preprocessing:
     @cached_property
     def steps(self) -> list[Any]:
         """Built, but for those that read files."""
-        from mmcv import transforms
-        from mmdet.datasets import transforms as own
         from mmengine.dataset import Compose
 
-        readers: Any = (transforms.LoadImageFromFile, transforms.LoadAnnotations)
-        readers += (getattr(own, "LoadTextAnnotations", ()),)
         with self._running():
-            steps = Compose(self.listed or _USUAL).transforms
-        return [step for step in steps if not isinstance(step, readers)]
+            return Compose([s for s in self.listed or _USUAL if not _reads_files(s)]).transforms
 
     @contextmanager
     def _running(self) -> Iterator[None]:
