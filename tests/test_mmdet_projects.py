@@ -120,6 +120,12 @@ def test_a_pipelines_readers_are_not_built(tmp_path):
     assert report.to_dict()["input_sizes"] == {"133x1333": 1}
 
 
+def test_a_backbone_that_reads_its_own_checkpoint_gets_none():
+    name = "mmdet:retinanet_pvt-t_fpn_1x_coco"
+    report = d2flops.count(name, shape=(64, 96), mode="measured")
+    assert report.total(module="backbone.layers.0.0").mean == 16 * 24 * 64 * 3 * 4 * 4
+
+
 def test_mmengines_scope_is_left_as_it_was(tmp_path):
     from mmengine import DefaultScope
 

@@ -20,8 +20,11 @@ _NAME_WEIGHTS = ("pretrained", "load_from", "teacher_ckpt", "checkpoint", "check
 
 
 def _is_pretrained(initialiser: Any) -> bool:
-    kind = initialiser.get("type") if isinstance(initialiser, Mapping) else None
-    return "Pretrained" in str(getattr(kind, "__name__", kind))
+    """Some backbones, such as PVT, read its checkpoint themselves, and so it needs no type."""
+    if not isinstance(initialiser, Mapping):
+        return False
+    kind = initialiser.get("type")
+    return "checkpoint" in initialiser or "Pretrained" in str(getattr(kind, "__name__", kind))
 
 
 def _clear_own_keys(node: MutableMapping[str, Any]) -> bool:
