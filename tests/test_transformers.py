@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+import timm
 import torch
 import transformers
 from helpers import detr_config, photo, torch_macs, write_coco
@@ -371,3 +372,23 @@ def test_a_named_backbone_is_not_fetched(cli, folder, backbone):
         assert done.is_refusal("nobody/backbone", "backbone_config")
     else:
         assert any("layer4" in name for name in json.dumps(done.json["modules"]).split())
+
+
+def test_overriding_the_backbone_changes_it_or_is_refused(cli, folder):
+    def backbone_macs(*flags):
+        done = cli("analyze", folder, "--shape=64x64", "--format=json", *flags)
+        return done.json["parts"]["backbone"]["macs"]
+
+    def save(**backbone):
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps({"model_type": "detr", **DETR, **backbone}))
+
+    def by_timm(name, **arguments):
+        network = timm.create_model(name, features_only=True, **arguments)
+        return torch_macs(network.eval(), torch.rand(1, 3, 64, 64))
+
+    save(backbone="resnet10t", use_timm_backbone=True, dilation=False)
+    assert backbone_macs("--set=backbone=resnet18") == by_timm("resnet18")
+    assert backbone_macs("--set=dilation=True") == by_timm("resnet10t", output_stride=16)
+    save(backbone_config={"model_type": "resnet"}, use_timm_backbone=False, backbone=None)
+    assert cli("analyze", folder, "--set=dilation=True").is_refusal("dilation", "backbone_config")

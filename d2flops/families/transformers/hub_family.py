@@ -1,5 +1,6 @@
 """Building a model of transformers, and choosing the subject that knows its inputs."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,9 @@ class Transformers(Family):
 
     prefix = "hf"
     libraries = ("transformers",)
+
+    def owns(self, name: str) -> bool:
+        return os.path.isfile(os.path.join(os.path.expanduser(name), "config.json"))
 
     def build(self, name: str, options: BuildOptions) -> Subject:
         require("transformers", f"hf:{name}", "Run `pip install transformers timm`.")
