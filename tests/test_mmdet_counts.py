@@ -101,6 +101,15 @@ def test_the_boxes_of_each_head(tmp_path):
     }
 
 
+def test_the_boxes_of_a_listed_roi_head():
+    """Co-DETR holds its ROI heads in a list."""
+    from d2flops.families.mmdet.detector_parts import anatomy_of
+
+    head = torch.nn.ModuleDict({"bbox_head": torch.nn.Linear(1, 1)})
+    model = torch.nn.ModuleDict({"roi_head": torch.nn.ModuleList([head])})
+    assert list(anatomy_of(model).box_heads) == ["roi_head.0.bbox_head"]
+
+
 def test_a_sampler_gives_the_mask_head_a_quarter_of_its_boxes(tmp_path):
     changes = {"model__train_cfg__rpn_proposal__max_per_img": 100}
     report = d2flops.count(small(MASK_RCNN, tmp_path, **changes), shape=(64, 96), training=True)

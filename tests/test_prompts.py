@@ -80,6 +80,11 @@ def test_data_without_names_gets_a_default_and_a_note(tmp_path):
     assert any("names no categories" in note for note in report["notes"])
 
 
+def test_a_list_in_one_text_gets_a_note():
+    for prompt, is_noted in [("cat, dog", True), (["cat, black", "dog"], False)]:
+        assert ("one text" in str(d2flops.count(Matcher(), shape=SHAPE, prompt=prompt))) == is_noted
+
+
 def test_a_long_prompt_is_used_whole_and_stated_briefly():
     letters, method = letters_and_method(prompt=["x" * 500, *["ab"] * 1202])
     assert letters == 500 + 2 * 1202

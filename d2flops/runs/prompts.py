@@ -50,6 +50,9 @@ def choose_prompts(
 
 def _prompt_for(subject: Subject, dataset: Dataset, asked: Sequence[str] | None) -> Prompt:
     if asked:
+        if len(asked) == 1 and "," in asked[0]:
+            note = "The prompt is one text, commas and all. For several classes, give each its own."
+            subject.notes = [*subject.notes, note]
         return Prompt(tuple(asked), "as asked")
     if subject.own_prompt:
         return Prompt(tuple(subject.own_prompt), "the model's own")

@@ -7,7 +7,7 @@ from torch import nn
 from d2flops.anatomy import Anatomy
 from d2flops.families.layouts import anatomy_by_names
 
-_BOX_HEAD = re.compile(r"(.*\.)?roi_head\.(bbox|mask|mask_iou|grid)_head(\.\d+)?")
+_BOX_HEAD = re.compile(r"(.*\.)?roi_head(\.\d+)?\.(bbox|mask|mask_iou|grid)_head(\.\d+)?")
 _TEXT_ENCODER = re.compile(r"(.*\.)?(language_model|text_feat_map)")
 
 
