@@ -76,7 +76,7 @@ def scope_of(owners: Sequence[Hashable]) -> Iterator[None]:
     """The default scope that these owners chose, or else the caller's, or else mmdetection's."""
     chosen = [_chosen_scopes[owner] for owner in owners if owner in _chosen_scopes]
     with _instances_restored():
-        if "mmdet" in sys.modules or chosen:
+        if sys.modules.get("mmdet") or chosen:
             from mmengine.registry import DefaultScope
 
             _make_current(DefaultScope(_OURS, [_current_scope() or "mmdet", *chosen][-1]))
