@@ -93,6 +93,16 @@ class CostReport(_Printable, Generic[Figure]):
         """Operators that may be costly and have no rule, with their calls over all samples."""
         return dict(self._data.uncounted)
 
+    @property
+    def peak_memory(self) -> Figure | None:
+        """The most bytes that live tensors take. None unless `memory` was asked for."""
+        return self._figure(self._data.memory.peak) if self._data.memory else None
+
+    @property
+    def latency_ms(self) -> float | None:
+        """The median time of a sample. None unless `latency` was asked for."""
+        return self._data.latency.median_ms if self._data.latency else None
+
     def to_dict(self) -> dict[str, Any]:
         """The whole report, ready for `json.dump`."""
         return serialization.report_to_dict(self._data)

@@ -3,9 +3,11 @@
 from collections import Counter, defaultdict
 
 from d2flops.analysis.figures import FigureKey, Samples
+from d2flops.analysis.peaks import Peaks
 from d2flops.analysis.structure import Structure
 from d2flops.anatomy import OTHER
 from d2flops.recording.entries import (
+    Decided,
     Entry,
     Gap,
     InputSize,
@@ -26,6 +28,7 @@ class Totals:
         self._moments: defaultdict[FigureKey, Moments] = defaultdict(Moments)
         self._remarks: Counter[Entry] = Counter()
         self._samples_by_macs: Counter[int] = Counter()
+        self._peaks = Peaks()
 
     def add(self, samples: Samples) -> None:
         count = len(samples)
@@ -41,6 +44,8 @@ class Totals:
                 self._remarks[remark] += occurrences * times
         for macs, times in samples.values(("module", "", "macs")):
             self._samples_by_macs[macs] += times
+        if samples.common.memory is not None:
+            self._peaks.add(samples.common.memory, count)
         self.samples += count
 
     def merge(self, other: "Totals") -> None:
@@ -48,6 +53,7 @@ class Totals:
         for key, moments in other._moments.items():
             self._moments[key].merge(moments)
         self._remarks += other._remarks
+        self._peaks.merge(other._peaks)
         self._samples_by_macs += other._samples_by_macs
 
     def to_data(self, structure: Structure, mode: str, training: bool) -> ReportData:
@@ -55,6 +61,7 @@ class Totals:
         data = ReportData(mode, training, self.samples, modules, parts=parts)
         data.aliases = structure.aliases
         data.distribution = dict(sorted(self._samples_by_macs.items()))
+        data.memory = self._peaks.to_data(structure.names)
         self._fill_figures(data)
         self._fill_remarks(data)
         return data
@@ -80,6 +87,7 @@ class Totals:
             data.uncounted_modules.setdefault(gap.operator, []).append(gap.module)
         sizes = sorted((e for e in counts if type(e) is InputSize), key=lambda e: (-counts[e], e))
         data.input_sizes = {f"{size.height}x{size.width}": counts[size] for size in sizes}
+        data.depends_on_values = Decided() in counts
         data.unknown_branches = self._lines_of(UnknownBranch)
         data.weight_branches = self._lines_of(WeightBranch)
         most_kept = dict(sorted(entry for entry in counts if type(entry) is OpenFilter))

@@ -18,6 +18,7 @@ FORMAT_OF_SUFFIX = {
     ".htm": "html",
 }
 FORMATS = list(dict.fromkeys(FORMAT_OF_SUFFIX.values()))
+PRECISIONS = ["fp32", "fp16", "bf16"]
 
 _MODELS = """\
 MODEL is one of:
@@ -198,6 +199,19 @@ def add_counting_flags(parser: argparse.ArgumentParser, default_mode: str) -> No
     )
     group.add_argument("--training", action="store_true", help="count forward and backward")
     group.add_argument(
+        "--batch-size",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="images in one sample, padded as the model's family pads them (default: 1)",
+    )
+    group.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        default="fp32",
+        help="the half precisions mean autocast (default: fp32)",
+    )
+    group.add_argument(
         "--part",
         type=part,
         action="append",
@@ -232,6 +246,16 @@ def add_counting_flags(parser: argparse.ArgumentParser, default_mode: str) -> No
         default="auto",
         metavar="URL",
         help="tcp://HOST:PORT of machine 0, where the machines meet",
+    )
+
+
+def _add_resource_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("further figures")
+    group.add_argument(
+        "--memory", action="store_true", help="the peak of live tensor bytes, and who holds them"
+    )
+    group.add_argument(
+        "--latency", action="store_true", help="time the real model, and each of its modules"
     )
 
 
@@ -279,6 +303,7 @@ def build_parser() -> argparse.ArgumentParser:
             _add_output_flags(command, ["text", "json"])
             continue
         add_counting_flags(command, "measured with trained weights and real images, else capacity")
+        _add_resource_flags(command)
         output = _add_output_flags(command, FORMATS)
         if name == "analyze":
             output.add_argument(

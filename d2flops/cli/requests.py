@@ -12,7 +12,8 @@ from d2flops.runs.settings import Model, Settings
 _FLAG_OF_SETTING = {
     name: "--" + name.replace("_", "-")
     for name in """data images shape num_inputs skip_unreadable mode training device seed workers
-    weights pretrained trust_checkpoint setup mapper loader prompt""".split()
+    weights pretrained trust_checkpoint setup mapper loader prompt batch_size precision memory
+    latency gpu_memory optimizer ddp""".split()
 } | {"overrides": "--set", "stubs": "--stub", "parts": "--part"}
 # `data=`, `training=True`, `workers=1`, `mode="capacity"` or `setup=["project:add_keys"]`
 _SETTING = re.compile(r'`(?P<name>\w+)=(?:True|\[?"?(?P<value>[\w.:]+)"?\]?)?`')

@@ -2,7 +2,9 @@
 
 import math
 import random
+from dataclasses import replace
 from functools import partial
+from itertools import chain, count, islice
 
 from PIL import Image, ImageDraw
 
@@ -54,6 +56,21 @@ def _draw(size: Size, seed: int) -> Image.Image:
 def scene(size: Size, seed: int) -> Picture:
     things, draw = partial(scene_things, size, seed), partial(_draw, size, seed)
     return Picture(f"scene {seed}", size, things=things, draw=draw)
+
+
+def crowd(size: Size, objects: int) -> Picture:
+    """A scene with exactly this many objects."""
+    every = chain.from_iterable(scene_things(size, seed) for seed in count())
+    things = list(islice(every, objects))
+    return Picture("a crowded scene", size, things=things.copy, draw=partial(_draw, size, 0))
+
+
+def with_pixels(pictures: list[Picture]) -> list[Picture]:
+    """Those that have a size alone get a scene of that size."""
+    return [
+        one if one.draw else replace(one, draw=partial(_draw, one.size(), seed))
+        for seed, one in enumerate(pictures)
+    ]
 
 
 def builtin_dataset() -> Dataset:

@@ -17,6 +17,8 @@ class Targets:
 
     size: Size
     things: list[Thing]
+    #: Memory or time is being measured, so they should take the form that real training gives them.
+    is_lifelike: bool = False
 
     @classmethod
     def scaled(cls, things: list[Thing], original: Size, size: Size) -> "Targets":

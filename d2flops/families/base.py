@@ -29,6 +29,8 @@ class BuildOptions:
     needs_values: bool = True
     #: The count will be at capacity unless trained weights turn up.
     random_means_capacity: bool = False
+    #: The model will be timed, and so run for real whatever the mode.
+    is_timed: bool = False
     #: Not even a checkpoint that a config names is read.
     structure_only: bool = False
     training: bool = False
@@ -45,7 +47,8 @@ class BuildOptions:
     def expects_to_be_measured(self, loads_weights: bool = False) -> bool:
         """`loads_weights` says that the family has a checkpoint of its own for the model."""
         has_weights = loads_weights or self.weights is not None or self.pretrained
-        return self.needs_values and (has_weights or not self.random_means_capacity)
+        is_run = has_weights or self.is_timed or not self.random_means_capacity
+        return self.needs_values and is_run
 
     def device(self, preferred: str | None = None, loads_weights: bool = False) -> torch.device:
         """Where the model is expected to run. `preferred` is the device that its config names."""

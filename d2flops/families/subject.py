@@ -14,9 +14,11 @@ from d2flops.anatomy import Anatomy
 from d2flops.data.pictures import Dataset, Size
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError
+from d2flops.families.batching import joined_calls
 from d2flops.families.checkpoint_loading import load_checkpoint
 from d2flops.families.checkpoints import Checkpoint, Weights
 from d2flops.families.layouts import anatomy_by_names
+from d2flops.families.recipes import Recipe
 from d2flops.recording.entries import Entry
 from d2flops.results.cost_data import ReportData
 from d2flops.runtime.call import Call, argument_names, as_call
@@ -124,6 +126,10 @@ class Subject:
         """The model's arguments for a prepared image. `targets` are given for training."""
         return Call(image[None])
 
+    def batch(self, calls: Sequence[Call]) -> Call:
+        """The arguments for several images, from those for each."""
+        return joined_calls(calls)
+
     def own_call(self, call: Call) -> Call:
         """The arguments for `model`, if the caller wrote theirs for an object that wraps it."""
         return call
@@ -161,6 +167,10 @@ class Subject:
         if "image" in mapped and names and _NAMES_A_TENSOR.fullmatch(names[0]):
             return call_on(mapped["image"])
         return Call([mapped])
+
+    def recipe(self) -> Recipe:
+        """How it is trained, as far as that is known."""
+        return Recipe()
 
     # ---- running it
 

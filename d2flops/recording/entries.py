@@ -41,10 +41,33 @@ class OpenFilter(NamedTuple):
     kept: int
 
 
+@dataclass(frozen=True)
+class Decided:
+    """The pixels decided a shape or a branch, whether or not counted work followed."""
+
+
 class Mergeable(NamedTuple):
     """A module that sums parallel convolutions, which can be merged for deployment."""
 
     module: str
+
+
+class MemoryUse(NamedTuple):
+    """A run's memory, in bytes. All but the last three fields describe its peak."""
+
+    peak: int
+    weights: int
+    gradients: int
+    #: The module that is running.
+    module: str
+    in_backward: bool
+    #: The activations, by the module whose own work made them.
+    held: tuple[tuple[str, int], ...]
+    #: The gradients at the run's end.
+    all_gradients: int
+    #: As `held`, but when the activations alone take the most.
+    most_held: tuple[tuple[str, int], ...]
+    largest_activation: int
 
 
 @dataclass(frozen=True, order=True)  # as a tuple, it would equal an `UnknownBranch`
@@ -54,7 +77,18 @@ class WeightBranch:
     line: SourceLine
 
 
-Entry = Charge | Gap | InputSize | BoxCount | UnknownBranch | OpenFilter | Mergeable | WeightBranch
+Entry = (
+    Charge
+    | Gap
+    | InputSize
+    | BoxCount
+    | UnknownBranch
+    | OpenFilter
+    | Mergeable
+    | WeightBranch
+    | MemoryUse
+    | Decided
+)
 
 
 def is_work(entry: Entry) -> bool:

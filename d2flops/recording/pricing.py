@@ -32,9 +32,10 @@ class Pricing:
 
     def scope_changed(self) -> None:
         if self._backward:
-            self._backward.moved_to(self._place())
+            self._backward.moved_to(self.place())
 
-    def _place(self) -> Place:
+    def place(self) -> Place:
+        """Where the running work belongs."""
         place = Place("", self._decisions.decided)
         if self._backward and self._backward.has_started:
             place = self._backward.place_of_running_node()
@@ -46,6 +47,11 @@ class Pricing:
         if self.in_backward and self._scopes.innermost is None and not torch.is_grad_enabled():
             return self._backward
         return None
+
+    @property
+    def is_computing_gradients(self) -> bool:
+        """Whether the backward pass is running, and not recomputing a checkpoint."""
+        return self._computing_gradients() is not None
 
     def _is_covered_by_a_formula(self) -> bool:
         backward = self._computing_gradients()
@@ -96,7 +102,7 @@ class Pricing:
         """
         if self._is_covered_by_a_formula():
             return
-        (module, dependent), in_backward = self._place(), self.in_backward
+        (module, dependent), in_backward = self.place(), self.in_backward
         if in_backward:
             costs = [cost._replace(activations=0) for cost in costs]
         charges = [Charge(owner or module, cost, in_backward, dependent) for cost in costs]
@@ -106,4 +112,4 @@ class Pricing:
 
     def report_gap(self, operator: str) -> None:
         if not self._is_covered_by_a_formula():
-            self._ledger.add(Gap(self._place().module, operator))
+            self._ledger.add(Gap(self.place().module, operator))

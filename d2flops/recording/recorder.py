@@ -49,10 +49,11 @@ class Recorder:
         libraries: Isolation,
         after_run: Callable[[], None] | None = None,
         observer: Observer | None = None,
+        kind_of_run: type[Run] = Run,
     ) -> None:
         model = loan.model
         self._loan, self._training, self._libraries = loan, training, libraries
-        self._after_run, self._observer = after_run, observer
+        self._after_run, self._observer, self._kind_of_run = after_run, observer, kind_of_run
         self.pixels = PixelInputs(model, anatomy)
         outermost = {bare: name for name, bare in reversed(bare_names(model).items())}
         self._box_heads = {outermost[head] for head in anatomy.box_heads}
@@ -66,7 +67,7 @@ class Recorder:
     def record(self, call: Call, execution: Measured | None = None) -> list[Entry]:
         """One run, by default a real one. The model is restored, so no run affects another."""
         execution = execution or Measured()
-        run = Run(
+        run = self._kind_of_run(
             execution,
             self._training,
             self._snapshot,

@@ -12,7 +12,7 @@ from torch import nn
 from d2flops.costs import Formula
 from d2flops.errors import InputError
 from d2flops.recording.backward import Backward
-from d2flops.recording.entries import Mergeable
+from d2flops.recording.entries import Decided, Mergeable
 from d2flops.recording.hand_written import HandWrittenProducts
 from d2flops.recording.hidden_work import HiddenWork, operators_hidden_in
 from d2flops.recording.landmarks import Landmarks
@@ -82,6 +82,8 @@ class Run:
             output = model(*call.args, **call.kwargs)
             if self._backward:
                 self._back_propagate(output, self._backward)
+        if self._decisions.decided:
+            self._ledger.add(Decided())
 
     def _back_propagate(self, output: Any, backward: Backward) -> None:
         results = differentiable_results(output)

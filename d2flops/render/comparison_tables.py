@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from d2flops.render import cost_tables, remarks
+from d2flops.render import cost_tables, remarks, resource_tables
 from d2flops.render.document import Cell, Document, Table, number
 from d2flops.results import serialization
 from d2flops.results.cost_data import ReportData, Row
@@ -17,9 +17,13 @@ def _columns() -> list[Column]:
 
 
 def _change(row: Row, baseline: Row, column: Column) -> dict[str, float | None]:
-    before = baseline.mean(column)
-    difference = row.mean(column) - before
-    return {"absolute": difference, "relative": difference / before if before else None}
+    return _difference(row.mean(column), baseline.mean(column))
+
+
+def _difference(value: float | None, before: float | None) -> dict[str, float | None]:
+    if value is None or before is None:
+        return {"absolute": None, "relative": None}
+    return {"absolute": value - before, "relative": (value - before) / before if before else None}
 
 
 def labels(reports: list[ReportData]) -> list[str]:
@@ -32,6 +36,8 @@ def mismatches(reports: list[ReportData]) -> list[str]:
     aspects: dict[str, Callable[[ReportData], Any]] = {
         "mode": lambda data: data.mode,
         "passes": lambda data: "training" if data.training else "inference",
+        "batch size": lambda data: data.batch_size or 1,
+        "precision": lambda data: data.precision or "fp32",
         "number of samples": lambda data: data.num_samples,
         "data": lambda data: data.method.get("data"),
         "input sizes": lambda data: ", ".join(sorted(data.input_sizes)),
@@ -44,18 +50,24 @@ def mismatches(reports: list[ReportData]) -> list[str]:
             shown = [value if len(value) < 90 else value[:40] + " ..." for value in values]
             each = "; ".join(map(": ".join, zip(labels(reports), shown, strict=True)))
             found.append(f"Counted differently: not the same {aspect} ({each}).")
-    return found + _prompt_mismatch(reports)
+    # Where a prompt came from, in brackets, does not matter.
+    prompts = [data.method.get("prompt", "").rsplit(" (", 1)[0] for data in reports]
+    devices = [
+        f"{data.latency.device}, threads: {data.latency.threads}" if data.latency else ""
+        for data in reports
+    ]
+    return [
+        *found,
+        *_unlike(reports, prompts, "Counted differently: not the same prompt"),
+        *_unlike(reports, devices, "Timed on different devices, so the latencies do not compare"),
+    ]
 
 
-def _prompt_mismatch(reports: list[ReportData]) -> list[str]:
-    """Among the models that take one. Where a prompt came from, in brackets, does not matter."""
-    prompts = {
-        label: data.method["prompt"].rsplit(" (", 1)[0]
-        for label, data in zip(labels(reports), reports, strict=True)
-        if "prompt" in data.method
-    }
-    each = "; ".join(map(": ".join, prompts.items()))
-    return [f"Counted differently: not the same prompt ({each})."] * (len({*prompts.values()}) > 1)
+def _unlike(reports: list[ReportData], values: list[str], warning: str) -> list[str]:
+    """Among the reports that have a value."""
+    given = {label: value for label, value in zip(labels(reports), values, strict=True) if value}
+    each = "; ".join(map(": ".join, given.items()))
+    return [f"{warning} ({each})."] * (len({*given.values()}) > 1)
 
 
 def warnings(reports: list[ReportData]) -> list[str]:
@@ -87,6 +99,10 @@ def to_dict(reports: list[ReportData]) -> dict[str, Any]:
                 "model": remarks.model_name(data),
                 "baseline": remarks.model_name(first),
                 **changes(data.total, first.total),
+                **{
+                    figure.key: _difference(figure.of(data), figure.of(first))
+                    for figure in resource_tables.compared(reports)
+                },
                 "parts": {
                     part: changes(data.parts.get(part, Row()), first.parts.get(part, Row()))
                     for part in _shared_parts(data, first)
@@ -105,7 +121,7 @@ def _difference_rows(name: str, pairs: list[tuple[Row, Row, Column]]) -> list[li
         change = _change(row, baseline, column)
         value, ratio = change["absolute"] or 0, change["relative"]
         absolute.append(number(column, value, "+" * (value > 0)))
-        relative.append(Cell("") if ratio is None else Cell(f"{ratio:+.1%}", ratio))
+        relative.append(_percentage(ratio))
     return [absolute, relative]
 
 
@@ -126,6 +142,22 @@ def _parts_table(reports: list[ReportData], column: Column) -> Table:
     return Table(f"{column.heading} by part", [column.heading, *map(str.capitalize, names)], rows)
 
 
+def _resource_table(reports: list[ReportData]) -> Table:
+    figures, named = (
+        resource_tables.compared(reports),
+        [*zip(labels(reports), reports, strict=True)],
+    )
+    rows = [[Cell(label), *(figure.cell(data) for figure in figures)] for label, data in named]
+    for label, data in named[1:]:
+        ratios = (_difference(f.of(data), f.of(reports[0]))["relative"] for f in figures)
+        rows.append([Cell(f"{label} - A in %"), *map(_percentage, ratios)])
+    return Table("Memory and latency", ["Model", *(figure.heading for figure in figures)], rows)
+
+
+def _percentage(ratio: float | None) -> Cell:
+    return Cell("") if ratio is None else Cell(f"{ratio:+.1%}", ratio)
+
+
 def _records(data: ReportData, first: ReportData) -> list[dict[str, Any]]:
     records = []
     for part, row in {"": data.total, **data.parts}.items():
@@ -139,8 +171,9 @@ def _records(data: ReportData, first: ReportData) -> list[dict[str, Any]]:
 
 
 def _method(data: ReportData) -> str:
-    keys = ("setup", "changed", "mapper", "data", "prompt", "weights")
+    keys = ("setup", "changed", "mapper", "data", "prompt", "weights", "memory")
     stated = [f"{key}: {data.method[key]}" for key in keys if key in data.method]
+    stated += [f"{name.lower()}: {text}" for name, text in resource_tables.facts(data)]
     return "; ".join([remarks.conditions(data), *stated])
 
 
@@ -157,6 +190,8 @@ def document(reports: list[ReportData]) -> Document:
     for label, data in named[1:]:
         rows += _difference_rows(f"{label} - A", [(data.total, first.total, c) for c in _columns()])
     tables = [Table("Mean cost of a sample", ["Model", *(c.heading for c in _columns())], rows)]
+    if resource_tables.compared(reports):
+        tables.append(_resource_table(reports))
     if any(data.parts for data in reports):
         tables += [_parts_table(reports, METRICS["macs"]), _parts_table(reports, PARAMETERS)]
     records = [record for data in reports for record in _records(data, first)]

@@ -4,22 +4,20 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from d2flops.render.document import Cell, Document, Table, number
+from d2flops.render import resource_tables
+from d2flops.render.document import OWN_WORK, Cell, Document, Table, number
 from d2flops.render.remarks import bound, conditions, facts, model_name, warnings
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.metrics import METRICS, PARAMETERS, Column, Shown, metrics_shown
 from d2flops.results.summary import Summary
 
-OWN_WORK = "(own)"
-
 
 def document(data: ReportData, depth: int) -> Document:
-    tables = [_totals(data)]
+    tables = [_totals(data), *resource_tables.tables(data)]
     if data.parts:
         rows = [_cells(Cell(name), row, data) for name, row in data.parts.items()]
         tables.append(Table("Parts", ["Part", *_headings(data)], rows))
-    if modules := module_table(data, depth):
-        tables.append(modules)
+    tables += filter(None, (module_table(data, depth), resource_tables.module_table(data, depth)))
     records = [record(data, "total", "", data.total)]
     records += [record(data, "part", name, row) for name, row in data.parts.items()]
     records += [record(data, "module", name, row) for name, _, row in _tree(data, "", depth)]
@@ -130,4 +128,5 @@ def record(data: ReportData, section: str, name: str, row: Row) -> dict[str, Any
         "data": data.method.get("data"),
         "warnings": " ".join(warnings(data)) if section == "total" else None,
         "prompt": data.method.get("prompt"),
+        **resource_tables.record(data, section, name),
     }

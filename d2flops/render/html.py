@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from d2flops.render import cost_tables
+from d2flops.render import cost_tables, resource_tables
 from d2flops.render.comparison_tables import labels
 from d2flops.render.document import Document
 from d2flops.results.cost_data import ReportData
@@ -14,6 +14,10 @@ _TEMPLATES = Environment(
     loader=PackageLoader("d2flops.render"), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
 _EVERY_LEVEL = 1000
+_MODULE_TABLES = {
+    "All modules": cost_tables.module_table,
+    "Memory and time by module": resource_tables.module_table,
+}
 
 
 def as_fragment(document: Document) -> str:
@@ -37,12 +41,14 @@ def as_page(document: Document, reports: list[ReportData]) -> str:
     ]
     charts.append({"title": "Cost over the images", "hint": "", "figure": distribution(reports)})
     modules = [
-        replace(table, title=f"{name}All modules")
+        replace(table, title=name + title)
         for name, data in zip(names, reports, strict=True)
-        if (table := cost_tables.module_table(data, _EVERY_LEVEL, full_names=True))
+        for title, make in _MODULE_TABLES.items()
+        if (table := make(data, _EVERY_LEVEL, full_names=True))
     ]
+    others = [table for table in document.tables if table.columns[0] != "Module"]
     return _TEMPLATES.get_template("page.html").render(
-        document=replace(document, tables=[t for t in document.tables if t.title != "Modules"]),
+        document=replace(document, tables=others),
         charts=charts,
         modules=modules,
         plotly=get_plotlyjs(),

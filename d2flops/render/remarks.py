@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from os.path import commonprefix
 
+from d2flops.render import resource_tables
 from d2flops.render.document import abbreviated, listed
 from d2flops.results.cost_data import ReportData
 from d2flops.results.summary import Summary
@@ -20,6 +21,10 @@ def bound(data: ReportData) -> str:
 def conditions(data: ReportData) -> str:
     samples = f"{data.num_samples:,} sample{'s' * (data.num_samples != 1)}"
     passes = "forward and backward" if data.training else "inference"
+    if (data.batch_size or 1) > 1:
+        samples += f" of {data.batch_size:,} images"
+    if data.precision not in (None, "fp32"):
+        passes += f" in {data.precision}"
     return f"{data.mode} mode, {passes}, {samples}" + ", PARTIAL" * data.partial
 
 
@@ -52,7 +57,7 @@ def warnings(data: ReportData) -> list[str]:
         for head, boxes in data.boxes.items()
         if not boxes.max
     ]
-    return found + data.notes
+    return found + resource_tables.warnings(data) + data.notes
 
 
 def _split(data: ReportData) -> str:
@@ -110,6 +115,7 @@ def facts(data: ReportData) -> list[tuple[str, str]]:
         found.append(("Input HxW", listed(sizes)))
     if data.boxes:
         found.append(("Boxes", _boxes(data.boxes)))
+    found += resource_tables.facts(data)
     found += [(key.capitalize(), text) for key, text in data.method.items() if key != "model"]
     if data.versions:
         found.append(("Versions", ", ".join(f"{name} {v}" for name, v in data.versions.items())))

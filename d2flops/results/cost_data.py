@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from d2flops.results.metrics import METRICS, PARAMETERS, Column
+from d2flops.results.resource_data import LatencyData, MemoryData
 from d2flops.results.summary import Summary
 
 _ZERO = Summary.constant(0)
@@ -77,6 +78,14 @@ class ReportData:
     notes: list[str] = field(default_factory=list)
     partial: bool = False
     skipped_images: int = 0
+    #: The images in a sample. None where the user or a loader made the samples.
+    batch_size: int | None = None
+    #: What autocast was asked for. None where the caller's own applies.
+    precision: str | None = None
+    memory: MemoryData | None = None
+    latency: LatencyData | None = None
+    #: The pixels decided a shape or a branch, if only in free work such as NMS. It is not saved.
+    depends_on_values: bool = field(default=False, compare=False)
 
     @property
     def total(self) -> Row:

@@ -11,6 +11,7 @@ Unit = tuple[tuple[str, float], ...]
 
 # Past 1,000 G a count stays in G, as it does in papers.
 COUNT: Unit = (("G", 1e9), ("M", 1e6), ("k", 1e3))
+BYTES: Unit = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 
 
 class Shown(enum.Flag):

@@ -8,6 +8,7 @@ from d2flops.errors import InputError
 from d2flops.results.cost_data import Estimate, ReportData, Row
 from d2flops.results.diagnosis_data import DiagnosisData
 from d2flops.results.metrics import METRICS, stored_metrics
+from d2flops.results.resource_data import LatencyData, MemoryData
 from d2flops.results.summary import Summary
 
 SCHEMA = 1
@@ -29,6 +30,10 @@ def _row_to_dict(row: Row, with_parameters: bool = True) -> dict[str, Any]:
     return {**entry, "spread": spread} if spread else entry
 
 
+def _memory_to_dict(memory: MemoryData) -> dict[str, Any]:
+    return {key: value for key, value in asdict(memory).items() if key != "step"}
+
+
 def report_to_dict(data: ReportData) -> dict[str, Any]:
     total = data.total
     return {
@@ -36,11 +41,15 @@ def report_to_dict(data: ReportData) -> dict[str, Any]:
         "mode": data.mode,
         "training": data.training,
         "num_samples": data.num_samples,
+        "batch_size": data.batch_size,
+        "precision": data.precision,
         "partial": data.partial,
         "skipped_images": data.skipped_images,
         **{metric: asdict(total[metric]) for metric in METRICS},
         "parameters": {"total": total.parameters, "trainable": total.trainable_parameters},
         "estimate": asdict(data.estimate) if data.estimate else None,
+        "memory": _memory_to_dict(data.memory) if data.memory else None,
+        "latency": asdict(data.latency) if data.latency else None,
         "uncounted": dict(data.uncounted),
         "uncounted_modules": {name: list(at) for name, at in data.uncounted_modules.items()},
         "unknown_branches": list(data.unknown_branches),
@@ -64,6 +73,10 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _number_or_none(value: Any) -> Any:
+    return None if value is None else _number(value)
+
+
 def _summary(entry: dict[str, Any]) -> Summary:
     return Summary(*(_number(entry[key]) for key in ("mean", "std", "min", "max")))
 
@@ -81,7 +94,31 @@ def _row(entry: dict[str, Any]) -> Row:
 def _estimate(entry: dict[str, Any]) -> Estimate:
     return Estimate(
         *(_number(entry[key]) for key in ("num_images", "mean", "fixed_mean")),
-        *(None if entry[key] is None else _number(entry[key]) for key in ("low", "high")),
+        *(_number_or_none(entry[key]) for key in ("low", "high")),
+    )
+
+
+def _by_module(entry: dict[str, Any]) -> dict[str, Any]:
+    return {name: _number(value) for name, value in entry.get("modules", {}).items()}
+
+
+def _memory(entry: dict[str, Any]) -> MemoryData:
+    return MemoryData(
+        peak=_summary(entry["peak"]),
+        **{key: _number(entry[key]) for key in ("weights", "gradients", "activations")},
+        module=str(entry["module"]),
+        in_backward=bool(entry["in_backward"]),
+        modules=_by_module(entry),
+    )
+
+
+def _latency(entry: dict[str, Any]) -> LatencyData:
+    numbers = ("median_ms", "p90_ms", "macs_per_second", "spread", "runs", "threads")
+    return LatencyData(
+        **{key: _number(entry[key]) for key in numbers},
+        **{key: _number_or_none(entry[key]) for key in ("fps", "backward_ms", "allocator_peak")},
+        device=str(entry["device"]),
+        modules=_by_module(entry),
     )
 
 
@@ -118,6 +155,10 @@ def _read(saved: dict[str, Any]) -> ReportData:
         notes=list(map(str, saved.get("notes", []))),
         partial=bool(saved.get("partial")),
         skipped_images=_number(saved.get("skipped_images", 0)),
+        batch_size=_number_or_none(saved.get("batch_size")),
+        precision=str(saved["precision"]) if saved.get("precision") else None,
+        memory=_memory(saved["memory"]) if saved.get("memory") else None,
+        latency=_latency(saved["latency"]) if saved.get("latency") else None,
     )
 
 

@@ -10,6 +10,8 @@ from d2flops.data.pictures import Size
 from d2flops.families.registry import isolated_libraries
 from d2flops.families.subject import Subject
 from d2flops.runtime.guard import borrowed
+from d2flops.runtime.precision import autocast_forward
+from d2flops.runtime.stopwatch import Stopwatch
 
 
 @contextmanager
@@ -19,13 +21,30 @@ def counter_for(
     training: bool,
     shape: Size | None = None,
     checks_the_bound: bool = True,
+    precision: str = "fp32",
+    tracks_memory: bool = False,
 ) -> Iterator[SampleCounter]:
     # Asked first: once the model is set up for recording, it no longer looks stock to its family.
     needs_trials = mode == "capacity" and checks_the_bound and not subject.capacity_is_a_bound
     anatomy = subject.anatomy
     with borrowed(subject.runnable, training) as loan:
-        subject.adjust(mode, shape)
-        yield SampleCounter(loan, mode, training, anatomy, isolated_libraries, needs_trials)
+        # The steps that a family skips at capacity are free, but they do take memory.
+        subject.adjust("measured" if tracks_memory else mode, shape)
+        autocast_forward(subject.model, precision)
+        yield SampleCounter(
+            loan, mode, training, anatomy, isolated_libraries, needs_trials, tracks_memory
+        )
+
+
+@contextmanager
+def stopwatch_for(
+    subject: Subject, training: bool, shape: Size | None = None, precision: str = "fp32"
+) -> Iterator[Stopwatch]:
+    with borrowed(subject.runnable, training, is_eager=False) as loan:
+        subject.adjust("measured", shape)
+        autocast_forward(subject.model, precision)
+        with loan.undisturbed(isolated_libraries):
+            yield Stopwatch(loan, training)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from d2flops.results.cost_data import ReportData
 from d2flops.results.serialization import report_from_dict
 from d2flops.runs.distributed import Team
 from d2flops.runs.saved import is_saved_report, refuse_counting_settings, saved_reports
-from d2flops.runs.settings import Mode, Model, Parts, PathName, Settings, as_model
+from d2flops.runs.settings import Mode, Model, Parts, PathName, Precision, Settings, as_model
 
 if TYPE_CHECKING:
     import torch
@@ -35,6 +35,10 @@ def count(
     workers: int | None = 1,
     parts: Parts | None = None,
     prompt: str | Sequence[str] | None = None,
+    batch_size: int = 1,
+    precision: Precision = "fp32",
+    memory: bool = False,
+    latency: bool = False,
 ) -> DatasetReport:
     """What a model costs over a dataset, as `d2flops analyze` reports it.
 
@@ -57,6 +61,10 @@ def count(
         parts: Modules to put in a part, as in {"neck": ["fusion"]}. The others keep theirs.
         prompt: What an open-vocabulary model is to find, one text for each class. By default the
             model's own vocabulary, or else the data's category names.
+        batch_size: How many images make one sample, padded as the model's family pads them.
+        precision: "fp16" and "bf16" run the model under autocast.
+        memory: Also find the peak of live tensor bytes.
+        latency: Also time the real model, in either mode.
 
     Ctrl-C raises a `KeyboardInterrupt` whose `report` covers the samples finished by then.
     """
@@ -85,6 +93,10 @@ def compare(
     workers: int | None = 1,
     parts: Parts | None = None,
     prompt: str | Sequence[str] | None = None,
+    batch_size: int = 1,
+    precision: Precision = "fp32",
+    memory: bool = False,
+    latency: bool = False,
 ) -> Comparison:
     """Count models on the same images in the same mode, as `d2flops compare` does.
 
@@ -156,10 +168,13 @@ def _count_each(
     is_a_comparison: bool,
 ) -> Reports:
     from d2flops.runs.costing import cost_report
+    from d2flops.runs.latency import add_latencies
     from d2flops.runs.plan import planned
     from d2flops.runs.tally import Tally
     from d2flops.runtime.randomness import same_randomness_after
 
+    if settings.latency and team.size > 1:
+        raise InputError("`latency=True` times one process alone. Run it without the others.")
     reports, tally = [], Tally(team, terminal)
     try:
         with (
@@ -170,6 +185,8 @@ def _count_each(
                 reports.append(cost_report(plan, tally))
                 if tally.interrupted:
                     break
+            if settings.latency and not tally.interrupted:
+                add_latencies(reports, plans, tally)
     except KeyboardInterrupt:
         if not reports:
             raise

@@ -7,6 +7,7 @@ from d2flops.families.subject import Subject
 from d2flops.results.cost_data import ReportData
 from d2flops.runs.plan import Plan
 from d2flops.runs.subjects import is_stock
+from d2flops.runtime.call import first_float_weight
 from d2flops.runtime.train_mode import notes_on_skipped_methods
 from d2flops.version import __version__
 
@@ -26,6 +27,12 @@ _FULL_FOREGROUND = (
 )
 
 
+def memory_method(precision: str | None) -> str:
+    """For a model on the CPU, whose figure will mostly be read as a GPU's."""
+    choices = "attention kernels" + " and autocast types" * (precision in ("fp16", "bf16"))
+    return f"live tensors alone, with the CPU's {choices}, which a GPU may choose differently"
+
+
 def annotate(data: ReportData, subject: Subject) -> None:
     """Add the notes that follow from the figures and the weights, and the libraries' versions."""
     if data.mode == "capacity" and data.training and data.boxes:
@@ -38,9 +45,25 @@ def annotate(data: ReportData, subject: Subject) -> None:
     depends_on_values = data.boxes or data.total["value_dependent_macs"].max
     if data.mode == "measured" and depends_on_values and not subject.weights.trained:
         data.notes.append(_UNKNOWN_HEADS if subject.weights.from_user_code else RANDOM_HEADS)
+    if data.memory is not None and first_float_weight(subject.model).is_cpu:
+        data.method["memory"] = memory_method(data.precision)
     data.notes += notes_on_skipped_methods(subject.model, data.training) + subject.notes_on(data)
     data.versions = {"d2flops": __version__, "torch": str(torch.__version__)}
     data.versions |= library_versions(subject.model)
+
+
+def timing_notes(data: ReportData, subject: Subject, has_real_images: bool) -> list[str]:
+    """Filters pass on next to nothing, or everything, unless weights and images are both real."""
+    weights = subject.weights
+    causes = ["the images are made up"] * (not has_real_images)
+    if not weights.trained:
+        causes.append(f"the weights {'may be' if weights.from_user_code else 'are'} random")
+    if not causes or not data.depends_on_values:
+        return []
+    return [
+        f"The latency is not a real model's on real images: {' and '.join(causes)}, so the work "
+        "that depends on values, such as NMS and ROI heads, was not really timed."
+    ]
 
 
 def _without_gradients(data: ReportData) -> list[str]:

@@ -7,7 +7,9 @@ from d2flops.errors import InputError
 from d2flops.results.cost_data import ReportData
 from d2flops.runs.caveats import annotate, input_notes, shape_notes
 from d2flops.runs.plan import Plan
+from d2flops.runs.samples import loader_samples
 from d2flops.runs.tally import Tally
+from d2flops.runtime.randomness import same_randomness_after
 
 
 def cost_report(plan: Plan, tally: Tally) -> ReportData:
@@ -18,6 +20,9 @@ def cost_report(plan: Plan, tally: Tally) -> ReportData:
             f"Measured mode needs the images of {dataset.description}, and none was found, "
             f'such as {first.name}. Name their folder with `images=`, or use `mode="capacity"`.'
         )
+    if dataset.loader is not None and (settings.memory or settings.latency):
+        with same_randomness_after():  # each pass must see the same batches
+            dataset.loader = list(loader_samples(plan, settings.num_inputs))
     data = tally.count(plan)
     if not data.num_samples:
         if data.partial:
@@ -26,16 +31,35 @@ def cost_report(plan: Plan, tally: Tally) -> ReportData:
         cause = unreadable if data.skipped_images else "it is empty"
         raise InputError(f"Nothing to count in {dataset.description}: {cause}.")
     data.method = plan.method() | {"mode": f"{plan.mode}, {plan.reason}"}
+    data.batch_size = settings.batch_size if dataset.loader is None else None
+    data.precision = settings.precision
+    if settings.memory and not tally.interrupted:
+        _add_memory(data, plan, tally)
     annotate(data, plan.subject)
     data.notes += input_notes(plan) + shape_notes(data, plan)
     is_a_sample = data.num_samples + data.skipped_images < len(dataset.pictures)
-    wants_estimate = settings.estimate and not (settings.training or tally.interrupted)
+    is_of_images = settings.batch_size == 1 and not settings.training
+    wants_estimate = settings.estimate and is_of_images and not tally.interrupted
     if plan.mode == "measured" and is_a_sample and wants_estimate:
         if (everything := _every_size(data, plan, tally)) is not None:
             data.estimate = estimate_mean(data, everything)
         else:
             data.notes.append("There is no whole-dataset estimate: its fixed part was not counted.")
     return data
+
+
+def for_memory(plan: Plan) -> Plan:
+    """The count has already checked the bound."""
+    return replace(plan, tracks_memory=True, is_lifelike=True, checks_the_bound=False)
+
+
+def _add_memory(data: ReportData, plan: Plan, tally: Tally) -> None:
+    """A peak over part of the samples would pass for that of all."""
+    tracked = tally.count(for_memory(plan), "Tracking memory")
+    if tracked.partial:
+        data.notes.append("There is no figure for memory: its pass was interrupted.")
+    else:
+        data.memory = tracked.memory
 
 
 def _every_size(measured: ReportData, plan: Plan, tally: Tally) -> ReportData | None:

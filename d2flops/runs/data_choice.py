@@ -48,6 +48,11 @@ def datasets_for(
                 f"{model.name} has its own data loader. Pass `data=` or `shape=` to compare."
             )
         datasets.append(shared)
+    if settings.batch_size > 1 and any(dataset.loader is not None for dataset in datasets):
+        raise InputError(
+            "A loader makes its own batches, so `batch_size=` has no effect. Set it in the loader, "
+            "or pass `data=` or `shape=`."
+        )
     return datasets
 
 

@@ -13,7 +13,7 @@ _ADVICE = {
     "not supported on CPU": _WITHOUT_A_GPU,
     "implementation for device cpu not found": f" This operator needs a GPU.{_WITHOUT_A_GPU}",
     "more than 1 value per channel": " Its batch norm cannot train on one image: "
-    "call d2flops.analyze with a batch of two.",
+    "use `batch_size=2`.",
 }
 _OUR_INPUTS = (
     " d2flops made these inputs, and they may not be the model's kind. If it needs a certain size, "

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
 
 from d2flops.analysis.figures import Samples
 from d2flops.analysis.sample_counter import SampleCounter
@@ -11,8 +10,14 @@ from d2flops.data.pictures import Size, UnreadableImage
 from d2flops.recording.entries import Entry
 from d2flops.runs.failures import naming
 from d2flops.runs.plan import Plan
-from d2flops.runs.samples import loader_samples, raise_unless_skipped, sample_for
-from d2flops.runtime.call import Call
+from d2flops.runs.samples import (
+    batch_for,
+    batches_of,
+    loader_samples,
+    raise_unless_skipped,
+    sample_for,
+)
+from d2flops.runtime.call import Call, batch_size_of
 
 _WHOLE_BATCHES = (
     "The loader's batches hold several images. Each sample is a whole batch, so these figures are "
@@ -32,8 +37,18 @@ class Group:
         return len(self.positions)
 
 
-#: A group of pictures, or a loader's batch with its number.
-Job = Group | tuple[int, Call]
+@dataclass
+class Batch:
+    """Pictures that make one sample."""
+
+    positions: range
+
+    def __len__(self) -> int:
+        return 1
+
+
+#: A group of pictures, a batch of them, or a loader's batch with its number.
+Job = Group | Batch | tuple[int, Call]
 
 
 @dataclass
@@ -53,6 +68,8 @@ def jobs_of(plan: Plan) -> Iterable[Job]:
     limit = plan.settings.num_inputs
     if plan.dataset.loader is not None:
         return enumerate(map(partial(_noting_its_size, plan), loader_samples(plan, limit)))
+    if plan.settings.batch_size > 1:
+        return list(map(Batch, batches_of(plan)))
     positions = range(len(plan.dataset.pictures))[:limit]
     if plan.mode == "measured" or plan.settings.training:  # pixels or objects tell images apart
         return [Group([position], [()]) for position in positions]
@@ -61,9 +78,7 @@ def jobs_of(plan: Plan) -> Iterable[Job]:
 
 def _noting_its_size(plan: Plan, call: Call) -> Call:
     """A figure for 16 images must not pass for one image's."""
-    batch: Any = next(iter((*call.args, *call.kwargs.values())), None)
-    is_a_batch = isinstance(batch, list) or getattr(batch, "ndim", 0) == 4
-    if is_a_batch and len(batch) > 1 and _WHOLE_BATCHES not in plan.dataset.notes:
+    if (batch_size_of(call) or 1) > 1 and _WHOLE_BATCHES not in plan.dataset.notes:
         plan.dataset.notes.append(_WHOLE_BATCHES)
     return call
 
@@ -73,7 +88,8 @@ def _groups_of_equal_cost(plan: Plan, positions: Iterable[int]) -> list[Job]:
     def classified(size: Size) -> tuple[Hashable, tuple[Entry, ...]]:
         if plan.settings.shape is not None:
             return None, ()
-        if plan.mapper is not None:  # a job's equal inputs are then counted once
+        # A job's equal inputs are then counted once. A cost key says nothing of memory.
+        if plan.mapper is not None or plan.tracks_memory:
             return size, ()
         return plan.subject.cost_key(size), plan.subject.size_entries(size)
 
@@ -99,6 +115,8 @@ def count_job(plan: Plan, counter: SampleCounter, job: Job) -> Done:
         number, call = job
         with naming(lambda: f"sample {number}", we_made_it=False):
             return Done([counter.one_sample(counter.record(call))])
+    if isinstance(job, Batch):
+        return _count_batch(plan, counter, job.positions)
     done = Done()
     with naming(lambda: picture.name, we_made_it=plan.mapper is None):
         for position in job.positions:
@@ -115,3 +133,10 @@ def count_job(plan: Plan, counter: SampleCounter, job: Job) -> Done:
             # The first run cannot stand for the others, as when the model draws random numbers.
             done.samples.append(counter.one_sample(recording))
     return done
+
+
+def _count_batch(plan: Plan, counter: SampleCounter, positions: range) -> Done:
+    first = plan.dataset.pictures[positions[0]]
+    with naming(lambda: f"the batch of {first.name}", we_made_it=plan.mapper is None):
+        call, skipped = batch_for(plan, positions)
+        return Done([] if call is None else [counter.one_sample(counter.record(call))], skipped)

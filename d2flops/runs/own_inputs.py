@@ -7,18 +7,21 @@ from typing import Any
 
 from torch import nn
 
+from d2flops.analysis.timing import Timing, may_do_less, time_in_turn
 from d2flops.analysis.totals import Totals
 from d2flops.errors import InputError
 from d2flops.families.base import BuildOptions
 from d2flops.families.registry import adopt
+from d2flops.families.subject import Subject
 from d2flops.reports import DatasetReport, Report
 from d2flops.results.cost_data import ReportData
-from d2flops.runs.borrowing import counter_for
-from d2flops.runs.caveats import annotate
+from d2flops.runs.borrowing import counter_for, stopwatch_for
+from d2flops.runs.caveats import annotate, timing_notes
 from d2flops.runs.chosen_parts import choose_parts
 from d2flops.runs.progress import progress
-from d2flops.runs.settings import Mode, Parts, check_mode, check_num_inputs
-from d2flops.runtime.call import as_call, require_module
+from d2flops.runs.settings import Mode, Parts, check_mode, check_num_inputs, check_switch
+from d2flops.runtime.call import Call, as_call, common_batch_size, require_module
+from d2flops.runtime.randomness import same_randomness_after
 
 
 def analyze(
@@ -28,6 +31,8 @@ def analyze(
     mode: Mode = "measured",
     training: bool = False,
     parts: Parts | None = None,
+    memory: bool = False,
+    latency: bool = False,
 ) -> Report:
     """Count one call of `model`, which is left as it was found.
 
@@ -35,9 +40,10 @@ def analyze(
     anything else is the only argument. `mode="measured"` runs the model for real;
     `mode="capacity"` does no arithmetic and lets every filter keep all that the model allows.
     Counting is in eval mode without gradients; `training=True` counts forward plus backward.
-    `parts` puts modules in a part, as in {"neck": ["fusion"]}.
+    `parts` puts modules in a part, as in {"neck": ["fusion"]}. `memory=True` also finds the peak
+    of live tensor bytes, and `latency=True` also times the real model.
     """
-    return Report(count_inputs(model, [inputs], mode, training, parts))
+    return Report(count_inputs(model, [inputs], mode, training, parts, memory, latency))
 
 
 def analyze_dataset(
@@ -48,6 +54,8 @@ def analyze_dataset(
     mode: Mode = "measured",
     training: bool = False,
     parts: Parts | None = None,
+    memory: bool = False,
+    latency: bool = False,
 ) -> DatasetReport:
     """Count the first `num_inputs` of `samples`, or all of them for None, one at a time.
 
@@ -57,7 +65,8 @@ def analyze_dataset(
     require_stream(samples, "samples")
     expected = min(filter(None, (num_inputs, _length(samples))), default=None)
     with progress("Counting", expected) as advance:
-        data = count_inputs(model, _first(samples, num_inputs, advance), mode, training, parts)
+        first = _first(samples, num_inputs, advance)
+        data = count_inputs(model, first, mode, training, parts, memory, latency)
     if not data.num_samples:
         raise InputError("The dataset is empty. Pass at least one sample.")
     return DatasetReport(data)
@@ -71,18 +80,52 @@ def _first(samples: Any, limit: int | None, advance: Callable[[int], None]) -> I
 
 
 def count_inputs(
-    model: nn.Module, samples: Iterable[Any], mode: Mode, training: bool, parts: Parts | None = None
+    model: nn.Module,
+    samples: Iterable[Any],
+    mode: Mode,
+    training: bool,
+    parts: Parts | None = None,
+    memory: bool = False,
+    latency: bool = False,
 ) -> ReportData:
     check_mode(mode)
+    check_switch("memory", memory)
+    check_switch("latency", latency)
     require_module(model)
-    subject, totals = adopt(model, BuildOptions(training=training, has_own_inputs=True)), Totals()
+    subject = adopt(model, BuildOptions(training=training, has_own_inputs=True))
     choose_parts([subject], parts)
-    with counter_for(subject, mode, training) as counter:
-        for sample in samples:
-            totals.add(counter.one_sample(counter.record(subject.own_call(as_call(sample)))))
-        data = counter.report(totals)
+    calls: Iterable[Call] = (subject.own_call(as_call(sample)) for sample in samples)
+    if memory or latency:
+        with same_randomness_after():  # each pass must see the same samples
+            calls = list(calls)
+    data = _one_pass(subject, calls, mode, training)
+    if memory:
+        data.memory = _one_pass(subject, calls, mode, training, tracks_memory=True).memory
     annotate(data, subject)
+    if latency and data.num_samples:
+        _add_latency(data, subject, list(calls))
     return data
+
+
+def _one_pass(
+    subject: Subject, calls: Iterable[Call], mode: Mode, training: bool, tracks_memory: bool = False
+) -> ReportData:
+    totals = Totals()
+    with counter_for(
+        subject, mode, training, checks_the_bound=not tracks_memory, tracks_memory=tracks_memory
+    ) as counter:
+        for call in calls:
+            totals.add(counter.one_sample(counter.record(call)))
+        return counter.report(totals)
+
+
+def _add_latency(data: ReportData, subject: Subject, calls: list[Call]) -> None:
+    timed = _one_pass(subject, calls, "measured", data.training) if may_do_less(data) else data
+    with stopwatch_for(subject, data.training) as stopwatch:
+        timing = Timing(stopwatch, calls.copy)
+        time_in_turn([timing], len(calls), lambda _: None)
+        data.latency = timing.summary(timed.total["macs"].mean, common_batch_size(calls))
+    data.notes += timing_notes(data, subject, has_real_images=True)
 
 
 def require_stream(items: Any, name: str) -> None:

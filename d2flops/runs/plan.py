@@ -41,6 +41,10 @@ class Plan:
     prompt: Prompt | None = None
     #: False where only the fixed part of a count at capacity will be used.
     checks_the_bound: bool = True
+    #: This is the pass that finds the peak of memory.
+    tracks_memory: bool = False
+    #: Memory or time is being measured, so no free step may be skipped or simplified.
+    is_lifelike: bool = False
 
     @property
     def seed(self) -> int:
@@ -119,7 +123,9 @@ def planned(
             models, subjects, datasets, prompts, strict=True
         ):
             if isinstance(model.source, str):  # the caller's own module stays where it is
-                subject.move_to(devices.device(mode == "measured", subject.device))
+                subject.move_to(
+                    devices.device(mode == "measured" or settings.latency, subject.device)
+                )
             mapper = None
             if model.mapper is not None:
                 mapper = build_mapper(model.mapper, subject.project_config(), settings.training)
@@ -142,6 +148,8 @@ def _with_stock_baselines(models: list[Model]) -> list[Model]:
 
 def _may_be_measured(first: Model, settings: Settings, dataset: Dataset | None) -> bool:
     """False if it is certain, before any model is built, that the count will be at capacity."""
+    if settings.latency:
+        return True
     if settings.mode is not None:
         return settings.mode == "measured"
     if dataset is not None:

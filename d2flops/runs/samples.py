@@ -1,7 +1,7 @@
 """A model's inputs for the planned data."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -32,6 +32,29 @@ def sample_for(
     sample = _Sample(plan, picture, index, is_empty, may_pair)
     call = sample.call_on(sample.prepared()) if plan.mapper is None else sample.mapped()
     return _moved(call, _device(plan))
+
+
+def batches_of(plan: Plan) -> list[range]:
+    """The positions of each sample's pictures. The last may be short."""
+    positions = range(len(plan.dataset.pictures))[: plan.settings.num_inputs]
+    size = plan.settings.batch_size
+    return [positions[start : start + size] for start in range(0, len(positions), size)]
+
+
+def batch_for(plan: Plan, positions: range) -> tuple[Call | None, int]:
+    """One sample, and how many of its pictures were unreadable. A short one repeats its images."""
+    calls, pictures = {}, plan.dataset.pictures
+    for position in positions:
+        try:
+            calls[position] = sample_for(plan, pictures[position], position)
+        except UnreadableImage as error:
+            raise_unless_skipped(error, plan)
+    skipped, filled = len(positions) - len(calls), list(calls.values())
+    if not calls or plan.settings.batch_size == 1:
+        return next(iter(filled), None), skipped
+    repeated = islice(cycle(calls), plan.settings.batch_size - len(calls))
+    filled += [sample_for(plan, pictures[position], position) for position in repeated]
+    return plan.subject.batch(filled), skipped
 
 
 class _Sample:
@@ -72,6 +95,7 @@ class _Sample:
         if self._training and subject.takes_targets:
             size = (image.shape[-2], image.shape[-1])
             targets = Targets.scaled(self._things(), self._original, size)
+            targets.is_lifelike = self._plan.is_lifelike
         if image.dtype is torch.uint8 and subject.pixel_type.is_floating_point:
             image = image / 255  # from a mapper
         if image.is_floating_point():

@@ -29,8 +29,8 @@ def saved_reports(model: Model) -> list[ReportData]:
 
 def refuse_counting_settings(settings: Settings) -> None:
     """For a run that has only finished reports, which no setting can change."""
-    names = ("data", "shape", "mode", "training", "parts", "prompt")
-    _refuse([name for name in names if getattr(settings, name)])
+    names = "data shape mode training parts prompt batch_size precision memory latency".split()
+    _refuse([name for name in names if getattr(settings, name) != getattr(Settings, name)])
 
 
 def _refuse(settings: list[str]) -> None:

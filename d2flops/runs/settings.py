@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from d2flops.errors import InputError
 
@@ -13,11 +13,14 @@ if TYPE_CHECKING:
     from torch import nn
 
 Mode = Literal["measured", "capacity"]
+Precision = Literal["fp32", "fp16", "bf16"]
 PathName = str | os.PathLike[str]
 #: A function or class of the user's, or its name as "module:function".
 Code = str | Callable[..., Any]
 #: Each part's modules.
 Parts = Mapping[str, str | Sequence[str]]
+
+LARGEST_BATCH = 1024
 
 
 @dataclass
@@ -111,6 +114,10 @@ class Settings:
     parts: Parts | None = None
     #: A tuple, once checked.
     prompt: str | Sequence[str] | None = None
+    batch_size: int = 1
+    precision: Precision = "fp32"
+    memory: bool = False
+    latency: bool = False
 
     @classmethod
     def among(cls, values: Mapping[str, Any]) -> "Settings":
@@ -123,9 +130,13 @@ class Settings:
                 f"`data=` takes a path or a dataset's name, not a {type(self.data).__name__}. "
                 "A size goes in `shape=`, and inputs of your own in d2flops.analyze_dataset."
             )
-        for name in ("training", "estimate", "skip_unreadable"):
-            if getattr(self, name) not in (True, False):
-                raise InputError(f"`{name}=` is {getattr(self, name)!r}. Use True or False.")
+        for name in ("training", "estimate", "skip_unreadable", "memory", "latency"):
+            check_switch(name, getattr(self, name))
+        if not _is_whole(self.batch_size, least=1) or self.batch_size > LARGEST_BATCH:
+            raise InputError(f"`batch_size=` is {self.batch_size!r}. Use 1 to {LARGEST_BATCH:,}.")
+        object.__setattr__(self, "batch_size", int(self.batch_size))
+        if self.precision not in get_args(Precision):
+            raise InputError(f"`precision=` is {self.precision!r}. Use fp32, fp16 or bf16.")
         if self.mode is not None:
             check_mode(self.mode)
         check_num_inputs(self.num_inputs)
@@ -157,6 +168,11 @@ def _texts(prompt: Any) -> tuple[str, ...]:
 
 def _is_whole(value: Any, least: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def check_switch(name: str, value: Any) -> None:
+    if value not in (True, False):
+        raise InputError(f"`{name}=` is {value!r}. Use True or False.")
 
 
 def check_mode(mode: Any) -> None:

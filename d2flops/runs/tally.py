@@ -50,9 +50,9 @@ class Tally:
     #: Ctrl-C has cut a count short, here or in another member.
     interrupted: bool = False
 
-    def count(self, plan: Plan) -> ReportData:
+    def count(self, plan: Plan, label: str = "Counting") -> ReportData:
         """The figures over every member's share. After Ctrl-C they are marked as partial."""
-        data = self._count(plan, "Counting", may_fail=False)
+        data = self._count(plan, label, may_fail=False)
         assert data is not None
         return data
 
@@ -84,6 +84,8 @@ class Tally:
                         settings.training,
                         settings.shape,
                         plan.checks_the_bound,
+                        settings.precision,
+                        plan.tracks_memory,
                     )
                 )
                 try:

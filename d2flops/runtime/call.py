@@ -1,6 +1,7 @@
 """How a sample becomes a model's arguments."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -29,6 +30,18 @@ def as_call(inputs: Any) -> Call:
     if isinstance(inputs, Call):
         return inputs
     return Call(*inputs) if type(inputs) is tuple else Call(inputs)
+
+
+def batch_size_of(call: Call) -> int | None:
+    """How many images its first argument holds, if that is a list or a batch of them."""
+    batch: Any = next(iter((*call.args, *call.kwargs.values())), None)
+    return len(batch) if isinstance(batch, list) or getattr(batch, "ndim", 0) == 4 else None
+
+
+def common_batch_size(calls: Iterable[Call]) -> int | None:
+    """None unless they all show the same one."""
+    sizes = set(map(batch_size_of, calls))
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def argument_names(model: nn.Module) -> list[str]:

@@ -1,7 +1,10 @@
-"""Choosing a device, and making it the current one."""
+"""Choosing a device, making it the current one, and asking it about itself."""
 
-from contextlib import AbstractContextManager, nullcontext
+import platform
+import re
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,10 +46,41 @@ def usable(device: "str | torch.device") -> torch.device:
 
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
     """`.cuda()`, `device="cuda"` and extensions' kernels go to the current device."""
-    select = getattr(getattr(torch, device.type, None), "device", None)
+    select = getattr(_backend(device), "device", None)
     return nullcontext() if device.index is None or select is None else select(device.index)
 
 
 def kept_on(device: torch.device) -> AbstractContextManager[Any]:
     """For a project's constructor or mapper, which may ask for a GPU whatever it is told."""
     return cuda_on_cpu() if device.type == "cpu" else made_current(device)
+
+
+def _backend(device: torch.device) -> Any:
+    """Such as `torch.cuda`."""
+    return getattr(torch, device.type, None)
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the work that is queued on it."""
+    if device.type == "mps":
+        torch.mps.synchronize()
+    elif device.type != "cpu" and hasattr(_backend(device), "synchronize"):
+        _backend(device).synchronize(device)
+
+
+def device_name(device: torch.device) -> str:
+    """The product's name, where that can be found."""
+    if hasattr(_backend(device), "get_device_name"):
+        return str(_backend(device).get_device_name(device))
+    if device.type != "cpu":
+        return str(device)
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+def allocator_of(device: torch.device) -> Any:
+    """The backend, if it keeps statistics of its memory. Otherwise None."""
+    backend = _backend(device)
+    return backend if hasattr(backend, "reset_peak_memory_stats") else None

@@ -67,9 +67,16 @@ class Loan:
                 stack.enter_context(cuda_on_cpu(adds_mode))
             yield is_on_cpu
 
+    @contextmanager
+    def undisturbed(self, libraries: Isolation) -> Iterator[None]:
+        """For any number of runs that nothing listens to, with torch's settings as they are."""
+        self.snapshot.copy_everything()  # as no one will report a write
+        with self.caches.rolled_back(), libraries(), _alone():
+            yield
+
 
 @contextmanager
-def borrowed(model: nn.Module, training: bool | None) -> Iterator[Loan]:
+def borrowed(model: nn.Module, training: bool | None, is_eager: bool = True) -> Iterator[Loan]:
     """The model in train or eval mode, or as it is for None, until the block ends."""
     require_module(model)
     refuse_if_sharded(model)
@@ -83,7 +90,7 @@ def borrowed(model: nn.Module, training: bool | None) -> Iterator[Loan]:
             for module in model.modules():
                 if isinstance(module, PARALLEL_WRAPPERS):
                     vars(module)["forward"] = partial(_forward_alone, module)
-                elif is_compiled(module) or is_a_deepspeed_engine(module):
+                elif (is_eager and is_compiled(module)) or is_a_deepspeed_engine(module):
                     vars(module)["forward"] = next(module.children()).__call__
             yield loan
         finally:
@@ -106,6 +113,16 @@ def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
+def _alone() -> Iterator[None]:
+    """Without the process group, synchronised norms and losses take their single-process path."""
+    with ExitStack() as stack:
+        if has_other_ranks():
+            stack.callback(setattr, dist.GroupMember, "WORLD", dist.GroupMember.WORLD)
+            dist.GroupMember.WORLD = None
+        yield
+
+
+@contextmanager
 def _plain_torch() -> Iterator[None]:
     """torch without the settings that would hide operators from us, or change them."""
     with ExitStack() as stack:
@@ -116,10 +133,7 @@ def _plain_torch() -> Iterator[None]:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         # On a GPU, deterministic ROI Align is a function that needs compiling to fit in memory.
         stack.enter_context(private.nondeterministic_kernels())
-        if has_other_ranks():
-            # Synchronised norms and losses then take their single-process path.
-            stack.callback(setattr, dist.GroupMember, "WORLD", dist.GroupMember.WORLD)
-            dist.GroupMember.WORLD = None
+        stack.enter_context(_alone())
         # The encoder's fast path drops padded tokens, so a count would vary with grad mode.
         attention = torch.backends.mha
         stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())

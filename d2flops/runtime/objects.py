@@ -153,3 +153,13 @@ def memory_of(tensor: torch.Tensor) -> Any:
         return tensor.untyped_storage()
     except (RuntimeError, NotImplementedError, ValueError):
         return tensor  # sparse, opaque and uninitialised tensors have no single storage
+
+
+def stored_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors that hold a tensor's data: itself, unless it is sparse or a wrapper."""
+    if tensor.layout is torch.sparse_coo:
+        with private.no_dispatch():
+            return list(private.sparse_parts(tensor))
+    if type(tensor) is not torch.Tensor and private.is_a_wrapper(tensor):
+        return [part for inner in tensors_in(vars(tensor)) for part in stored_tensors(inner)]
+    return [tensor]

@@ -190,6 +190,10 @@ def stored_elements(sparse: torch.Tensor) -> int:
     return values.numel()
 
 
+def sparse_parts(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return sparse._indices(), sparse._values()
+
+
 def packed_weight(packed: Any) -> torch.Tensor | None:
     """The weight inside a quantized layer's packed parameters."""
     try:

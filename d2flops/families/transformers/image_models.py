@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -50,6 +50,11 @@ def arguments_of(model: nn.Module) -> set[str]:
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
     inherited = inspect.signature(library_class(model).forward).parameters
     return {*own, *(inherited if passes_on else ())}
+
+
+def _with_a_pixel_mask(call: Call) -> Call:
+    mask = torch.ones_like(call.kwargs["pixel_values"][:, 0], dtype=torch.int64)
+    return Call(*call.args, **{"pixel_mask": mask} | call.kwargs)
 
 
 class TransformersSubject(Subject):
@@ -134,6 +139,14 @@ class TransformersSubject(Subject):
     def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
         inputs = self._image_inputs(image) | self._prompt_inputs(image)
         return Call(**inputs, **({} if targets is None else self._labels(targets)))
+
+    def batch(self, calls: Sequence[Call]) -> Call:
+        """As its processor does, tell the model where the padding is."""
+        images = [call.kwargs.get("pixel_values") for call in calls]
+        sizes = {image.shape[-2:] for image in images if image is not None}
+        if len(sizes) > 1 and "pixel_mask" in self._arguments:
+            calls = list(map(_with_a_pixel_mask, calls))
+        return super().batch(calls)
 
     def _image_inputs(self, image: torch.Tensor) -> dict[str, Any]:
         inputs = self._inputs_for_size((image.shape[-2], image.shape[-1]))

@@ -172,22 +172,20 @@ class Sam3Subject(TextSubject):
 
     def adjust(self, mode: str, shape: Size | None) -> None:
         """As a user would encode the image first, and pass the result for every text."""
-        if len(self.prompt) < 2:
+        if (texts := len(self.prompt)) < 2:
             return
-        rows = 1
 
-        def first_row(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-            nonlocal rows
-            rows = len(inputs[0])
-            return inputs[0][:1], *inputs[1:]
+        def each_image(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+            return inputs[0][::texts], *inputs[1:]
 
-        def every_row(_: nn.Module, inputs: Any, output: Any) -> Any:
-            return map_tensors(output, lambda tensor, _: _rows(tensor, rows))
+        def every_text(_: nn.Module, inputs: Any, output: Any) -> Any:
+            return map_tensors(output, lambda tensor, _: _rows(tensor, texts))
 
         encoder = self.model.get_submodule("vision_encoder")
-        encoder.register_forward_pre_hook(first_row)
-        encoder.register_forward_hook(every_row)
+        encoder.register_forward_pre_hook(each_image)
+        encoder.register_forward_hook(every_text)
 
 
-def _rows(batch_of_one: torch.Tensor, count: int) -> torch.Tensor:
-    return batch_of_one.expand(count, *batch_of_one.shape[1:])
+def _rows(batch: torch.Tensor, count: int) -> torch.Tensor:
+    """Each of its rows `count` times. For a batch of one, that takes no memory."""
+    return batch[:, None].expand(-1, count, *batch.shape[1:]).flatten(0, 1)

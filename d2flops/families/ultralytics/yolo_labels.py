@@ -58,9 +58,6 @@ def _numbered(targets: Targets) -> torch.Tensor:
     return numbers
 
 
-def doubled(batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A batch of one, with its mirror image as a second."""
-    second = batch | {"img": batch["img"].flip(-1)}
-    if "batch_idx" in batch:
-        second["batch_idx"] = batch["batch_idx"] + 1
-    return {key: torch.cat([batch[key], second[key]]) for key in batch}
+def numbered(batch: dict[str, torch.Tensor], number: int) -> dict[str, torch.Tensor]:
+    """One image's labels, for its place in a batch."""
+    return batch | {key: batch[key] + number for key in batch.keys() & {"batch_idx"}}

@@ -1,6 +1,6 @@
 """What an Ultralytics network is fed, and what its parts are."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from d2flops.data.pictures import Size, padded
 from d2flops.data.targets import Targets
 from d2flops.families.checkpoint_loading import load_checkpoint
 from d2flops.families.checkpoints import Checkpoint
+from d2flops.families.recipes import Recipe
 from d2flops.families.subject import Subject
 from d2flops.families.ultralytics.letterbox import Letterbox, pad_evenly
 from d2flops.families.ultralytics.vocabulary import class_embeddings, own_classes, set_classes
@@ -23,7 +24,7 @@ from d2flops.families.ultralytics.yolo_forms import (
     as_trained,
     is_fused,
 )
-from d2flops.families.ultralytics.yolo_labels import NOT_PIXELS, doubled, labels_for
+from d2flops.families.ultralytics.yolo_labels import NOT_PIXELS, labels_for, numbered
 from d2flops.families.ultralytics.yolo_sources import source_of
 from d2flops.results.cost_data import ReportData
 from d2flops.runtime.call import Call, first_float_weight
@@ -164,7 +165,27 @@ class YoloSubject(Subject):
         return Call(source.to(weight.device, weight.dtype))
 
     def trainable_batch(self, call: Call) -> Call:
-        return Call(doubled(call.args[0]))
+        (one,) = call.args
+        return self.batch([call, Call(one | {"img": one["img"].flip(-1)})])
+
+    def batch(self, calls: Sequence[Call]) -> Call:
+        """Padded to its largest image, as the validator's batches are."""
+        if isinstance(calls[0].args[0], dict):
+            calls = [Call(numbered(call.args[0], number)) for number, call in enumerate(calls)]
+        return super().batch(calls)
+
+    def recipe(self) -> Recipe:
+        """Its "auto" is AdamW for all but long runs. It keeps a moving average of the weights."""
+        arguments = arguments_of(self.model)
+        side = max(self._letterbox.frame)
+        if scaling := float(arguments.get("multi_scale") or 0):
+            side = int(side * (1 + (0.5 if arguments["multi_scale"] is True else scaling)))
+        return Recipe(
+            size=(side, side),
+            precision="fp16" if arguments["amp"] else "fp32",
+            optimizer="sgd" if arguments["optimizer"] == "SGD" else "adam",
+            keeps_an_average=True,
+        )
 
     # ---- running it
 

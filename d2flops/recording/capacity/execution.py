@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from d2flops.recording.capacity.open_filters import OpenFilters
 from d2flops.recording.capacity.placeholders import is_plain
 from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
-from d2flops.recording.capacity.stubs import OUTPUT_SHAPES, most_kept_by
+from d2flops.recording.capacity.stubs import OUTPUT_SHAPES, most_kept_by, saved_by
 from d2flops.recording.capacity.unknowns import Unknowns
 from d2flops.recording.hidden_filters import kept_next_to_nothing
 from d2flops.recording.marks import Mark, Marks
@@ -26,6 +27,7 @@ from d2flops.runtime.operators import Operator, flat_tensors, is_named_like_nms,
 
 # A real tensor of more elements, such as a dense attention mask, is not worth its memory.
 _LARGEST_REAL = 1 << 27
+_LARGEST_REAL_WHEN_SPARING = 1 << 16
 
 
 class RanTooLong(BaseException):
@@ -51,7 +53,7 @@ class Capacity(Measured):
         #: A filter kept fewer than all its elements, because of a cap.
         self.used_a_cap = False
         self._rules = () if variation.ignores_caps else RULES
-        self._most_operators = most_operators
+        self._most_operators, self._largest_real = most_operators, _LARGEST_REAL
         self._unknowns = Unknowns(self, self.guesses, shapes)
 
     def handlers(self) -> dict[Any, Handler]:
@@ -62,6 +64,9 @@ class Capacity(Measured):
     def end(self) -> None:
         self._pointed_at.clear()
         self._unknowns.end()
+
+    def spare_memory(self) -> None:
+        self._largest_real = _LARGEST_REAL_WHEN_SPARING
 
     def _own_pixels(self, tensor: Tensor) -> Tensor:
         if not is_plain(tensor):
@@ -92,7 +97,7 @@ class Capacity(Measured):
             result = self._unknowns.allocate(operator, args, kwargs, tensors)
             return self._allocated(operator, result)
         if not self._touches_pixels(operator, keys):
-            if not any(tensor.numel() > _LARGEST_REAL for tensor in tensors):
+            if not any(tensor.numel() > self._largest_real for tensor in tensors):
                 check_ranges(operator, args, kwargs)
                 return operator.overload(*args, **kwargs)
         unknowns = self._unknowns
@@ -145,7 +150,8 @@ class Capacity(Measured):
         if name not in OUTPUT_SHAPES:
             return run()
         if context is not None:
-            context.d2flops_inputs = inputs
+            context.d2flops_inputs = map_arguments(list(inputs), _without_memory)
+            context.save_for_backward(*saved_by(name, inputs))
         return self._unknowns.dense(OUTPUT_SHAPES[name](*inputs), inputs[0])
 
     def _suppress_nothing(self, boxes: Tensor, result: Any, most: int = sys.maxsize) -> Any:
@@ -209,6 +215,11 @@ class Capacity(Measured):
         finite = function in (torch.isfinite, Tensor.isfinite)
         with private.no_dispatch():
             return torch.full(tensor.shape, finite, dtype=torch.bool, device=tensor.device)
+
+
+def _without_memory(tensor: Tensor) -> Any:
+    """All that `Unknowns.dense` needs to make its gradient."""
+    return SimpleNamespace(shape=tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def _for_a_trial(values: Tensor, change: float) -> Tensor:

@@ -75,6 +75,12 @@ def _masked_convolution(
     return _convolved(features, weight, padding=padding)
 
 
+def saved_by(name: str, inputs: list[Any]) -> list[Tensor]:
+    """What the real function keeps for its backward pass. Plain ROI pooling needs only boxes."""
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    return tensors[1:] if OUTPUT_SHAPES[name] is _roi_pooling else tensors
+
+
 def most_kept_by(name: str, inputs: list[Any]) -> int:
     """How many boxes an NMS can return. mmcv's has a cap of its own, as its last argument."""
     cap = inputs[5] if name == "autograd::NMSop" and len(inputs) == 6 else 0

@@ -1,0 +1,73 @@
+"""The peak at capacity, against what the CPU's allocator holds in a real run."""
+
+import copy
+import sys
+from pathlib import Path
+
+import torch
+
+import d2flops
+from d2flops.cli.console import quiet
+from d2flops.data.synthetic import scene
+from d2flops.data.targets import Targets
+from d2flops.families import BuildOptions
+from d2flops.families.registry import build
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from real_memory import real_peak  # noqa: E402
+
+SIZE = (800, 1216)
+# Random heads must keep as many boxes as capacity mode does. In training, any overlap makes a
+# box foreground, and the sampler needs a background box too.
+OPEN_DETECTRON2 = {
+    "MODEL.ROI_HEADS.SCORE_THRESH_TEST": -1.0,
+    "MODEL.RPN.NMS_THRESH": 1.0,
+    "MODEL.ROI_HEADS.IOU_THRESHOLDS": "[0.01]",
+    "MODEL.PIXEL_STD": "[1000.0, 1000.0, 1000.0]",
+}
+OPEN_TORCHVISION = {
+    "box_score_thresh": -1.0,
+    "rpn_nms_thresh": 1.0,
+    "box_fg_iou_thresh": 0.01,
+    "box_bg_iou_thresh": 0.01,
+    "image_std": [100.0] * 3,
+}
+MODELS = [
+    ("COCO-Detection/retinanet_R_50_FPN_1x", {"MODEL.PIXEL_STD": "[1000.0, 1000.0, 1000.0]"}, SIZE),
+    ("torchvision:retinanet_resnet50_fpn", {"image_std": [100.0] * 3}, SIZE),
+    ("hf:facebook/detr-resnet-50", {}, SIZE),
+    ("torchvision:resnet50", {}, (224, 224)),
+    ("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x", OPEN_DETECTRON2, SIZE),
+    ("torchvision:maskrcnn_resnet50_fpn", OPEN_TORCHVISION, SIZE),
+]
+
+
+def row(name: str, overrides: dict, size: tuple[int, int], training: bool) -> str:
+    options = BuildOptions(overrides=overrides, training=training, random_means_capacity=True)
+    options.is_timed = True
+    subject, picture = build(name, options), scene(size, 0)
+    targets = Targets(size, picture.things()) if training and subject.takes_targets else None
+    call = subject.call(subject.prepared(picture.pixels(), resize=False), size, targets)
+    ours = d2flops.analyze(subject.model, call, mode="capacity", training=training, memory=True)
+    real, whole = (
+        real_peak(subject.model, lambda: copy.deepcopy((call.args, call.kwargs)), training, keeps)
+        for keeps in (False, True)
+    )
+    cells = [f"{peak / 2**20:,.1f}" for peak in (ours.peak_memory, real)]
+    cells += [f"{ours.peak_memory / real - 1:+.1%}", f"{whole / 2**20:,.1f}"]
+    return f"| {name} | {'training' if training else 'inference'} | {' | '.join(cells)} |"
+
+
+def main() -> None:
+    print("| model | pass | capacity, MiB | real | difference | real, with the CPU's workspace |")
+    print("| --- | --- | ---: | ---: | ---: | ---: |")
+    for name, overrides, size in MODELS:
+        for training in (False, True) if any(w in name for w in sys.argv[1:] or [""]) else ():
+            torch.manual_seed(0)
+            with quiet(verbose=False):
+                line = row(name, overrides, size, training)
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

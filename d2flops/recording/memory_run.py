@@ -1,0 +1,60 @@
+"""A run that also follows its tensors' memory, and ends with an entry for the peak."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from d2flops.recording.lifetimes import Lifetimes
+from d2flops.recording.run import Run
+from d2flops.runtime.call import Call, first_float_weight
+from d2flops.runtime.objects import tensors_in
+from d2flops.runtime.operators import Operator, flat_tensors
+
+# What capacity mode may really hold of anchors and targets, which grow with the batch.
+_MOST_REAL_BYTES = 1 << 28
+
+
+class MemoryRun(Run):
+    """Sees each tensor as an operator makes or reads it."""
+
+    def call(self, model: nn.Module, call: Call, is_on_cpu: bool) -> None:
+        weights = [*model.parameters(), *model.buffers()]
+        self._lifetimes = Lifetimes(weights, first_float_weight(model).device)
+        self._saw(tensors_in((call.args, call.kwargs)))
+        super().call(model, call, is_on_cpu)
+        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+        self._ledger.add(self._lifetimes.peak(gradients if self._backward else ()))
+
+    def _saw(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self._lifetimes.saw(tensor, is_real=self._execution.marks.of(tensor) is None)
+        if self._lifetimes.real_bytes > _MOST_REAL_BYTES:
+            self._execution.spare_memory()
+
+    def _next_step(self) -> None:
+        self._lifetimes.next_step(self._pricing.place().module, self._pricing.in_backward)
+
+    def kernel(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        self._next_step()
+        result = super().kernel(operator, args, kwargs)
+        self._saw(flat_tensors((*args, *kwargs.values(), result)))
+        # Autograd adds a tensor's gradients up in place, except under a dispatch mode such as ours.
+        if operator.name == "aten::add" and self._pricing.is_computing_gradients:
+            if isinstance(args[0], torch.Tensor) and args[0].shape == result.shape:
+                self._lifetimes.may_be_overwritten(args[0])
+        return result
+
+    # No operator shows the results of an extension, or of its stand-in at capacity.
+
+    def _foreign(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._made(super()._foreign(*arguments, **keywords))
+
+    def _autograd_backward(self, cls: type, backward: Callable[..., Any], args: Any) -> Any:
+        return self._made(super()._autograd_backward(cls, backward, args))
+
+    def _made(self, result: Any) -> Any:
+        self._next_step()
+        self._saw(tensors_in(result))
+        return result

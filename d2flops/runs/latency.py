@@ -1,0 +1,69 @@
+"""The latency of the planned models, on the samples that were counted."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from d2flops.analysis.timing import Timing, may_do_less, time_in_turn
+from d2flops.data.synthetic import with_pixels
+from d2flops.errors import InputError
+from d2flops.results.cost_data import ReportData
+from d2flops.runs.borrowing import stopwatch_for
+from d2flops.runs.caveats import timing_notes
+from d2flops.runs.failures import naming
+from d2flops.runs.plan import Plan
+from d2flops.runs.progress import progress
+from d2flops.runs.samples import batch_for, batches_of, loader_samples
+from d2flops.runs.tally import Tally
+from d2flops.runtime.call import Call, common_batch_size
+
+
+def add_latencies(reports: list[ReportData], plans: list[Plan], tally: Tally) -> None:
+    """The samples were counted without fail, and each report says how many there are."""
+    if len({data.num_samples for data in reports}) > 1:
+        raise InputError(
+            "The models are timed in turn, but their loaders have different lengths. Limit them "
+            "with `num_inputs=`."
+        )
+    plans = list(map(_for_real, plans))
+    macs = [_timed_macs(data, plan, tally) for data, plan in zip(reports, plans, strict=True)]
+    if tally.interrupted:
+        return
+    with ExitStack() as stack:
+        timings = [_timing(plan, stack) for plan in plans]
+        with progress("Timing", reports[0].num_samples, tally.terminal) as advance:
+            time_in_turn(timings, reports[0].num_samples, advance)
+        for data, plan, timing, timed_macs in zip(reports, plans, timings, macs, strict=True):
+            data.latency = timing.summary(
+                timed_macs, data.batch_size or common_batch_size(_samples(plan))
+            )
+            data.notes += timing_notes(data, plan.subject, plan.dataset.has_pixels)
+
+
+def _for_real(plan: Plan) -> Plan:
+    """Where the data has sizes alone, scenes of those sizes stand in."""
+    dataset = plan.dataset
+    if not dataset.has_pixels:
+        dataset = replace(dataset, pictures=with_pixels(dataset.pictures))
+    return replace(plan, mode="measured", dataset=dataset, is_lifelike=True)
+
+
+def _timed_macs(data: ReportData, plan: Plan, tally: Tally) -> float:
+    timed = tally.count(plan, "Counting what is timed") if may_do_less(data) else data
+    return timed.total["macs"].mean
+
+
+def _timing(plan: Plan, stack: ExitStack) -> Timing:
+    settings = plan.settings
+    stopwatch = stack.enter_context(
+        stopwatch_for(plan.subject, settings.training, settings.shape, settings.precision)
+    )
+    explaining = partial(naming, lambda: "a timed run", we_made_it=not plan.has_own_pipeline)
+    return Timing(stopwatch, partial(_samples, plan), explaining)
+
+
+def _samples(plan: Plan) -> Iterator[Call]:
+    if plan.dataset.loader is not None:
+        return loader_samples(plan, plan.settings.num_inputs)
+    return filter(None, (batch_for(plan, positions)[0] for positions in batches_of(plan)))
