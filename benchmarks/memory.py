@@ -17,23 +17,24 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from real_memory import real_peak  # noqa: E402
 
 SIZE = (800, 1216)
-# Random heads must keep as many boxes as capacity mode does. In training, any overlap makes a
-# box foreground, and the sampler needs a background box too.
+# Random heads must keep as many boxes as capacity mode does. Faint pixels keep their scores
+# finite, and in training a slight overlap makes a box foreground.
 OPEN_DETECTRON2 = {
+    "MODEL.PIXEL_STD": "[1000.0, 1000.0, 1000.0]",
+    "MODEL.RETINANET.SCORE_THRESH_TEST": -1.0,
     "MODEL.ROI_HEADS.SCORE_THRESH_TEST": -1.0,
     "MODEL.RPN.NMS_THRESH": 1.0,
-    "MODEL.ROI_HEADS.IOU_THRESHOLDS": "[0.01]",
-    "MODEL.PIXEL_STD": "[1000.0, 1000.0, 1000.0]",
+    "MODEL.ROI_HEADS.IOU_THRESHOLDS": "[0.05]",
 }
 OPEN_TORCHVISION = {
     "box_score_thresh": -1.0,
     "rpn_nms_thresh": 1.0,
-    "box_fg_iou_thresh": 0.01,
-    "box_bg_iou_thresh": 0.01,
+    "box_fg_iou_thresh": 0.05,
+    "box_bg_iou_thresh": 0.05,
     "image_std": [100.0] * 3,
 }
 MODELS = [
-    ("COCO-Detection/retinanet_R_50_FPN_1x", {"MODEL.PIXEL_STD": "[1000.0, 1000.0, 1000.0]"}, SIZE),
+    ("COCO-Detection/retinanet_R_50_FPN_1x", OPEN_DETECTRON2, SIZE),
     ("torchvision:retinanet_resnet50_fpn", {"image_std": [100.0] * 3}, SIZE),
     ("hf:facebook/detr-resnet-50", {}, SIZE),
     ("torchvision:resnet50", {}, (224, 224)),
@@ -43,24 +44,20 @@ MODELS = [
 
 
 def row(name: str, overrides: dict, size: tuple[int, int], training: bool) -> str:
-    options = BuildOptions(overrides=overrides, training=training, random_means_capacity=True)
-    options.is_timed = True
+    options = BuildOptions(overrides, training=training, random_means_capacity=True, is_timed=True)
     subject, picture = build(name, options), scene(size, 0)
     targets = Targets(size, picture.things()) if training and subject.takes_targets else None
     call = subject.call(subject.prepared(picture.pixels(), resize=False), size, targets)
     ours = d2flops.analyze(subject.model, call, mode="capacity", training=training, memory=True)
-    real, whole = (
-        real_peak(subject.model, lambda: copy.deepcopy((call.args, call.kwargs)), training, keeps)
-        for keeps in (False, True)
-    )
+    real = real_peak(subject.model, lambda: copy.deepcopy((call.args, call.kwargs)), training)
     cells = [f"{peak / 2**20:,.1f}" for peak in (ours.peak_memory, real)]
-    cells += [f"{ours.peak_memory / real - 1:+.1%}", f"{whole / 2**20:,.1f}"]
+    cells += [f"{ours.peak_memory / real - 1:+.1%}"]
     return f"| {name} | {'training' if training else 'inference'} | {' | '.join(cells)} |"
 
 
 def main() -> None:
-    print("| model | pass | capacity, MiB | real | difference | real, with the CPU's workspace |")
-    print("| --- | --- | ---: | ---: | ---: | ---: |")
+    print("| model | pass | capacity, MiB | real | difference |")
+    print("| --- | --- | ---: | ---: | ---: |")
     for name, overrides, size in MODELS:
         for training in (False, True) if any(w in name for w in sys.argv[1:] or [""]) else ():
             torch.manual_seed(0)

@@ -10,7 +10,7 @@ _HOMES = {
     "errors": "Error",
     "results.summary": "Summary",
     "results.diagnosis_data": "Reason",
-    "reports": "Report DatasetReport Comparison ParameterDiagnosis",
+    "reports": "Report DatasetReport Comparison FitReport ParameterDiagnosis",
     "runtime.call": "Call",
     "runtime.rules": "register_rule",
     "families.base": "Family",
@@ -22,6 +22,7 @@ _HOMES = {
     "tracing.parameters": "parameter_count parameter_count_table",
     "runs.settings": "Model",
     "runs.by_name": "count compare",
+    "runs.fitting": "fit",
     "runs.own_inputs": "analyze analyze_dataset",
     "runs.diagnosing": "diagnose_parameters find_unused_parameters",
 }
@@ -31,11 +32,12 @@ __all__ = sorted(_HOME_OF)  # noqa: PLE0605
 if TYPE_CHECKING:
     from d2flops.errors import Error
     from d2flops.families.base import Family
-    from d2flops.reports import Comparison, DatasetReport, ParameterDiagnosis, Report
+    from d2flops.reports import Comparison, DatasetReport, FitReport, ParameterDiagnosis, Report
     from d2flops.results.diagnosis_data import Reason
     from d2flops.results.summary import Summary
     from d2flops.runs.by_name import compare, count
     from d2flops.runs.diagnosing import diagnose_parameters, find_unused_parameters
+    from d2flops.runs.fitting import fit
     from d2flops.runs.own_inputs import analyze, analyze_dataset
     from d2flops.runs.settings import Model
     from d2flops.runtime.call import Call

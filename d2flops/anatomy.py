@@ -1,6 +1,6 @@
 """What a family tells the counting core about a model. Plain data, with no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from d2flops.errors import InputError
@@ -48,3 +48,11 @@ def ancestors(name: str) -> list[str]:
     """A module's name and those of all above it, innermost first."""
     parts = name.split(".") if name else []
     return [".".join(parts[:end]) for end in range(len(parts), -1, -1)]
+
+
+def children_of(names: Iterable[str]) -> dict[str, list[str]]:
+    """These modules by their parent."""
+    children: dict[str, list[str]] = {}
+    for name in filter(None, names):
+        children.setdefault(name.rpartition(".")[0], []).append(name)
+    return children

@@ -4,10 +4,17 @@ from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from d2flops.errors import UnknownNameError, suggestion
-from d2flops.render import comparison_tables, render_comparison, render_diagnosis, render_report
+from d2flops.render import (
+    comparison_tables,
+    render_comparison,
+    render_diagnosis,
+    render_fit,
+    render_report,
+)
 from d2flops.results import serialization
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.diagnosis_data import DiagnosisData, Reason, names_at
+from d2flops.results.fit_data import FitData
 from d2flops.results.metrics import METRICS
 from d2flops.results.summary import Summary
 
@@ -152,6 +159,35 @@ class Comparison(_Printable):
 
     def _render(self, format: str) -> str:
         return render_comparison(self._reports, format)
+
+
+class FitReport(_Printable):
+    """Whether training fits in a GPU's memory."""
+
+    def __init__(self, data: FitData) -> None:
+        self._data = data
+
+    @property
+    def fits(self) -> bool:
+        """Whether the batch that was asked for fits, or else whether any does."""
+        return self._data.fits
+
+    @property
+    def largest_batch_size(self) -> int:
+        """0 if no batch fits."""
+        return self._data.largest_batch_size
+
+    @property
+    def peak(self) -> int:
+        """The bytes of that batch's tensors, with the allowance for workspace."""
+        return self._data.peak
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole answer, ready for `json.dump`."""
+        return serialization.fit_to_dict(self._data)
+
+    def _render(self, format: str) -> str:
+        return render_fit(self._data, format)
 
 
 class ParameterDiagnosis(_Printable):

@@ -17,8 +17,8 @@ def _allocations(events, operator=None):
         yield from _allocations(event.children, operator or (event if is_an_operator else None))
 
 
-def allocated_peak(run, with_workspace=False):
-    """The most bytes that `run` holds. Workspace is what an operator frees before it returns."""
+def allocated_peak(run):
+    """The most bytes that `run` holds, without those that an operator frees before it returns."""
     gc.collect()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run()
@@ -30,7 +30,7 @@ def allocated_peak(run, with_workspace=False):
             changes.append(allocation.alloc_size)
         elif allocation.ptr in alive:
             position, maker = alive.pop(allocation.ptr)
-            if operator is not None and operator is maker and not with_workspace:
+            if operator is not None and operator is maker:
                 changes[position] = 0
             else:
                 changes.append(allocation.alloc_size)
@@ -42,7 +42,7 @@ def bytes_of(tensors):
     return sum(storages.values())
 
 
-def real_peak(model, make_inputs, training, with_workspace=False):
+def real_peak(model, make_inputs, training):
     """Of one step, with the weights. `make_inputs` returns the arguments and the keywords."""
 
     def step():
@@ -53,7 +53,7 @@ def real_peak(model, make_inputs, training, with_workspace=False):
                 _loss_of(output).backward()
 
     model.train(training).zero_grad()
-    peak = allocated_peak(step, with_workspace)
+    peak = allocated_peak(step)
     model.zero_grad()
     return peak + bytes_of([*model.parameters(), *model.buffers()])
 

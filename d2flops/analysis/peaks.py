@@ -34,6 +34,7 @@ class Peaks:
             weights=use.weights,
             gradients=use.gradients,
             activations=use.peak - use.weights - use.gradients,
+            fixed_peak=use.fixed_peak,
             module=use.module,
             in_backward=use.in_backward,
             modules=_with_descendants(use.held, modules),

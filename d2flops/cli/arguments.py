@@ -139,7 +139,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_data_flags(parser: argparse.ArgumentParser, default_count: int) -> None:
+def add_data_flags(parser: argparse.ArgumentParser, default_count: int | None) -> None:
     group = parser.add_argument_group("data")
     group.add_argument(
         "--data",
@@ -180,7 +180,7 @@ def add_data_flags(parser: argparse.ArgumentParser, default_count: int) -> None:
         type=sample_count,
         default=default_count,
         metavar="N",
-        help=f"the first N images by id, or 'all' (default: {default_count})",
+        help=f"the first N images by id, or 'all' (default: {default_count or 'all'})",
     )
     group.add_argument(
         "--skip-unreadable",
@@ -259,6 +259,26 @@ def _add_resource_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_fit_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("training")
+    group.add_argument(
+        "--gpu-memory", required=True, metavar="SIZE", help="of one GPU, such as 16GiB"
+    )
+    group.add_argument(
+        "--batch-size",
+        type=positive,
+        metavar="N",
+        help="images on one GPU; default: the most that fit",
+    )
+    group.add_argument("--ddp", action="store_true", help="count DDP's buckets")
+    group.add_argument(
+        "--optimizer", choices=["sgd", "adam"], help="default: the config's, or else adam"
+    )
+    group.add_argument(
+        "--precision", choices=PRECISIONS, help="default: the config's, or else fp32"
+    )
+
+
 def _add_output_flags(
     parser: argparse.ArgumentParser, formats: list[str]
 ) -> argparse._ArgumentGroup:
@@ -278,6 +298,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, summary, count in [
         ("analyze", "count a model's MACs, FLOPs, activations and parameters", 1),
         ("compare", "count models on the same images, or read saved JSON reports", "+"),
+        ("fit", "say whether training fits in a GPU's memory; exit 1 if not", 1),
         ("unused", "find the parameters that never train; exit 1 if DDP would fail", 1),
     ]:
         command = commands.add_parser(
@@ -290,7 +311,11 @@ def build_parser() -> argparse.ArgumentParser:
         )
         command.add_argument("models", nargs=count, metavar="MODEL", help="see below")  # type: ignore[arg-type]
         add_model_flags(command)
-        add_data_flags(command, 8 if name == "unused" else 100)
+        add_data_flags(command, {"unused": 8, "fit": None}.get(name, 100))
+        if name == "fit":
+            _add_fit_flags(command)
+            _add_output_flags(command, FORMATS)
+            continue
         if name == "unused":
             command.add_argument(
                 "--indices",

@@ -1,6 +1,7 @@
 """What each command asks of the library. Each returns its text, and `main` prints it."""
 
 import argparse
+from dataclasses import fields
 from typing import NamedTuple, TextIO
 
 from d2flops.cli.arguments import output_format
@@ -10,11 +11,13 @@ from d2flops.render import (
     remarks,
     render_comparison,
     render_diagnosis,
+    render_fit,
     render_report,
 )
 from d2flops.runs.by_name import cost_reports, require_several
 from d2flops.runs.distributed import Team
 from d2flops.runs.launching import INTERRUPTED
+from d2flops.runs.settings import FitSettings
 
 
 class Result(NamedTuple):
@@ -39,6 +42,19 @@ def cost(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
         return Result(text, remarks.warnings(reports[0]), status)
     text = render_comparison(reports, format, arguments.columns)
     return Result(text, comparison_tables.warnings(reports), status)
+
+
+def fit(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
+    asked = FitSettings(
+        **{field.name: vars(arguments)[field.name] for field in fields(FitSettings)}
+    )
+    from d2flops.runs.fitting import fit_model  # it imports torch, so the flags are checked first
+
+    (model,) = models_of(arguments)
+    shared = argparse.Namespace(**vars(arguments) | {"batch_size": 1, "precision": "fp32"})
+    data = fit_model(model, settings_of(shared), asked, messages)
+    text = render_fit(data, output_format(arguments), arguments.columns)
+    return Result(text, data.notes, int(not data.fits))
 
 
 def unused(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:

@@ -29,7 +29,8 @@ Command = Callable[[argparse.Namespace, Team, TextIO], commands.Result]
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    return execute(commands.unused if arguments.command == "unused" else commands.cost, arguments)
+    special = {"fit": commands.fit, "unused": commands.unused}
+    return execute(special.get(arguments.command, commands.cost), arguments)
 
 
 def execute(command: Command, arguments: argparse.Namespace) -> int:

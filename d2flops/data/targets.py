@@ -64,6 +64,17 @@ class Targets:
             masks[index] = torch.from_numpy(np.array(canvas))
         return masks
 
+    def outlines(self) -> list[list[list[float]]]:
+        """Each object's polygons. One without any has its box."""
+
+        def corners(left: float, top: float, right: float, bottom: float) -> list[float]:
+            return [left, top, right, top, right, bottom, left, bottom]
+
+        return [
+            [polygon for polygon in thing.polygons if len(polygon) >= 6] or [corners(*thing.box)]
+            for thing in self.things
+        ]
+
     def keypoints(self, count: int) -> torch.Tensor:
         """(N, count, 3). An object without that many gets them all at its centre."""
         rows = [

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from d2flops.data.pictures import Size
 
+_MOST_OBLONG = 3
+
 
 class Recipe(NamedTuple):
     """None is what the family does not know."""
@@ -31,3 +33,8 @@ def optimizer_kind(name: object) -> str | None:
 def fitted(limits: Size, before: Size | None = None) -> Size:
     """The bound on a size, after a crop to `limits`."""
     return limits if before is None else (min(limits[0], before[0]), min(limits[1], before[1]))
+
+
+def within(short_side: int, long_side: int) -> Size:
+    """The largest size with these limits. A config may set the second so high that it is none."""
+    return min(short_side, long_side), min(long_side, _MOST_OBLONG * short_side)

@@ -20,6 +20,7 @@ from d2flops.families.building import building
 from d2flops.families.checkpoint_loading import load_checkpoint
 from d2flops.families.checkpoints import Checkpoint, Tensors, Weights
 from d2flops.families.layouts import Layout, anatomy_by_names
+from d2flops.families.recipes import Recipe, within
 from d2flops.families.stock import Library, treats_sides_alike
 from d2flops.families.subject import Subject
 from d2flops.families.torchvision_recipes import as_trained, notes_on_freezing
@@ -123,6 +124,14 @@ class TorchvisionDetector(Subject):
         if type(mapped) is tuple and len(mapped) == 2 and getattr(mapped[0], "ndim", 0) == 3:
             return Call(*([part] for part in mapped))
         return super().call_mapped(mapped, call_on)
+
+    def recipe(self) -> Recipe:
+        """As torchvision's reference scripts train it."""
+        transform: Any = self.model.transform
+        size = within(max(transform.min_size), transform.max_size)
+        if transform.fixed_size is not None:
+            size = transform.fixed_size[1], transform.fixed_size[0]
+        return Recipe(size, optimizer="sgd")
 
     def trainable_batch(self, call: Call) -> Call:
         if not any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules()):

@@ -53,11 +53,13 @@ class Mergeable(NamedTuple):
 
 
 class MemoryUse(NamedTuple):
-    """A run's memory, in bytes. All but the last three fields describe its peak."""
+    """A run's memory, in bytes. The first fields describe its peak."""
 
     peak: int
     weights: int
     gradients: int
+    #: The peak before the pixels first decide a shape or a branch.
+    fixed_peak: int
     #: The module that is running.
     module: str
     in_backward: bool

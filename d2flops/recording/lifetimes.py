@@ -50,6 +50,7 @@ class Lifetimes:
         #: The running module at each step, and whether that is in the backward pass.
         self._steps = [("", False)]
         self._reusable: _Block | None = None
+        self._first_decided_step: int | None = None
         #: The bytes of the living blocks that are real.
         self.real_bytes = 0
 
@@ -102,6 +103,10 @@ class Lifetimes:
         """If it dies before the next step, this step's output took its place."""
         self._reusable = self._block_of(memory_of(tensor))
 
+    def values_have_decided(self) -> None:
+        """From this step on, sizes may depend on the pixels."""
+        self._first_decided_step = self._first_decided_step or len(self._steps) - 1
+
     def peak(self, gradients: Iterable[torch.Tensor]) -> MemoryUse:
         """At the run's end, when it is known which tensors became the parameters' gradients."""
         self.next_step("", self._steps[-1][1])
@@ -116,6 +121,7 @@ class Lifetimes:
             peak=weights + _total(held),
             weights=weights,
             gradients=_total(block for block in held if block.is_a_gradient),
+            fixed_peak=weights + _total(self._fullest(self._blocks, self._first_decided_step)[1]),
             module=self._steps[step][0],
             in_backward=self._steps[step][1],
             held=_by_module(block for block in held if not block.is_a_gradient),
@@ -124,13 +130,13 @@ class Lifetimes:
             largest_activation=max((block.size for block in activations), default=0),
         )
 
-    def _fullest(self, blocks: list[_Block]) -> tuple[int, list[_Block]]:
-        """The first step at which these blocks take the most, and those that are alive then."""
+    def _fullest(self, blocks: list[_Block], end: int | None = None) -> tuple[int, list[_Block]]:
+        """The step before `end` at which these blocks take the most, and those alive then."""
         changes = [0] * (len(self._steps) + 1)
         for block in blocks:
             changes[block.start] += block.size
             changes[block.end] -= block.size
-        totals = list(accumulate(changes))
+        totals = list(accumulate(changes[:end]))
         step = totals.index(max(totals))
         return step, [block for block in blocks if block.start <= step < block.end]
 

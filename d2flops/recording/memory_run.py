@@ -30,6 +30,8 @@ class MemoryRun(Run):
     def _saw(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
             self._lifetimes.saw(tensor, is_real=self._execution.marks.of(tensor) is None)
+        if self._decisions.decided:
+            self._lifetimes.values_have_decided()
         if self._lifetimes.real_bytes > _MOST_REAL_BYTES:
             self._execution.spare_memory()
 

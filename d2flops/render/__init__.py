@@ -4,11 +4,12 @@ import json
 from html import escape
 from typing import Any
 
-from d2flops.render import comparison_tables, cost_tables
+from d2flops.render import comparison_tables, cost_tables, fit_tables
 from d2flops.render.document import Document
 from d2flops.results import serialization
 from d2flops.results.cost_data import ReportData
 from d2flops.results.diagnosis_data import DiagnosisData
+from d2flops.results.fit_data import FitData
 
 
 def render_report(data: ReportData, format: str, depth: int = 1, columns: int | None = None) -> str:
@@ -22,6 +23,12 @@ def render_comparison(reports: list[ReportData], format: str, columns: int | Non
     if format == "json":
         return _as_json(comparison_tables.to_dict(reports))
     return _render(comparison_tables.document(reports), reports, format, columns)
+
+
+def render_fit(data: FitData, format: str, columns: int | None = None) -> str:
+    if format == "json":
+        return _as_json(serialization.fit_to_dict(data))
+    return _render(fit_tables.document(data), [], format, columns)
 
 
 def render_diagnosis(data: DiagnosisData, format: str, columns: int | None = None) -> str:

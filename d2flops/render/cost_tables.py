@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from d2flops.anatomy import children_of
 from d2flops.render import resource_tables
 from d2flops.render.document import OWN_WORK, Cell, Document, Table, number
 from d2flops.render.remarks import bound, conditions, facts, model_name, warnings
@@ -65,18 +66,9 @@ def module_table(data: ReportData, depth: int, full_names: bool = False) -> Tabl
     return Table("Modules", ["Module", *_headings(data)], rows) if rows else None
 
 
-def _children_of(data: ReportData) -> dict[str, list[str]]:
-    """The modules that hold work or parameters, by parent."""
-    children: dict[str, list[str]] = {}
-    for name, row in data.modules.items():
-        if name and (row.figures or row.parameters):
-            children.setdefault(name.rpartition(".")[0], []).append(name)
-    return children
-
-
 def _tree(data: ReportData, root: str, depth: int) -> list[tuple[str, int, Row]]:
     """Rows down to `depth`. A parent's own work gets a row, so that its rows sum to it."""
-    children = _children_of(data)
+    children = children_of(n for n, row in data.modules.items() if row.figures or row.parameters)
 
     def below(parent: str, level: int) -> Iterator[tuple[str, int, Row]]:
         names = children.get(parent, []) if level < depth else []

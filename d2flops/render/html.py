@@ -14,6 +14,8 @@ _TEMPLATES = Environment(
     loader=PackageLoader("d2flops.render"), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
 _EVERY_LEVEL = 1000
+# The page has every level of these, further down.
+_ABRIDGED = ("Modules", "Memory and time by module")
 _MODULE_TABLES = {
     "All modules": cost_tables.module_table,
     "Memory and time by module": resource_tables.module_table,
@@ -39,17 +41,20 @@ def as_page(document: Document, reports: list[ReportData]) -> str:
         }
         for name, data in zip(names, reports, strict=True)
     ]
-    charts.append({"title": "Cost over the images", "hint": "", "figure": distribution(reports)})
+    if reports:
+        charts.append(
+            {"title": "Cost over the images", "hint": "", "figure": distribution(reports)}
+        )
     modules = [
         replace(table, title=name + title)
         for name, data in zip(names, reports, strict=True)
         for title, make in _MODULE_TABLES.items()
         if (table := make(data, _EVERY_LEVEL, full_names=True))
     ]
-    others = [table for table in document.tables if table.columns[0] != "Module"]
+    others = [table for table in document.tables if table.title not in _ABRIDGED]
     return _TEMPLATES.get_template("page.html").render(
         document=replace(document, tables=others),
         charts=charts,
         modules=modules,
-        plotly=get_plotlyjs(),
+        plotly=get_plotlyjs() if charts else "",
     )

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from d2flops.anatomy import children_of
 from d2flops.render.document import OWN_WORK, Cell, Table, abbreviated
 from d2flops.results.cost_data import ReportData
 from d2flops.results.metrics import BYTES
 
 # The interquartile range at which torch.utils.benchmark warns too.
 _WIDEST_SPREAD = 0.1
+_NEARLY_ALL = 0.98
 
 
 def size(value: float) -> str:
@@ -103,9 +105,7 @@ def module_rows(
     data: ReportData, depth: int, tables: list[Mapping[str, float]]
 ) -> Iterator[tuple[str, int, list[float]]]:
     """Each row's name, level and value in each table. A parent's own share gets a row."""
-    children: dict[str, list[str]] = {}
-    for name in filter(None, data.modules):
-        children.setdefault(name.rpartition(".")[0], []).append(name)
+    children = children_of(data.modules)
 
     def values(name: str) -> list[float]:
         return [total(table, name) for table in tables]
@@ -144,12 +144,19 @@ def facts(data: ReportData) -> Iterator[tuple[str, str]]:
 
 
 def warnings(data: ReportData) -> list[str]:
-    if data.latency is None or data.latency.spread <= _WIDEST_SPREAD:
-        return []
-    return [
-        f"The latency is too unsteady to quote: the middle half of the times spans "
-        f"{data.latency.spread:.0%} of their median. Time it on an idle machine."
-    ]
+    found, memory, latency = [], data.memory, data.latency
+    if memory and data.mode == "capacity" and not data.training:
+        if memory.fixed_peak < _NEARLY_ALL * memory.peak.max:
+            found.append(
+                "The peak of memory comes after a filter, which at capacity keeps all that it may. "
+                f"A real image needs between {size(memory.fixed_peak)} and that peak."
+            )
+    if latency and latency.spread > _WIDEST_SPREAD:
+        found.append(
+            "The latency is too unsteady to quote: the middle half of the times spans "
+            f"{latency.spread:.0%} of their median. Time it on an idle machine."
+        )
+    return found
 
 
 def record(data: ReportData, section: str, name: str) -> dict[str, Any]:

@@ -23,6 +23,8 @@ class MemoryData:
     weights: int
     gradients: int
     activations: int
+    #: The peak before the pixels first decide a shape or a branch.
+    fixed_peak: int
     #: The module that is running at the peak.
     module: str
     in_backward: bool

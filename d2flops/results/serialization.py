@@ -7,6 +7,7 @@ from typing import Any
 from d2flops.errors import InputError
 from d2flops.results.cost_data import Estimate, ReportData, Row
 from d2flops.results.diagnosis_data import DiagnosisData
+from d2flops.results.fit_data import FitData
 from d2flops.results.metrics import METRICS, stored_metrics
 from d2flops.results.resource_data import LatencyData, MemoryData
 from d2flops.results.summary import Summary
@@ -103,9 +104,10 @@ def _by_module(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _memory(entry: dict[str, Any]) -> MemoryData:
+    sizes = ("weights", "gradients", "activations", "fixed_peak")
     return MemoryData(
         peak=_summary(entry["peak"]),
-        **{key: _number(entry[key]) for key in ("weights", "gradients", "activations")},
+        **{key: _number(entry[key]) for key in sizes},
         module=str(entry["module"]),
         in_backward=bool(entry["in_backward"]),
         modules=_by_module(entry),
@@ -192,3 +194,7 @@ def diagnosis_to_dict(data: DiagnosisData) -> dict[str, Any]:
         "method": dict(data.method),
         "notes": list(data.notes),
     }
+
+
+def fit_to_dict(data: FitData) -> dict[str, Any]:
+    return {"schema": SCHEMA, "peak": data.peak, "tensors": data.tensors, **asdict(data)}

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 from d2flops.errors import Error, ModelError, first_line
 
+NEEDS_TWO_IMAGES = "more than 1 value per channel"
 _WITHOUT_A_GPU = ' Without a GPU, its cost can still be counted with `mode="capacity"`.'
 # By a phrase in the model's own message.
 _ADVICE = {
     "not supported on CPU": _WITHOUT_A_GPU,
     "implementation for device cpu not found": f" This operator needs a GPU.{_WITHOUT_A_GPU}",
-    "more than 1 value per channel": " Its batch norm cannot train on one image: "
-    "use `batch_size=2`.",
+    NEEDS_TWO_IMAGES: " Its batch norm cannot train on one image: use `batch_size=2`.",
 }
 _OUR_INPUTS = (
     " d2flops made these inputs, and they may not be the model's kind. If it needs a certain size, "

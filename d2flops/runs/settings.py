@@ -1,6 +1,7 @@
 """What the user asks for: the models, and how to run them. Importing this loads no torch."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral
@@ -21,6 +22,7 @@ Code = str | Callable[..., Any]
 Parts = Mapping[str, str | Sequence[str]]
 
 LARGEST_BATCH = 1024
+_BYTES_IN = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 
 
 @dataclass
@@ -155,6 +157,47 @@ class Settings:
             object.__setattr__(self, "shape", tuple(map(int, sides)))
         if self.prompt is not None:
             object.__setattr__(self, "prompt", _texts(self.prompt))
+
+
+@dataclass(frozen=True)
+class FitSettings:
+    """What `d2flops.fit` asks beyond `Settings`. None leaves a choice to the model's recipe."""
+
+    gpu_memory: str | int
+    batch_size: int | None
+    ddp: bool
+    optimizer: str | None
+    precision: Precision | None
+
+    def __post_init__(self) -> None:
+        _bytes(self.gpu_memory)
+        check_switch("ddp", self.ddp)
+        if self.batch_size is not None:
+            object.__setattr__(self, "batch_size", Settings(batch_size=self.batch_size).batch_size)
+        if self.precision is not None:
+            Settings(precision=self.precision)
+        if self.optimizer not in (None, "sgd", "adam"):
+            raise InputError(
+                f"`optimizer=` is {self.optimizer!r}. Use sgd for one that keeps a tensor for each "
+                "parameter, or adam for one that keeps two."
+            )
+
+    @property
+    def gpu_bytes(self) -> int:
+        """`gpu_memory` as a number."""
+        return _bytes(self.gpu_memory)
+
+
+def _bytes(size: Any) -> int:
+    """Text needs a unit. So small a number can only be one of gigabytes, and is refused."""
+    if _is_whole(size, least=_BYTES_IN["mb"]):
+        return int(size)
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([a-z]+)", str(size).strip().lower())
+    if not found or found[2] not in _BYTES_IN or not float(found[1]):
+        raise InputError(
+            f"`gpu_memory=` is {size!r}. Use a size in GiB, MiB, GB or MB, as in 16GiB."
+        )
+    return int(float(found[1]) * _BYTES_IN[found[2]])
 
 
 def _texts(prompt: Any) -> tuple[str, ...]:

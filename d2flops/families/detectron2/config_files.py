@@ -7,6 +7,7 @@ from torch import nn
 
 from d2flops.data.pictures import Dataset
 from d2flops.errors import UnknownNameError, suggestion
+from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 
 SUFFIXES = (".yaml", ".yml", ".py")
@@ -28,9 +29,12 @@ class Config(Protocol):
     #: Remarks for every report.
     notes: Sequence[str]
     augments_at_test_time: bool
+    #: Its training masks are polygons, which stay on the host.
+    has_polygon_masks: bool
 
     def build_model(self, device: str) -> nn.Module: ...
     def augmentations(self) -> list[Any]: ...
+    def recipe(self) -> Recipe: ...
     def for_project(self) -> ProjectConfig: ...
     def resizing_notes(self) -> list[str]: ...
     def dataset(self, training: bool, as_pictures: bool) -> Dataset | None: ...

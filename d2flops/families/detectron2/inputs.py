@@ -20,6 +20,7 @@ from d2flops.families.detectron2.config_files import Config
 from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.layouts import Layout, anatomy_by_names
 from d2flops.families.proposals import DEFAULT_PROPOSALS, made_up_boxes, note_on_proposals
+from d2flops.families.recipes import Recipe
 from d2flops.families.stock import Library, treats_sides_alike
 from d2flops.families.subject import LabelRanges, ProjectConfig, Subject
 from d2flops.recording.entries import Entry, InputSize
@@ -208,6 +209,18 @@ class Detectron2Subject(Subject):
         pixel_classes = getattr(modules.get("sem_seg_head.predictor"), "out_channels", 1)
         return LabelRanges(classes, keypoints, pixel_classes * ("sem_seg_head" in modules))
 
+    @cached_property
+    def _trains_on_polygons(self) -> bool:
+        """A project's own heads may need bitmaps, whatever its config says."""
+        head = getattr(getattr(self.model, "roi_heads", None), "mask_head", None)
+        is_stock = type(head).__module__.startswith("detectron2.modeling")
+        return is_stock and self._config.has_polygon_masks
+
+    def recipe(self) -> Recipe:
+        if self.assumed_resizing:  # it has no config, and the optimizer could be any
+            return self._config.recipe()._replace(precision=None, optimizer=None)
+        return self._config.recipe()
+
     def _instances(self, targets: Targets) -> Any:
         from detectron2 import structures
 
@@ -219,7 +232,9 @@ class Detectron2Subject(Subject):
             instances.gt_boxes = structures.RotatedBoxes(upright)
         else:
             instances.gt_boxes = structures.Boxes(targets.boxes())
-        if not self._only_rescales_instances or "roi_heads.mask_head" in modules:
+        if targets.is_lifelike and self._trains_on_polygons:
+            instances.gt_masks = structures.PolygonMasks(targets.outlines())
+        elif not self._only_rescales_instances or "roi_heads.mask_head" in modules:
             instances.gt_masks = structures.BitMasks(targets.masks())
         if keypoints := self.label_ranges.keypoints:
             instances.gt_keypoints = structures.Keypoints(targets.keypoints(keypoints))

@@ -16,7 +16,9 @@ from d2flops.data.pictures import Dataset
 from d2flops.errors import InputError, first_line
 from d2flops.families.base import BuildOptions
 from d2flops.families.detectron2.config_files import unknown_key
+from d2flops.families.detectron2.training_recipe import lazy_recipe
 from d2flops.families.detectron2.zoo import importable_model_zoo
+from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 from d2flops.families.user_code import import_from_working_folder
 
@@ -52,6 +54,9 @@ class LazyConfigFile:
         self.seed = seed if isinstance(seed, int) and seed >= 0 else None
         self.image_format = self._get("dataloader.test.mapper.image_format") or "BGR"
         self.proposals = self._get("dataloader.test.mapper.precomputed_proposal_topk") or 1000
+        self.has_polygon_masks = (
+            self._get("dataloader.train.mapper.instance_mask_format") != "bitmask"
+        )
 
     def _get(self, key: str) -> Any:
         from omegaconf import OmegaConf
@@ -89,6 +94,9 @@ class LazyConfigFile:
         mapper = "dataloader.test.mapper"
         listed = self._get(f"{mapper}.augmentations") or self._get(f"{mapper}.augmentation")
         return list(instantiate(listed or []))
+
+    def recipe(self) -> Recipe:
+        return lazy_recipe(self._get)
 
     def for_project(self) -> ProjectConfig:
         name = self._get("dataloader.test.dataset.names")

@@ -13,6 +13,8 @@ from d2flops.families.base import BuildOptions
 from d2flops.families.detectron2.config_files import unknown_key
 from d2flops.families.detectron2.defaults import apply_edits, edits_between, stock_defaults
 from d2flops.families.detectron2.dumps import make_room_for
+from d2flops.families.detectron2.training_recipe import yacs_recipe
+from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 
 
@@ -42,6 +44,7 @@ class YacsConfig:
         self.image_format = cfg.INPUT.FORMAT
         self.proposals = cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
         self.augments_at_test_time = cfg.TEST.AUG.ENABLED
+        self.has_polygon_masks = cfg.INPUT.MASK_FORMAT == "polygon"
 
     def _override(self, key: str, text: str) -> None:
         if key not in set(_keys(self._cfg)):
@@ -70,6 +73,9 @@ class YacsConfig:
         from detectron2.data.detection_utils import build_augmentation
 
         return build_augmentation(self._cfg, is_train=False)
+
+    def recipe(self) -> Recipe:
+        return yacs_recipe(self._cfg)
 
     def for_project(self) -> ProjectConfig:
         cfg, names = self._cfg.clone(), self._test_datasets()

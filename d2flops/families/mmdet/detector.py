@@ -25,7 +25,9 @@ from d2flops.families.mmdet.data_samples import (
 from d2flops.families.mmdet.detector_parts import anatomy_of
 from d2flops.families.mmdet.preprocessing import Prepared, Preprocessing, unchanged
 from d2flops.families.mmdet.stepping import MadeBatch, accept_batches
+from d2flops.families.mmdet.training_settings import recipe_of
 from d2flops.families.proposals import DEFAULT_PROPOSALS, made_up_boxes, note_on_proposals
+from d2flops.families.recipes import Recipe
 from d2flops.families.stock import treats_sides_alike
 from d2flops.families.subject import LabelRanges, ProjectConfig, Subject
 from d2flops.recording.entries import Entry, InputSize
@@ -128,6 +130,9 @@ class Detector(Subject):
         (image,), (sample,) = call.args[0].values()
         images, samples = [image, image.flip(-1)], [sample, copy.deepcopy(sample)]
         return Call(MadeBatch(inputs=images, data_samples=samples))
+
+    def recipe(self) -> Recipe:
+        return Recipe() if self._cfg is None else recipe_of(self._cfg)
 
     # ---- a project's own data
 

@@ -1,5 +1,6 @@
 """Making unknown tensors, and running operators on them by shape alone."""
 
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -58,12 +59,14 @@ class Unknowns:
         self._shapes = shapes
         self._placeholders = Placeholders()
         #: Real memory that this run marked as unknown, in place of writing to it.
-        self._overwritten: list[Any] = []
+        #: The references are weak, so that it is freed when a real run would free it.
+        self._overwritten: list[weakref.ref[Any]] = []
 
     def end(self) -> None:
         """The memory that the run pretended to overwrite is real again."""
-        for memory in self._overwritten:
-            self.marks.forget(id(memory))
+        for reference in self._overwritten:
+            if (memory := reference()) is not None:
+                self.marks.forget(id(memory))
         self._overwritten.clear()
 
     def new(self, spec: Spec, device: torch.device, mark: Mark = Mark.UNKNOWN) -> Tensor:
@@ -113,7 +116,7 @@ class Unknowns:
 
     def pretend_written(self, tensor: Tensor, mark: Mark = Mark.UNKNOWN) -> None:
         if self.marks.of(tensor) is None:
-            self._overwritten.append(memory_of(tensor))
+            self._overwritten.append(weakref.ref(memory_of(tensor)))
         self.marks.set(tensor, mark)
 
     def stand_in(self, tensor: Tensor) -> Tensor:

@@ -1,0 +1,85 @@
+"""What a trainer holds on a GPU, from the tensors of one forward and backward pass."""
+
+from typing import NamedTuple
+
+from d2flops.anatomy import children_of
+from d2flops.results.cost_data import ReportData
+from d2flops.results.resource_data import TrainingStep
+
+# The tensors that each optimizer keeps for a parameter.
+_OPTIMIZER_STATES = {"sgd": 1, "adam": 2}
+_WORKSPACE_FACTOR = 3
+_CUDA_CONTEXT = 1 << 29
+_FRAGMENTATION = 0.1
+ALLOWANCE_RULE = f"{_WORKSPACE_FACTOR} times the largest activation, for the kernels' workspace"
+RESERVE_RULE = (
+    f"{_CUDA_CONTEXT >> 20} MiB for the CUDA context, and {_FRAGMENTATION:.0%} of the peak for "
+    "fragmentation. Other processes and evaluation during training are left out."
+)
+_MOST_CONSUMERS = 6
+_LARGEST_SHARE = 0.25
+
+
+class Trainer(NamedTuple):
+    """What it keeps beside the model."""
+
+    optimizer: str
+    ddp: bool
+    keeps_an_average: bool
+
+
+class Need(NamedTuple):
+    """The memory of training with one batch, in bytes."""
+
+    split: dict[str, int]
+    allowance: int
+    largest_consumers: dict[str, int]
+
+    @property
+    def peak(self) -> int:
+        """The tensors and the kernels' workspace."""
+        return sum(self.split.values()) + self.allowance
+
+    @property
+    def reserve(self) -> int:
+        """For the CUDA context, and for the gaps between the allocator's blocks."""
+        return _CUDA_CONTEXT + round(_FRAGMENTATION * self.peak)
+
+    @property
+    def total(self) -> int:
+        """What the GPU must have."""
+        return self.peak + self.reserve
+
+
+def need_of(data: ReportData, trainer: Trainer) -> Need:
+    """Trainers differ in when they drop their gradients, so these are taken to be always held."""
+    assert data.memory is not None and data.memory.step is not None
+    weights, step = data.memory.weights, data.memory.step
+    activations = step.activations.get("", 0)
+    # Adam's update makes one more tensor for each parameter, once the activations are gone.
+    update = max(step.gradients - activations, 0) * (trainer.optimizer == "adam")
+    split = {
+        "weights": weights,
+        "gradients": step.gradients,
+        "optimizer": _OPTIMIZER_STATES[trainer.optimizer] * step.gradients + update,
+        "ddp_buckets": step.gradients * trainer.ddp,
+        "moving_average": weights * trainer.keeps_an_average,
+        "activations": activations,
+    }
+    return Need(split, _WORKSPACE_FACTOR * step.largest_activation, _largest_consumers(step))
+
+
+def _largest_consumers(step: TrainingStep) -> dict[str, int]:
+    """Modules that do not overlap. One that holds a large share gives way to its children."""
+    held, children = step.activations, children_of(step.activations)
+
+    def split_up(name: str) -> list[str]:
+        inner = children.get(name, [])
+        is_large = held[name] > _LARGEST_SHARE * held[""]
+        holds_it_itself = 2 * sum(held[child] for child in inner) < held[name]
+        if holds_it_itself or not is_large or len(inner) > 2 * _MOST_CONSUMERS:
+            return [name]
+        return [found for child in inner for found in split_up(child)]
+
+    found = [name for top in children.get("", []) for name in split_up(top)]
+    return {name: held[name] for name in sorted(found, key=lambda n: -held[n])[:_MOST_CONSUMERS]}
