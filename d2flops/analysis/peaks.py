@@ -41,7 +41,7 @@ class Peaks:
             step=TrainingStep(
                 use.all_gradients,
                 _with_descendants(use.most_held, modules),
-                use.largest_activation,
+                use.largest_convolution,
             ),
         )
 

@@ -10,7 +10,6 @@ from d2flops.anatomy import Anatomy
 from d2flops.recording.capacity.bounded_recorder import BoundedRecorder, Recording
 from d2flops.recording.capacity.signature import signature_of
 from d2flops.recording.entries import Entry
-from d2flops.recording.memory_run import MemoryRun
 from d2flops.recording.recorder import Recorder
 from d2flops.recording.run import Run
 from d2flops.results.cost_data import ReportData
@@ -31,7 +30,7 @@ class SampleCounter:
         anatomy: Anatomy,
         libraries: Isolation,
         needs_trials: bool,
-        tracks_memory: bool = False,
+        kind_of_run: type[Run] = Run,
     ) -> None:
         self._mode, self._training = mode, training
         self._structure = Structure(loan.model, anatomy)
@@ -41,7 +40,7 @@ class SampleCounter:
             anatomy,
             libraries,
             after_run=self._structure.count_parameters,
-            kind_of_run=MemoryRun if tracks_memory else Run,
+            kind_of_run=kind_of_run,
         )
         self.generators = loan.generators
         self._at_capacity = None

@@ -8,10 +8,9 @@ from d2flops.results.resource_data import TrainingStep
 
 # The tensors that each optimizer keeps for a parameter.
 _OPTIMIZER_STATES = {"sgd": 1, "adam": 2}
-_WORKSPACE_FACTOR = 3
 _CUDA_CONTEXT = 1 << 29
 _FRAGMENTATION = 0.1
-ALLOWANCE_RULE = f"{_WORKSPACE_FACTOR} times the largest activation, for the kernels' workspace"
+ALLOWANCE_RULE = "for the kernels' workspace: the largest convolution's input, weight and output"
 RESERVE_RULE = (
     f"{_CUDA_CONTEXT >> 20} MiB for the CUDA context, and {_FRAGMENTATION:.0%} of the peak for "
     "fragmentation. Other processes and evaluation during training are left out."
@@ -66,7 +65,7 @@ def need_of(data: ReportData, trainer: Trainer) -> Need:
         "moving_average": weights * trainer.keeps_an_average,
         "activations": activations,
     }
-    return Need(split, _WORKSPACE_FACTOR * step.largest_activation, _largest_consumers(step))
+    return Need(split, step.largest_convolution, _largest_consumers(step))
 
 
 def _largest_consumers(step: TrainingStep) -> dict[str, int]:

@@ -1,12 +1,16 @@
 """Ground truth as tensors, at the size that the model is given."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
 from d2flops.data.pictures import Size, Thing
+
+#: What a run is to find.
+Purpose = Literal["count", "memory", "time"]
 
 _LEAST_SIDE = 1.0
 
@@ -17,8 +21,8 @@ class Targets:
 
     size: Size
     things: list[Thing]
-    #: Memory or time is being measured, so they should take the form that real training gives them.
-    is_lifelike: bool = False
+    #: For memory and time, they should take the form that real training gives them.
+    purpose: Purpose = "count"
 
     @classmethod
     def scaled(cls, things: list[Thing], original: Size, size: Size) -> "Targets":

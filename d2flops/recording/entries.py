@@ -69,7 +69,8 @@ class MemoryUse(NamedTuple):
     all_gradients: int
     #: As `held`, but when the activations alone take the most.
     most_held: tuple[tuple[str, int], ...]
-    largest_activation: int
+    #: Its input, weight and output together.
+    largest_convolution: int
 
 
 @dataclass(frozen=True, order=True)  # as a tuple, it would equal an `UnknownBranch`

@@ -107,7 +107,7 @@ class Lifetimes:
         """From this step on, sizes may depend on the pixels."""
         self._first_decided_step = self._first_decided_step or len(self._steps) - 1
 
-    def peak(self, gradients: Iterable[torch.Tensor]) -> MemoryUse:
+    def peak(self, gradients: Iterable[torch.Tensor], largest_convolution: int) -> MemoryUse:
         """At the run's end, when it is known which tensors became the parameters' gradients."""
         self.next_step("", self._steps[-1][1])
         for block in filter(None, map(self._block_of, self._memories(gradients))):
@@ -127,7 +127,7 @@ class Lifetimes:
             held=_by_module(block for block in held if not block.is_a_gradient),
             all_gradients=_total(block for block in self._blocks if block.is_a_gradient),
             most_held=_by_module(self._fullest(activations)[1]),
-            largest_activation=max((block.size for block in activations), default=0),
+            largest_convolution=largest_convolution,
         )
 
     def _fullest(self, blocks: list[_Block], end: int | None = None) -> tuple[int, list[_Block]]:

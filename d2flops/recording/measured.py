@@ -116,8 +116,8 @@ class Measured:
     def run_foreign_backward(self, name: str, run: Callable[[], Any], context: Any) -> Any:
         return run()
 
-    def spare_memory(self) -> None:
-        """The run holds much real memory. A real run cannot help that."""
+    def spare_memory(self, is_scarce: bool) -> None:
+        """A real run cannot."""
 
     def any_marked(self, value: Any) -> bool:
         return any(map(self.marks.of, tensors_in(value)))

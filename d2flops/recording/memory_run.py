@@ -12,8 +12,7 @@ from d2flops.runtime.call import Call, first_float_weight
 from d2flops.runtime.objects import tensors_in
 from d2flops.runtime.operators import Operator, flat_tensors
 
-# What capacity mode may really hold of anchors and targets, which grow with the batch.
-_MOST_REAL_BYTES = 1 << 28
+_MOST_REAL_BYTES = 1 << 29
 
 
 class MemoryRun(Run):
@@ -22,18 +21,19 @@ class MemoryRun(Run):
     def call(self, model: nn.Module, call: Call, is_on_cpu: bool) -> None:
         weights = [*model.parameters(), *model.buffers()]
         self._lifetimes = Lifetimes(weights, first_float_weight(model).device)
+        self._largest_convolution = 0
         self._saw(tensors_in((call.args, call.kwargs)))
         super().call(model, call, is_on_cpu)
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-        self._ledger.add(self._lifetimes.peak(gradients if self._backward else ()))
+        self._ledger.add(
+            self._lifetimes.peak(gradients if self._backward else (), self._largest_convolution)
+        )
 
     def _saw(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
             self._lifetimes.saw(tensor, is_real=self._execution.marks.of(tensor) is None)
         if self._decisions.decided:
             self._lifetimes.values_have_decided()
-        if self._lifetimes.real_bytes > _MOST_REAL_BYTES:
-            self._execution.spare_memory()
 
     def _next_step(self) -> None:
         self._lifetimes.next_step(self._pricing.place().module, self._pricing.in_backward)
@@ -42,6 +42,9 @@ class MemoryRun(Run):
         self._next_step()
         result = super().kernel(operator, args, kwargs)
         self._saw(flat_tensors((*args, *kwargs.values(), result)))
+        if operator.name == "aten::convolution":
+            size = sum(tensor.nbytes for tensor in (*args[:2], result))
+            self._largest_convolution = max(size, self._largest_convolution)
         # Autograd adds a tensor's gradients up in place, except under a dispatch mode such as ours.
         if operator.name == "aten::add" and self._pricing.is_computing_gradients:
             if isinstance(args[0], torch.Tensor) and args[0].shape == result.shape:
@@ -60,3 +63,14 @@ class MemoryRun(Run):
         self._next_step()
         self._saw(tensors_in(result))
         return result
+
+
+class SparingMemoryRun(MemoryRun):
+    """Capacity mode really holds the anchors' targets, which grow with the batch. This bounds them.
+
+    Past that bound they become unknown, so it is only for a model whose cost no value can raise.
+    """
+
+    def _saw(self, tensors: list[torch.Tensor]) -> None:
+        super()._saw(tensors)
+        self._execution.spare_memory(self._lifetimes.real_bytes > _MOST_REAL_BYTES)

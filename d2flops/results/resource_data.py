@@ -12,7 +12,7 @@ class TrainingStep(NamedTuple):
     gradients: int
     #: By module, with its descendants, when they take the most.
     activations: dict[str, int]
-    largest_activation: int
+    largest_convolution: int
 
 
 @dataclass

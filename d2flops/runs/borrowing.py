@@ -9,6 +9,8 @@ from d2flops.analysis.unused.probe import Probe
 from d2flops.data.pictures import Size
 from d2flops.families.registry import isolated_libraries
 from d2flops.families.subject import Subject
+from d2flops.recording.memory_run import MemoryRun, SparingMemoryRun
+from d2flops.recording.run import Run
 from d2flops.runtime.guard import borrowed
 from d2flops.runtime.precision import autocast_forward
 from d2flops.runtime.stopwatch import Stopwatch
@@ -26,13 +28,15 @@ def counter_for(
 ) -> Iterator[SampleCounter]:
     # Asked first: once the model is set up for recording, it no longer looks stock to its family.
     needs_trials = mode == "capacity" and checks_the_bound and not subject.capacity_is_a_bound
-    anatomy = subject.anatomy
+    anatomy, kind_of_run = subject.anatomy, Run
+    if tracks_memory:
+        kind_of_run = SparingMemoryRun if subject.capacity_is_a_bound else MemoryRun
     with borrowed(subject.runnable, training) as loan:
         # The steps that a family skips at capacity are free, but they do take memory.
         subject.adjust("measured" if tracks_memory else mode, shape)
         autocast_forward(subject.model, precision)
         yield SampleCounter(
-            loan, mode, training, anatomy, isolated_libraries, needs_trials, tracks_memory
+            loan, mode, training, anatomy, isolated_libraries, needs_trials, kind_of_run
         )
 
 

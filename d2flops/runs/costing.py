@@ -50,7 +50,7 @@ def cost_report(plan: Plan, tally: Tally) -> ReportData:
 
 def for_memory(plan: Plan) -> Plan:
     """The count has already checked the bound."""
-    return replace(plan, tracks_memory=True, is_lifelike=True, checks_the_bound=False)
+    return replace(plan, purpose="memory", checks_the_bound=False)
 
 
 def _add_memory(data: ReportData, plan: Plan, tally: Tally) -> None:

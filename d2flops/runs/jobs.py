@@ -89,7 +89,7 @@ def _groups_of_equal_cost(plan: Plan, positions: Iterable[int]) -> list[Job]:
         if plan.settings.shape is not None:
             return None, ()
         # A job's equal inputs are then counted once. A cost key says nothing of memory.
-        if plan.mapper is not None or plan.tracks_memory:
+        if plan.mapper is not None or plan.purpose == "memory":
             return size, ()
         return plan.subject.cost_key(size), plan.subject.size_entries(size)
 

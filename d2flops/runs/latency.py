@@ -46,7 +46,7 @@ def _for_real(plan: Plan) -> Plan:
     dataset = plan.dataset
     if not dataset.has_pixels:
         dataset = replace(dataset, pictures=with_pixels(dataset.pictures))
-    return replace(plan, mode="measured", dataset=dataset, is_lifelike=True)
+    return replace(plan, mode="measured", dataset=dataset, purpose="time")
 
 
 def _timed_macs(data: ReportData, plan: Plan, tally: Tally) -> float:

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from d2flops.data.pictures import Dataset
+from d2flops.data.targets import Purpose
 from d2flops.families.registry import family_named
 from d2flops.families.stand_ins import standing_in
 from d2flops.families.subject import Subject
@@ -41,10 +42,8 @@ class Plan:
     prompt: Prompt | None = None
     #: False where only the fixed part of a count at capacity will be used.
     checks_the_bound: bool = True
-    #: This is the pass that finds the peak of memory.
-    tracks_memory: bool = False
-    #: Memory or time is being measured, so no free step may be skipped or simplified.
-    is_lifelike: bool = False
+    #: Memory and time are found in passes of their own.
+    purpose: Purpose = "count"
 
     @property
     def seed(self) -> int:

@@ -95,7 +95,7 @@ class _Sample:
         if self._training and subject.takes_targets:
             size = (image.shape[-2], image.shape[-1])
             targets = Targets.scaled(self._things(), self._original, size)
-            targets.is_lifelike = self._plan.is_lifelike
+            targets.purpose = self._plan.purpose
         if image.dtype is torch.uint8 and subject.pixel_type.is_floating_point:
             image = image / 255  # from a mapper
         if image.is_floating_point():

@@ -85,7 +85,7 @@ class Tally:
                         settings.shape,
                         plan.checks_the_bound,
                         settings.precision,
-                        plan.tracks_memory,
+                        tracks_memory=plan.purpose == "memory",
                     )
                 )
                 try:

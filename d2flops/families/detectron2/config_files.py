@@ -29,6 +29,7 @@ class Config(Protocol):
     #: Remarks for every report.
     notes: Sequence[str]
     augments_at_test_time: bool
+    has_masks: bool
     #: Its training masks are polygons, which stay on the host.
     has_polygon_masks: bool
 

@@ -34,6 +34,8 @@ _STOCK = Library(
     "detectron2.modeling", "detectron2.layers", "detectron2.structures", "torchvision.ops"
 )
 _DETECTORS = ("GeneralizedRCNN", "ProposalNetwork", "RetinaNet", "FCOS")
+# An outline takes no tensor memory, and a large one is slow to draw into a made-up box.
+_SPECK = [1.0, 1.0, 1.1, 1.0, 1.0, 1.1]
 _PASTED_OFF_THE_CPU = (
     "On this device detectron2 pastes each mask over the whole image, and on a CPU only within its "
     "box. So the fvcore metric is higher than on a CPU. No other metric differs."
@@ -165,7 +167,8 @@ class Detectron2Subject(Subject):
         That step holds no contraction, and its size follows from the boxes, which are unknown.
         """
         model: Any = self.model
-        if mode == "capacity" and self._only_rescales_instances and hasattr(model, "roi_heads"):
+        is_stock = self._only_rescales_instances  # asked now, before the model is wrapped
+        if mode == "capacity" and is_stock and hasattr(model, "roi_heads"):
             vars(model)["inference"] = partial(model.inference, do_postprocess=False)
 
     def notes_on(self, data: ReportData) -> list[str]:
@@ -209,12 +212,23 @@ class Detectron2Subject(Subject):
         pixel_classes = getattr(modules.get("sem_seg_head.predictor"), "out_channels", 1)
         return LabelRanges(classes, keypoints, pixel_classes * ("sem_seg_head" in modules))
 
-    @cached_property
-    def _trains_on_polygons(self) -> bool:
-        """A project's own heads may need bitmaps, whatever its config says."""
-        head = getattr(getattr(self.model, "roi_heads", None), "mask_head", None)
-        is_stock = type(head).__module__.startswith("detectron2.modeling")
-        return is_stock and self._config.has_polygon_masks
+    def _masks(self, targets: Targets, modules: dict[str, nn.Module]) -> Any:
+        """A count gives bitmaps to any model that may want them. They would distort its memory."""
+        from detectron2.modeling import BaseMaskRCNNHead
+        from detectron2.structures import BitMasks, PolygonMasks
+
+        head, config = modules.get("roi_heads.mask_head"), self._config
+        if head is None and self._only_rescales_instances:
+            return None
+        if targets.purpose == "count":
+            return BitMasks(targets.masks())
+        if isinstance(head, BaseMaskRCNNHead) and config.has_polygon_masks:
+            is_timed = targets.purpose == "time"
+            return PolygonMasks(
+                targets.outlines() if is_timed else [[_SPECK]] * len(targets.things)
+            )
+        has_masks = config.has_masks or any("mask" in name for name in modules)
+        return BitMasks(targets.masks()) if has_masks else None
 
     def recipe(self) -> Recipe:
         if self.assumed_resizing:  # it has no config, and the optimizer could be any
@@ -232,10 +246,8 @@ class Detectron2Subject(Subject):
             instances.gt_boxes = structures.RotatedBoxes(upright)
         else:
             instances.gt_boxes = structures.Boxes(targets.boxes())
-        if targets.is_lifelike and self._trains_on_polygons:
-            instances.gt_masks = structures.PolygonMasks(targets.outlines())
-        elif not self._only_rescales_instances or "roi_heads.mask_head" in modules:
-            instances.gt_masks = structures.BitMasks(targets.masks())
+        if (masks := self._masks(targets, modules)) is not None:
+            instances.gt_masks = masks
         if keypoints := self.label_ranges.keypoints:
             instances.gt_keypoints = structures.Keypoints(targets.keypoints(keypoints))
         return instances

@@ -54,6 +54,7 @@ class LazyConfigFile:
         self.seed = seed if isinstance(seed, int) and seed >= 0 else None
         self.image_format = self._get("dataloader.test.mapper.image_format") or "BGR"
         self.proposals = self._get("dataloader.test.mapper.precomputed_proposal_topk") or 1000
+        self.has_masks = bool(self._get("dataloader.train.mapper.use_instance_mask"))
         self.has_polygon_masks = (
             self._get("dataloader.train.mapper.instance_mask_format") != "bitmask"
         )

@@ -12,13 +12,14 @@ from d2flops.families.recipes import Recipe, fitted, optimizer_kind, within
 def yacs_recipe(cfg: Any) -> Recipe:
     """Projects name their optimizer under SOLVER.OPTIMIZER, and a square crop INPUT.IMAGE_SIZE."""
     size = within(int(np.max(cfg.INPUT.MIN_SIZE_TRAIN)), cfg.INPUT.MAX_SIZE_TRAIN)
+    crop = cfg.INPUT.CROP.TYPE if cfg.INPUT.CROP.ENABLED else ""
     if "lsj" in str(cfg.INPUT.get("DATASET_MAPPER_NAME")) and "IMAGE_SIZE" in cfg.INPUT:
         size = (cfg.INPUT.IMAGE_SIZE, cfg.INPUT.IMAGE_SIZE)
-    elif cfg.INPUT.CROP.ENABLED and cfg.INPUT.CROP.TYPE == "absolute" and _crops_last(cfg):
+    elif crop == "absolute" and _crops_last(cfg):
         size = (cfg.INPUT.CROP.SIZE[0], cfg.INPUT.CROP.SIZE[1])
     return Recipe(
         size=size if size[0] else None,
-        mixes_orientations=not cfg.DATALOADER.ASPECT_RATIO_GROUPING,
+        mixes_orientations=not cfg.DATALOADER.ASPECT_RATIO_GROUPING or crop == "absolute_range",
         precision="fp16" if cfg.SOLVER.AMP.ENABLED else "fp32",
         optimizer=optimizer_kind(cfg.SOLVER.get("OPTIMIZER", "SGD")),
         keeps_an_average=bool(cfg.get("MODEL_EMA", {}).get("ENABLED")),
@@ -36,13 +37,21 @@ def lazy_recipe(get: Callable[[str], Any]) -> Recipe:
 
     mapper = "dataloader.train.mapper"
     listed = get(f"{mapper}.augmentations") or get(f"{mapper}.augmentation")
+    crops = instantiate(get(f"{mapper}.augmentation_with_crop") or [])  # as DETR's mappers have it
+    is_grouped = get("dataloader.train.aspect_ratio_grouping") is not False
+    steps = list(instantiate(listed or []))
     return Recipe(
-        size=_largest_size(instantiate(listed or [])),
-        mixes_orientations=get("dataloader.train.aspect_ratio_grouping") is False,
+        size=_largest_size(steps),
+        mixes_orientations=not is_grouped or any(map(_may_turn_an_image, [*steps, *crops])),
         precision="fp16" if get("train.amp.enabled") else "fp32",
         optimizer=optimizer_kind(get("optimizer._target_")),
         keeps_an_average=bool(get("train.model_ema.enabled")),
     )
+
+
+def _may_turn_an_image(step: Any) -> bool:
+    """Batches are grouped by the proportions that their images had before such a crop."""
+    return getattr(step, "crop_type", "") == "absolute_range"
 
 
 def _largest_size(augmentations: Iterable[Any]) -> Size | None:

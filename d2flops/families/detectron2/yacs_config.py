@@ -44,6 +44,7 @@ class YacsConfig:
         self.image_format = cfg.INPUT.FORMAT
         self.proposals = cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
         self.augments_at_test_time = cfg.TEST.AUG.ENABLED
+        self.has_masks = cfg.MODEL.MASK_ON
         self.has_polygon_masks = cfg.INPUT.MASK_FORMAT == "polygon"
 
     def _override(self, key: str, text: str) -> None:

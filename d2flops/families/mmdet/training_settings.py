@@ -14,9 +14,11 @@ def recipe_of(cfg: Any) -> Recipe:
     preprocessor = cfg.model.get("data_preprocessor") or {}
     steps = [*_pipeline_of(loader), *(preprocessor.get("batch_augments") or ())]
     precision = "bf16" if "bfloat16" in str(wrapper.get("dtype")) else "fp16"
+    # Batches are grouped by the proportions that their images had before any crop.
+    is_grouped = "AspectRatio" in _kind(loader.get("batch_sampler"))
     return Recipe(
         size=_largest_size(steps, None),
-        mixes_orientations="AspectRatio" not in _kind(loader.get("batch_sampler")),
+        mixes_orientations=not is_grouped or "absolute_range" in str(steps),
         precision=precision if "Amp" in _kind(wrapper) else "fp32",
         optimizer=optimizer_kind((wrapper.get("optimizer") or {}).get("type")),
         keeps_an_average=any("EMA" in _kind(hook) for hook in cfg.get("custom_hooks") or ()),

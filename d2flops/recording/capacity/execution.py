@@ -65,8 +65,8 @@ class Capacity(Measured):
         self._pointed_at.clear()
         self._unknowns.end()
 
-    def spare_memory(self) -> None:
-        self._largest_real = _LARGEST_REAL_WHEN_SPARING
+    def spare_memory(self, is_scarce: bool) -> None:
+        self._largest_real = _LARGEST_REAL_WHEN_SPARING if is_scarce else _LARGEST_REAL
 
     def _own_pixels(self, tensor: Tensor) -> Tensor:
         if not is_plain(tensor):
