@@ -89,6 +89,16 @@ def against_detectron2(file: Path, images: int) -> None:
             print(f"| {name} | {cells} |", flush=True)
 
 
+def fit_against_one_image() -> None:
+    name, command = MODELS[1], ("-m", "d2flops")
+    analyze = (*command, "analyze", name, "-n", "1")
+    fits = [(*command, "fit", name, "--ddp", f"--gpu-memory={size}GiB") for size in (16, 80)]
+    rounds = [[timed(*words)[0] for words in (analyze, *fits)] for _ in range(REPEATS)]
+    one, *others = map(statistics.median, zip(*rounds, strict=True))
+    ratios = " and ".join(f"{seconds / one:.2f}×" for seconds in others)
+    print(f"`fit` on {name}, for 16 and 80 GiB, takes {ratios} the time of `analyze -n 1`.")
+
+
 def main(annotations: Path, folder: Path) -> None:
     images = json.loads(annotations.read_text())["images"]
     sizes = [{"height": i["height"], "width": i["width"], "id": i["id"]} for i in images]
@@ -98,6 +108,8 @@ def main(annotations: Path, folder: Path) -> None:
     against_one_image(once, tenfold)
     print()
     against_detectron2(once, len(sizes))
+    print()
+    fit_against_one_image()
 
 
 if __name__ == "__main__":

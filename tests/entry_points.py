@@ -12,6 +12,7 @@ ENTRY_POINTS = {
     "capacity": lambda m, x: d2flops.analyze(m, x, mode="capacity").macs,
     "training": lambda m, x: d2flops.analyze(m, x, training=True).macs,
     "training at capacity": lambda m, x: d2flops.analyze(m, x, training=True, mode="capacity").macs,
+    "memory": lambda m, x: d2flops.analyze(m, x, training=True, memory=True).peak_memory,
     "dataset": lambda m, x: (
         d2flops.analyze_dataset(m, torch.utils.data.DataLoader([x, x], None)).macs
     ),

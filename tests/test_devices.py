@@ -192,3 +192,27 @@ def test_the_cost_hook_in_a_deterministic_training_job(device):
         torch.use_deterministic_algorithms(False)
     logged = {name: value for name, (value, _) in trainer.storage.latest().items()}
     assert (logged["cost/gmacs"], logged["cost/parameters_breaking_ddp"]) == (expected / 1e9, 0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_memory_is_that_of_the_device(device, mode):
+    """The table on the host is left out."""
+
+    class WithATable(nn.Linear):
+        def forward(self, x):
+            table = torch.ones(1000)
+            return super().forward(x), table
+
+    model, inputs = WithATable(8, 16, bias=False).to(device), torch.rand(4, 8).to(device)
+    report = d2flops.analyze(model, inputs, mode=mode, memory=True)
+    assert report.peak_memory == 4 * (8 * 16 + 4 * 8 + 4 * 16)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_latency_on_the_device(device, training):
+    asked = {"shape": (64, 64), "batch_size": 2, "memory": True, "latency": True}
+    report = d2flops.count(TINY, device=device, training=training, **asked).to_dict()
+    assert str(device) in report["method"]["run"] and report["latency"]["median_ms"] > 0
+    if device.type == "cuda":
+        assert report["latency"]["device"] == torch.cuda.get_device_name(device)
+        assert report["latency"]["allocator_peak"] >= report["memory"]["peak"]["max"]

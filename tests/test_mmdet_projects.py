@@ -5,9 +5,19 @@ import json
 import pytest
 import torch
 from helpers import edit_json, photo, write_coco
-from mmdet_models import FASTER_RCNN, MASK_RCNN, RETINANET, built, offline, small  # noqa: F401
+from mmdet_models import (
+    FASTER_RCNN,
+    MASK_RCNN,
+    RETINANET,
+    built,
+    bundled,
+    offline,  # noqa: F401
+    small,
+)
 
 import d2flops
+from d2flops.families.mmdet.training_settings import recipe_of
+from d2flops.families.recipes import Recipe
 
 pytestmark = pytest.mark.mmdet
 
@@ -162,3 +172,37 @@ def test_a_prompt_goes_through_the_text_encoder(tmp_path):
 def test_a_text_encoder_is_not_downloaded(cli, tmp_path):
     done = cli("analyze", grounding_dino(tmp_path, "nobody/no-such-bert"))
     assert done.is_refusal("hf download nobody/no-such-bert")
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        (RETINANET, Recipe((800, 1333), False, "fp32", "sgd")),
+        ("retinanet/retinanet_r50_fpn_amp-1x_coco", Recipe((800, 1333), False, "fp16", "sgd")),
+        ("detr/detr_r50_8xb2-150e_coco", Recipe((800, 1333), True, "fp32", "adam")),
+        ("yolox/yolox_s_8xb8-300e_coco", Recipe((800, 800), True, "fp32", "sgd", True)),
+        ("rtmdet/rtmdet_s_8xb32-300e_coco", Recipe((640, 640), True, "fp32", "adam", True)),
+        (
+            "mask2former/mask2former_r50_8xb2-lsj-50e_coco",
+            Recipe((1024, 1024), False, "fp32", "adam"),
+        ),
+        ("ssd/ssd300_coco", Recipe((300, 300), True, "fp32", "sgd")),
+    ],
+)
+def test_a_configs_recipe(name, recipe):
+    assert recipe_of(bundled(name)) == recipe
+
+
+def test_a_batch_its_memory_and_whether_it_fits(tmp_path):
+    more = {
+        "model__train_cfg__rcnn__sampler__num": 80,
+        "model__train_cfg__rpn_proposal__max_per_img": 100,
+    }
+    path, asked = (
+        small(MASK_RCNN, tmp_path, **more),
+        {"shape": (64, 96), "training": True, "memory": True},
+    )
+    one, two = (d2flops.count(path, batch_size=images, **asked) for images in (1, 2))
+    assert two.macs.mean == 2 * one.macs.mean and two.peak_memory.max > one.peak_memory.max
+    answer = d2flops.fit(path, shape=(64, 96), gpu_memory="1MiB", batch_size=2).to_dict()
+    assert answer["split"]["gradients"] == 4 * two.trainable_parameters

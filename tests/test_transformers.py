@@ -14,6 +14,7 @@ from tiny_transformers import DETR, letter_tokenizer, tiny_config, tiny_model
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import d2flops
+from d2flops.families.registry import adopt
 from d2flops.families.transformers.tokenizing import Tokenizer
 
 PROMPT = ["cat", "red fox"]
@@ -204,6 +205,19 @@ def test_sam3_encodes_the_image_once_for_all_texts(mode):
     report = d2flops.count(model, num_inputs=1, mode=mode, estimate=False, prompt=["a", "b", "c"])
     assert report.macs.mean == image + 3 * one_text
     assert not model.vision_encoder._forward_hooks and not model.vision_encoder._forward_pre_hooks
+
+
+@pytest.mark.parametrize("kind", [*BY_HAND, "grounding-dino", "omdet-turbo"])
+def test_each_image_of_a_batch_gets_the_prompt(kind):
+    model, (side, _) = tiny_model(kind), BY_HAND.get(kind, (None, None))
+    shape = None if side or kind == "omdet-turbo" else SHAPE
+    prompt = PROMPT if adopt(model).takes_prompt else None
+    one, two = (
+        d2flops.count(model, shape=shape, prompt=prompt, num_inputs=1, batch_size=images)
+        for images in (1, 2)
+    )
+    assert part_macs(two)["backbone"] == 2 * part_macs(one)["backbone"]
+    assert two.macs.mean == pytest.approx(2 * one.macs.mean, rel=0.02)  # some share a table
 
 
 def test_every_crop_of_eomts_processor_is_counted(folder, data):

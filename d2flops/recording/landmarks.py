@@ -57,6 +57,7 @@ class Landmarks:
             if call.image_size and self._ledger.macs > call.macs_at_start:
                 self._ledger.add(call.image_size)
                 self._has_input_size = True
+                self._running.clear()  # or their arguments would outlive the calls
 
     def _update_caller(self, size: InputSize | None) -> None:
         if size and self._running and self._ledger.macs == self._running[-1].macs_at_start:

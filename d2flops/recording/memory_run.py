@@ -21,7 +21,7 @@ class MemoryRun(Run):
     def call(self, model: nn.Module, call: Call, is_on_cpu: bool) -> None:
         weights = [*model.parameters(), *model.buffers()]
         self._lifetimes = Lifetimes(weights, first_float_weight(model).device)
-        self._largest_convolution = 0
+        self._largest_convolution, self._in_linear = 0, False
         self._saw(tensors_in((call.args, call.kwargs)))
         super().call(model, call, is_on_cpu)
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
@@ -45,11 +45,23 @@ class MemoryRun(Run):
         if operator.name == "aten::convolution":
             size = sum(tensor.nbytes for tensor in (*args[:2], result))
             self._largest_convolution = max(size, self._largest_convolution)
-        # Autograd adds a tensor's gradients up in place, except under a dispatch mode such as ours.
-        if operator.name == "aten::add" and self._pricing.is_computing_gradients:
+        # Gradients and a bias are added in place, except under a dispatch mode such as ours.
+        if operator.name == "aten::add" and (
+            self._in_linear or self._pricing.is_computing_gradients
+        ):
             if isinstance(args[0], torch.Tensor) and args[0].shape == result.shape:
                 self._lifetimes.may_be_overwritten(args[0])
         return result
+
+    def whole_operator(
+        self, operator: Operator, args: Any, kwargs: Any, run: Callable[[], Any]
+    ) -> Any:
+        was_in_linear = self._in_linear
+        self._in_linear |= operator.name == "aten::linear"
+        try:
+            return super().whole_operator(operator, args, kwargs, run)
+        finally:
+            self._in_linear = was_in_linear
 
     # No operator shows the results of an extension, or of its stand-in at capacity.
 

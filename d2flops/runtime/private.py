@@ -4,7 +4,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -93,9 +93,11 @@ def is_dispatched(overload: Any) -> bool:
 
 
 def is_composite(overload: Any) -> bool:
-    """Whether the operator is written in terms of others."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return is_dispatched(overload) and has_kernel(overload.name(), _COMPOSITE)
+    """Whether it runs as other operators. SiLU's gradient has such a form, but also a kernel."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    if not is_dispatched(overload) or not has_kernel(_COMPOSITE):
+        return False
+    return not overload.name().startswith("aten::") or not has_kernel(torch._C.DispatchKey.CPU)
 
 
 def decompose(overload: Any, args: Any, kwargs: Any) -> Any:
