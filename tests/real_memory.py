@@ -7,13 +7,16 @@ import importlib.util
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+# Max pooling calls a kernel that returns indices too, and then drops those.
+NOT_KERNELS = ("autograd", "torch::", "aten::max_pool2d")
+
 
 def _allocations(events, operator=None):
     """Each with the outermost operator that was running."""
     for event in events:
         if hasattr(event.extra_fields, "alloc_size"):
             yield event.start_time_ns, event.extra_fields, operator
-        is_an_operator = "::" in event.name and not event.name.startswith(("autograd", "torch::"))
+        is_an_operator = "::" in event.name and not event.name.startswith(NOT_KERNELS)
         yield from _allocations(event.children, operator or (event if is_an_operator else None))
 
 

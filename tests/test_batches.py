@@ -124,6 +124,17 @@ def test_a_detector_trains_under_autocast(mode):
     assert (half.macs, half.uncounted) == (full.macs, {})
 
 
+def test_a_report_on_your_own_inputs_states_them():
+    def stated(model, inputs):
+        report = d2flops.analyze(model, inputs).to_dict()
+        return report["batch_size"], report["precision"]
+
+    images = torch.rand(3, 3, 4, 4)
+    assert stated(nn.Conv2d(3, 1, 1).bfloat16(), images.bfloat16()) == (3, "bf16")
+    with torch.autocast("cpu", torch.float16):
+        assert stated(nn.Linear(4, 1), images[0]) == (None, "fp16")
+
+
 def test_a_comparison_says_what_differs():
     reports = [
         d2flops.count(TINY, shape=(8, 8), **s) for s in ({}, {"batch_size": 2, "precision": "bf16"})

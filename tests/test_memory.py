@@ -84,7 +84,7 @@ def chain(layers, x):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_training_holds_what_is_saved_and_says_who_does(mode):
-    """The third layer's backward has the input, two saved outputs, the last, and three gradients."""
+    """The third layer's backward has the input, two saved outputs, the last, and 3 gradients."""
     memory = memory_of(Steps(chain, 4), mode, training=True)
     assert (memory["weights"], memory["gradients"]) == (4 * MATRIX, 2 * MATRIX)
     assert memory["activations"] == (1 + 2 + 1 + 3) * FEATURES

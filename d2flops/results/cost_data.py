@@ -78,9 +78,8 @@ class ReportData:
     notes: list[str] = field(default_factory=list)
     partial: bool = False
     skipped_images: int = 0
-    #: The images in a sample. None where the user or a loader made the samples.
+    #: The images in a sample. None where that is not known.
     batch_size: int | None = None
-    #: What autocast was asked for. None where the caller's own applies.
     precision: str | None = None
     memory: MemoryData | None = None
     latency: LatencyData | None = None

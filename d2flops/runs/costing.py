@@ -9,6 +9,7 @@ from d2flops.runs.caveats import annotate, input_notes, shape_notes
 from d2flops.runs.plan import Plan
 from d2flops.runs.samples import loader_samples
 from d2flops.runs.tally import Tally
+from d2flops.runtime.precision import precision_of
 from d2flops.runtime.randomness import same_randomness_after
 
 
@@ -32,7 +33,7 @@ def cost_report(plan: Plan, tally: Tally) -> ReportData:
         raise InputError(f"Nothing to count in {dataset.description}: {cause}.")
     data.method = plan.method() | {"mode": f"{plan.mode}, {plan.reason}"}
     data.batch_size = settings.batch_size if dataset.loader is None else None
-    data.precision = settings.precision
+    data.precision = precision_of(plan.subject.model, settings.precision)
     if settings.memory and not tally.interrupted:
         _add_memory(data, plan, tally)
     annotate(data, plan.subject)

@@ -20,7 +20,8 @@ from d2flops.runs.caveats import annotate, timing_notes
 from d2flops.runs.chosen_parts import choose_parts
 from d2flops.runs.progress import progress
 from d2flops.runs.settings import Mode, Parts, check_mode, check_num_inputs, check_switch
-from d2flops.runtime.call import Call, as_call, common_batch_size, require_module
+from d2flops.runtime.call import Call, as_call, batch_size_of, require_module
+from d2flops.runtime.precision import precision_of
 from d2flops.runtime.randomness import same_randomness_after
 
 
@@ -110,13 +111,17 @@ def count_inputs(
 def _one_pass(
     subject: Subject, calls: Iterable[Call], mode: Mode, training: bool, tracks_memory: bool = False
 ) -> ReportData:
-    totals = Totals()
+    totals, batch_sizes = Totals(), set()
     with counter_for(
         subject, mode, training, checks_the_bound=not tracks_memory, tracks_memory=tracks_memory
     ) as counter:
         for call in calls:
             totals.add(counter.one_sample(counter.record(call)))
-        return counter.report(totals)
+            batch_sizes.add(batch_size_of(call))
+        data = counter.report(totals)
+    data.batch_size = batch_sizes.pop() if len(batch_sizes) == 1 else None
+    data.precision = precision_of(subject.model)
+    return data
 
 
 def _add_latency(data: ReportData, subject: Subject, calls: list[Call]) -> None:
@@ -124,7 +129,7 @@ def _add_latency(data: ReportData, subject: Subject, calls: list[Call]) -> None:
     with stopwatch_for(subject, data.training) as stopwatch:
         timing = Timing(stopwatch, calls.copy)
         time_in_turn([timing], len(calls), lambda _: None)
-        data.latency = timing.summary(timed.total["macs"].mean, common_batch_size(calls))
+        data.latency = timing.summary(timed.total["macs"].mean, data.batch_size)
     data.notes += timing_notes(data, subject, has_real_images=True)
 
 

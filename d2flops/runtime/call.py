@@ -1,7 +1,7 @@
 """How a sample becomes a model's arguments."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -35,7 +35,11 @@ def as_call(inputs: Any) -> Call:
 def batch_size_of(call: Call) -> int | None:
     """How many images its first argument holds, if that is a list or a batch of them."""
     batch: Any = next(iter((*call.args, *call.kwargs.values())), None)
-    return len(batch) if isinstance(batch, list) or getattr(batch, "ndim", 0) == 4 else None
+    if isinstance(batch, list) and batch:
+        is_a_batch = isinstance(batch[0], Mapping) or getattr(batch[0], "ndim", 0) == 3
+    else:
+        is_a_batch = getattr(batch, "ndim", 0) == 4
+    return len(batch) if is_a_batch else None
 
 
 def common_batch_size(calls: Iterable[Call]) -> int | None:

@@ -1,4 +1,4 @@
-"""Running a borrowed model's forward pass under autocast."""
+"""The precision that a model runs in."""
 
 from functools import wraps
 from typing import Any
@@ -9,6 +9,18 @@ from torch import nn
 from d2flops.runtime.call import first_float_weight
 
 _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def precision_of(model: nn.Module, asked: str = "fp32") -> str:
+    """Unless autocast was asked for: the caller's own autocast, or else the weights' type."""
+    if asked in _HALF_TYPES:
+        return asked
+    weight = first_float_weight(model)
+    kind, dtype = weight.device.type, weight.dtype
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+    names = {dtype: name for name, dtype in _HALF_TYPES.items()}
+    return names.get(dtype, f"fp{8 * dtype.itemsize}")
 
 
 def autocast_forward(model: nn.Module, precision: str) -> None:
