@@ -44,7 +44,8 @@ def mmdetection_zoo() -> Iterator[tuple[str, float]]:
 
     folder = bundled_folder()
     for metafile in sorted(folder.glob("*/metafile.yml")):
-        for model in yaml.safe_load(metafile.read_bytes()).get("Models") or ():
+        content = yaml.safe_load(metafile.read_bytes())
+        for model in content if isinstance(content, list) else content.get("Models") or ():
             published = (model.get("Metadata") or {}).get("Training Memory (GB)")
             name = model.get("Config", "").removeprefix("configs/")
             if isinstance(published, int | float) and (folder / name).is_file():

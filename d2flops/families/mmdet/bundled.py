@@ -50,6 +50,7 @@ def published_url(config: Path) -> str | None:
         return None
     inside = config.resolve().relative_to(folder.resolve())
     metafile = folder / inside.parts[0] / "metafile.yml"
-    models = yaml.safe_load(metafile.read_bytes()).get("Models") if metafile.is_file() else None
+    content = yaml.safe_load(metafile.read_bytes()) if metafile.is_file() else {}
+    models = content if isinstance(content, list) else content.get("Models")
     own = (model for model in models or () if model.get("Config") == f"configs/{inside.as_posix()}")
     return next(filter(None, (model.get("Weights") for model in own)), None)

@@ -12,13 +12,15 @@ from d2flops.families.recipes import Recipe, fitted, optimizer_kind, within
 def recipe_of(cfg: Any) -> Recipe:
     loader, wrapper = cfg.get("train_dataloader") or {}, cfg.get("optim_wrapper") or {}
     preprocessor = cfg.model.get("data_preprocessor") or {}
-    steps = [*_pipeline_of(loader), *(preprocessor.get("batch_augments") or ())]
+    batch_steps = preprocessor.get("batch_augments") or ()
+    steps = [*_pipeline_of(loader), *batch_steps]
     precision = "bf16" if "bfloat16" in str(wrapper.get("dtype")) else "fp16"
     # Batches are grouped by the proportions that their images had before any crop.
     is_grouped = "AspectRatio" in _kind(loader.get("batch_sampler"))
+    may_mix = not is_grouped or "absolute_range" in str(steps)
     return Recipe(
         size=_largest_size(steps, None),
-        mixes_orientations=not is_grouped or "absolute_range" in str(steps),
+        mixes_orientations=may_mix and _largest_size(batch_steps, None) is None,
         precision=precision if "Amp" in _kind(wrapper) else "fp32",
         optimizer=optimizer_kind((wrapper.get("optimizer") or {}).get("type")),
         keeps_an_average=any("EMA" in _kind(hook) for hook in cfg.get("custom_hooks") or ()),
