@@ -7,6 +7,8 @@ from d2flops.errors import InputError
 
 #: The part that holds whatever no other part does.
 OTHER = "other"
+#: The row for what a module does outside its children.
+OWN_WORK = "(own)"
 
 
 @dataclass(frozen=True)

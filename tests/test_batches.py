@@ -108,6 +108,33 @@ def test_autocast_halves_the_activations_and_changes_no_count(mode, precision):
     assert not torch.is_autocast_enabled("cpu")
 
 
+class InFullPrecision(nn.ModuleList):
+    """Its layers note the types that they put out."""
+
+    def __init__(self, types):
+        super().__init__(nn.Conv2d(3, 3, 1) for _ in range(4))
+        for layer in self:
+            layer.register_forward_hook(lambda _, args, output: types.append(output.dtype))
+
+    @torch.autocast("cuda", enabled=False)
+    def decorated(self, images):
+        return self[0](images)
+
+    def forward(self, images):
+        self.decorated(images)
+        for layer, enabled in [(self[1], False), (self[2], True)]:
+            with torch.autocast("cuda", enabled=enabled):
+                layer(images)
+        return self[3](images)
+
+
+def test_a_block_that_leaves_cudas_autocast_leaves_the_cpus():
+    types, methods = [], dict(vars(torch.autocast))
+    d2flops.count(InFullPrecision(types), shape=(8, 8), precision="bf16", device="cpu")
+    assert types == [torch.float32, torch.float32, torch.bfloat16, torch.bfloat16]
+    assert dict(vars(torch.autocast)) == methods
+
+
 @pytest.mark.detectron2
 @pytest.mark.parametrize("mode", MODES)
 def test_a_detector_trains_under_autocast(mode):

@@ -7,7 +7,7 @@ from helpers import CONFIGS, TINY, edit_json, small_torchvision_mask_rcnn, write
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from yolo_models import write_model
+from yolo_models import built, write_model
 
 import d2flops
 from d2flops.analysis.batch_search import largest_batch
@@ -175,7 +175,16 @@ def test_a_detector_is_given_no_masks_that_its_training_lacks():
 
 def test_the_recipe_of_a_yolo(tmp_path):
     assert recipe_of(write_model(tmp_path), imgsz=96) == Recipe(
-        (96, 96), False, "fp16", "adam", True
+        (96, 96), False, "fp16", "adam", True, 4
     )
     answer = d2flops.fit(write_model(tmp_path), gpu_memory="1MiB", batch_size=2).to_dict()
     assert answer["split"]["moving_average"] == answer["split"]["weights"]
+
+
+def test_a_mosaic_has_the_objects_of_four_images(tmp_path):
+    network, objects = built(write_model(tmp_path)).model, []
+    network.register_forward_pre_hook(
+        lambda _, args: objects.append(len(args[0]["cls"])) if isinstance(args[0], dict) else None
+    )
+    d2flops.fit(network, write_coco(tmp_path), gpu_memory="1MiB", batch_size=2, shape=(64, 64))
+    assert objects[0] == 2 * 4

@@ -154,6 +154,10 @@ def test_on_the_real_clock_and_in_every_format(cli, tmp_path):
     assert "different devices" not in cli("compare", here, here).out
 
 
+def test_the_meta_device_is_refused(cli):
+    assert cli("analyze", TINY, "--shape=8x8", "--latency", "--device=meta").is_refusal("meta")
+
+
 def test_a_loader_is_read_once(clock):
     batches = iter([torch.rand(2, 3, 8, 8)] * 3)
     model = d2flops.Model(model_taking(lambda *_: 1), loader=lambda: batches)

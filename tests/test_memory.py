@@ -231,6 +231,26 @@ def test_a_peak_after_an_open_filter_says_what_comes_before_it():
     assert report.to_dict()["memory"]["fixed_peak"] == before and "after a filter" in str(report)
 
 
+def test_an_lstm_saves_its_gates_in_both_modes():
+    model, inputs = nn.LSTM(8, 32), torch.rand(20, 50, 8)
+    measured, capacity = (memory_of(model, mode, inputs, training=True) for mode in MODES)
+    assert capacity["peak"]["max"] == pytest.approx(measured["peak"]["max"], rel=0.02)
+    assert capacity["activations"] > 20 * 50 * 4 * 32 * FLOAT and torch.backends.mkldnn.enabled
+
+
+def test_targets_too_large_for_the_machine_are_counted_by_shape():
+    class Matching(nn.Conv2d):
+        """With 1,024 images, its two real vectors make a matrix of 40 GB."""
+
+        def forward(self, images):
+            anchors = torch.arange(100.0 * len(images))
+            return super().forward(images), anchors[:, None] - anchors
+
+    answer = d2flops.fit(Matching(3, 1, 1), shape=(1, 1), gpu_memory="1TiB").to_dict()
+    assert answer["largest_consumers"]["(own)"] == pytest.approx(102_400**2 * FLOAT, rel=1e-4)
+    assert "may be overstated" in " ".join(answer["notes"])
+
+
 def test_capacity_needs_none_of_the_memory():
     model = nn.Sequential(nn.Conv2d(3, 4096, 1), nn.ReLU(), nn.Conv2d(4096, 1, 1))
     report = d2flops.count(model, shape=(2048, 2048), batch_size=8, memory=True)

@@ -180,8 +180,8 @@ def test_a_text_encoder_is_not_downloaded(cli, tmp_path):
         (RETINANET, Recipe((800, 1333), False, "fp32", "sgd")),
         ("retinanet/retinanet_r50_fpn_amp-1x_coco", Recipe((800, 1333), False, "fp16", "sgd")),
         ("detr/detr_r50_8xb2-150e_coco", Recipe((800, 1333), True, "fp32", "adam")),
-        ("yolox/yolox_s_8xb8-300e_coco", Recipe((800, 800), False, "fp32", "sgd", True)),
-        ("rtmdet/rtmdet_s_8xb32-300e_coco", Recipe((640, 640), True, "fp32", "adam", True)),
+        ("yolox/yolox_s_8xb8-300e_coco", Recipe((800, 800), False, "fp32", "sgd", True, 5)),
+        ("rtmdet/rtmdet_s_8xb32-300e_coco", Recipe((640, 640), True, "fp32", "adam", True, 5)),
         (
             "mask2former/mask2former_r50_8xb2-lsj-50e_coco",
             Recipe((1024, 1024), False, "fp32", "adam"),

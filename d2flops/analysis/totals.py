@@ -13,11 +13,17 @@ from d2flops.recording.entries import (
     InputSize,
     Mergeable,
     OpenFilter,
+    TargetsDropped,
     UnknownBranch,
     WeightBranch,
 )
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.summary import Moments
+
+TOO_MANY_TARGETS = (
+    "This batch's targets were too large to work out here, so every anchor was taken to match. "
+    "The memory may be overstated."
+)
 
 
 class Totals:
@@ -96,6 +102,7 @@ class Totals:
             "counted work follows, so a real image may cost far less. Measured mode gives that."
             for line, kept in most_kept.items()
         ]
+        data.notes += [TOO_MANY_TARGETS] * (TargetsDropped() in counts)
         if blocks := [name for name in data.modules if Mergeable(name) in counts]:
             more = f" and {len(blocks) - 1} more" * (len(blocks) > 1)
             data.notes.append(

@@ -1,8 +1,9 @@
 """What a trainer holds on a GPU, from the tensors of one forward and backward pass."""
 
+from collections import Counter
 from typing import NamedTuple
 
-from d2flops.anatomy import children_of
+from d2flops.anatomy import OWN_WORK, children_of
 from d2flops.results.cost_data import ReportData
 from d2flops.results.resource_data import TrainingStep
 
@@ -69,16 +70,13 @@ def need_of(data: ReportData, trainer: Trainer) -> Need:
 
 
 def _largest_consumers(step: TrainingStep) -> dict[str, int]:
-    """Modules that do not overlap. One that holds a large share gives way to its children."""
+    """Modules that do not overlap. One with a large share gives way to its children and its own."""
     held, children = step.activations, children_of(step.activations)
 
-    def split_up(name: str) -> list[str]:
-        inner = children.get(name, [])
-        is_large = held[name] > _LARGEST_SHARE * held[""]
-        holds_it_itself = 2 * sum(held[child] for child in inner) < held[name]
-        if holds_it_itself or not is_large or len(inner) > 2 * _MOST_CONSUMERS:
-            return [name]
-        return [found for child in inner for found in split_up(child)]
+    def split_up(name: str) -> dict[str, int]:
+        if name not in children or held[name] <= _LARGEST_SHARE * held[""]:
+            return {name or OWN_WORK: held[name]}
+        inner = {key: size for child in children[name] for key, size in split_up(child).items()}
+        return inner | {f"{name}.{OWN_WORK}".lstrip("."): held[name] - sum(inner.values())}
 
-    found = [name for top in children.get("", []) for name in split_up(top)]
-    return {name: held[name] for name in sorted(found, key=lambda n: -held[n])[:_MOST_CONSUMERS]}
+    return dict((+Counter(split_up("") if held else {})).most_common(_MOST_CONSUMERS))

@@ -20,6 +20,8 @@ class Recipe(NamedTuple):
     optimizer: str | None = None
     #: It keeps a moving average of the weights on the device.
     keeps_an_average: bool = False
+    #: How many images, with their objects, a mosaic or a mix-up makes into one.
+    images_in_one: int = 1
 
 
 def optimizer_kind(name: object) -> str | None:

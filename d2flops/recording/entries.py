@@ -46,6 +46,11 @@ class Decided:
     """The pixels decided a shape or a branch, whether or not counted work followed."""
 
 
+@dataclass(frozen=True)
+class TargetsDropped:
+    """Real tensors grew too large for this machine, and were taken as unknown."""
+
+
 class Mergeable(NamedTuple):
     """A module that sums parallel convolutions, which can be merged for deployment."""
 
@@ -91,6 +96,7 @@ Entry = (
     | WeightBranch
     | MemoryUse
     | Decided
+    | TargetsDropped
 )
 
 

@@ -31,6 +31,8 @@ class Measured:
         self.ledger, self.scopes = Ledger(), Scopes()
         self.decisions = Decisions(self.ledger)
         self.infinities = Infinities(self.marks)
+        #: Real tensors were taken as unknown, because memory was scarce.
+        self.has_spared_memory = False
         #: How many channels each input image has.
         self.input_channels: set[int] = set()
         self._weight_keys: AbstractSet[int] = frozenset()
@@ -116,7 +118,7 @@ class Measured:
     def run_foreign_backward(self, name: str, run: Callable[[], Any], context: Any) -> Any:
         return run()
 
-    def spare_memory(self, is_scarce: bool) -> None:
+    def spare_memory(self, is_scarce: bool, even_for_small_inputs: bool) -> None:
         """A real run cannot."""
 
     def any_marked(self, value: Any) -> bool:

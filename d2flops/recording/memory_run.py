@@ -1,22 +1,30 @@
 """A run that also follows its tensors' memory, and ends with an entry for the peak."""
 
+import math
 from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import nn
 
+from d2flops.recording.entries import TargetsDropped
 from d2flops.recording.lifetimes import Lifetimes
 from d2flops.recording.run import Run
 from d2flops.runtime.call import Call, first_float_weight
 from d2flops.runtime.objects import tensors_in
 from d2flops.runtime.operators import Operator, flat_tensors
 
-_MOST_REAL_BYTES = 1 << 29
+_SMALL_BYTES = 1 << 24
 
 
 class MemoryRun(Run):
     """Sees each tensor as an operator makes or reads it."""
+
+    #: Capacity mode really holds the anchors' targets, which grow with the batch. Past this many
+    #: bytes they become unknown, and every filter on them opens.
+    most_real_bytes = 1 << 31
 
     def call(self, model: nn.Module, call: Call, is_on_cpu: bool) -> None:
         weights = [*model.parameters(), *model.buffers()]
@@ -25,9 +33,10 @@ class MemoryRun(Run):
         self._saw(tensors_in((call.args, call.kwargs)))
         super().call(model, call, is_on_cpu)
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-        self._ledger.add(
-            self._lifetimes.peak(gradients if self._backward else (), self._largest_convolution)
-        )
+        gradients = gradients if self._backward else []
+        self._ledger.add(self._lifetimes.peak(gradients, self._largest_convolution))
+        if self._execution.has_spared_memory and type(self) is MemoryRun:
+            self._ledger.add(TargetsDropped())
 
     def _saw(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -38,8 +47,16 @@ class MemoryRun(Run):
     def _next_step(self) -> None:
         self._lifetimes.next_step(self._pricing.place().module, self._pricing.in_backward)
 
+    def _spare_memory(self, operator: Operator, args: Any) -> None:
+        """Small tensors can make a huge one, as boxes and anchors do when they are matched."""
+        shapes = [tensor.shape for tensor in flat_tensors(args)] if operator.is_pointwise else []
+        expected = 4 * math.prod(map(max, zip_longest(*map(reversed, shapes), fillvalue=1)))
+        is_scarce = self._lifetimes.real_bytes + expected > self.most_real_bytes
+        self._execution.spare_memory(is_scarce, even_for_small_inputs=expected > _SMALL_BYTES)
+
     def kernel(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         self._next_step()
+        self._spare_memory(operator, args)
         result = super().kernel(operator, args, kwargs)
         self._saw(flat_tensors((*args, *kwargs.values(), result)))
         if operator.name == "aten::convolution":
@@ -56,12 +73,15 @@ class MemoryRun(Run):
     def whole_operator(
         self, operator: Operator, args: Any, kwargs: Any, run: Callable[[], Any]
     ) -> Any:
-        was_in_linear = self._in_linear
-        self._in_linear |= operator.name == "aten::linear"
-        try:
+        with ExitStack() as stack:
+            if operator.name == "aten::linear":
+                stack.callback(setattr, self, "_in_linear", self._in_linear)
+                self._in_linear = True
+            if operator.name == "aten::lstm":  # shapes do not say what oneDNN's kernel saves
+                one_dnn = torch.backends.mkldnn
+                stack.callback(setattr, one_dnn, "enabled", one_dnn.enabled)
+                one_dnn.enabled = False  # type: ignore[assignment]
             return super().whole_operator(operator, args, kwargs, run)
-        finally:
-            self._in_linear = was_in_linear
 
     # No operator shows the results of an extension, or of its stand-in at capacity.
 
@@ -78,11 +98,6 @@ class MemoryRun(Run):
 
 
 class SparingMemoryRun(MemoryRun):
-    """Capacity mode really holds the anchors' targets, which grow with the batch. This bounds them.
+    """For a model whose cost no value can raise, and so loses nothing with its targets."""
 
-    Past that bound they become unknown, so it is only for a model whose cost no value can raise.
-    """
-
-    def _saw(self, tensors: list[torch.Tensor]) -> None:
-        super()._saw(tensors)
-        self._execution.spare_memory(self._lifetimes.real_bytes > _MOST_REAL_BYTES)
+    most_real_bytes = 1 << 29

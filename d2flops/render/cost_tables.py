@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from d2flops.anatomy import children_of
+from d2flops.anatomy import OWN_WORK, children_of
 from d2flops.render import resource_tables
-from d2flops.render.document import OWN_WORK, Cell, Document, Table, number
+from d2flops.render.document import Cell, Document, Table, number
 from d2flops.render.remarks import bound, conditions, facts, model_name, warnings
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.metrics import METRICS, PARAMETERS, Column, Shown, metrics_shown

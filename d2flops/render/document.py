@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 from d2flops.results.metrics import COUNT, Column, Unit
 
-#: The row for what a module does outside its children.
-OWN_WORK = "(own)"
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 

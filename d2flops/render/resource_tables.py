@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from d2flops.anatomy import children_of
-from d2flops.render.document import OWN_WORK, Cell, Table, abbreviated
+from d2flops.anatomy import OWN_WORK, children_of
+from d2flops.render.document import Cell, Table, abbreviated
 from d2flops.results.cost_data import ReportData
 from d2flops.results.metrics import BYTES
 

@@ -167,6 +167,8 @@ def _read(saved: dict[str, Any]) -> ReportData:
 def report_from_dict(saved: Any, name: str = "This") -> ReportData:
     """`name` is what an error calls the report."""
     schema = saved.get("schema") if isinstance(saved, dict) else None
+    if schema and "fits" in saved:
+        raise InputError(f"{name} is an answer of `fit`, and holds no costs. Analyze the model.")
     if not isinstance(schema, int) or "macs" not in saved:
         raise InputError(
             f"{name} is not a d2flops cost report. Use the JSON that d2flops wrote for a model."

@@ -61,6 +61,7 @@ def _add_memory(data: ReportData, plan: Plan, tally: Tally) -> None:
         data.notes.append("There is no figure for memory: its pass was interrupted.")
     else:
         data.memory = tracked.memory
+        data.notes += [note for note in tracked.notes if note not in data.notes]
 
 
 def _every_size(measured: ReportData, plan: Plan, tally: Tally) -> ReportData | None:

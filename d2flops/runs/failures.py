@@ -13,6 +13,7 @@ _WITHOUT_A_GPU = ' Without a GPU, its cost can still be counted with `mode="capa
 _ADVICE = {
     "not supported on CPU": _WITHOUT_A_GPU,
     "implementation for device cpu not found": f" This operator needs a GPU.{_WITHOUT_A_GPU}",
+    "allocate memory": " This machine has too little memory for it. Use a smaller batch or size.",
     NEEDS_TWO_IMAGES: " Its batch norm cannot train on one image: use `batch_size=2`.",
 }
 _OUR_INPUTS = (

@@ -7,6 +7,7 @@ from torch import nn
 
 from d2flops.analysis import training_memory
 from d2flops.analysis.batch_search import largest_batch
+from d2flops.analysis.totals import TOO_MANY_TARGETS
 from d2flops.analysis.training_memory import Need, Trainer, need_of
 from d2flops.data import synthetic
 from d2flops.errors import InputError, ModelError
@@ -32,6 +33,7 @@ from d2flops.runs.settings import (
 )
 from d2flops.runs.tally import Tally
 from d2flops.runs.worst_batch import MADE_UP_OBJECTS, WorstBatches, worst_batches
+from d2flops.runtime.precision import precision_of
 from d2flops.runtime.randomness import same_randomness_after
 
 _MOST_NAMED = 16
@@ -136,6 +138,8 @@ def _answer(steps: _Steps, recipe: Recipe, asked: FitSettings) -> FitData:
     notes = [*plan.subject.notes, *plan.dataset.notes, *shape_notes(data, plan)]
     if data.uncounted:
         notes.append(f"The memory that {', '.join(data.uncounted)} keeps to itself is not seen.")
+    if any(TOO_MANY_TARGETS in steps.counted(n).notes for n in {size, largest or size}):
+        notes.append(TOO_MANY_TARGETS)
     if largest == LARGEST_BATCH:
         notes.append(f"Batches over {LARGEST_BATCH:,} are not tried.")
     return FitData(
@@ -147,7 +151,9 @@ def _answer(steps: _Steps, recipe: Recipe, asked: FitSettings) -> FitData:
         allowance=need.allowance,
         reserve=need.reserve,
         largest_consumers=need.largest_consumers,
-        images=[] if batches.is_made_up else [picture.name for picture in batches.pictures[:size]],
+        images=[]
+        if batches.is_made_up
+        else [picture.name for picture in batches.pictures_of(size)],
         method=_method(steps, plan, recipe, asked),
         versions=data.versions,
         notes=notes,
@@ -163,14 +169,18 @@ def _method(steps: _Steps, plan: Plan, recipe: Recipe, asked: FitSettings) -> di
     size += f", {batches.size_source}"
     if batches.size_for(batch_size) != batches.size:
         size += ", as a batch may hold both wide and tall images"
-    named = [f"{p.name} ({len(p.things()):,})" for p in batches.pictures[:batch_size] if p.things]
+    named = [f"{p.name} ({len(p.things()):,})" for p in batches.pictures_of(batch_size) if p.things]
     objects = f"those of the data's most crowded images: {listed(named, _MOST_NAMED)}"
+    objects = MADE_UP_OBJECTS if batches.is_made_up else objects
+    if recipe.images_in_one > 1:
+        objects += f". Training makes one image of {recipe.images_in_one}, with all their objects."
+    precision = precision_of(plan.subject.model, plan.settings.precision)
     method = {key: text for key, text in plan.method().items() if key not in ("data", "weights")}
     return method | {
         **({"data": plan.dataset.description} if plan.settings.data else {}),
         "size": size,
-        "objects": MADE_UP_OBJECTS if batches.is_made_up else objects,
-        "precision": f"{plan.settings.precision}, {source(asked.precision, recipe.precision)}",
+        **({"objects": objects} if plan.subject.takes_targets or plan.mapper else {}),
+        "precision": f"{precision}, {source(asked.precision, recipe.precision)}",
         "optimizer": f"{steps.trainer.optimizer}, {source(asked.optimizer, recipe.optimizer)}",
         "tensors": f"counted at capacity: {memory_method(plan.settings.precision)}",
         "allowance": training_memory.ALLOWANCE_RULE,

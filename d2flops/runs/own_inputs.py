@@ -101,7 +101,9 @@ def count_inputs(
             calls = list(calls)
     data = _one_pass(subject, calls, mode, training)
     if memory:
-        data.memory = _one_pass(subject, calls, mode, training, tracks_memory=True).memory
+        tracked = _one_pass(subject, calls, mode, training, tracks_memory=True)
+        data.memory = tracked.memory
+        data.notes += [note for note in tracked.notes if note not in data.notes]
     annotate(data, subject)
     if latency and data.num_samples:
         _add_latency(data, subject, list(calls))

@@ -2,10 +2,12 @@
 
 import heapq
 from dataclasses import replace
+from itertools import cycle, islice
 from typing import NamedTuple
 
 from d2flops.data import synthetic
 from d2flops.data.pictures import Picture, Size, UnreadableImage
+from d2flops.data.targets import Targets
 from d2flops.errors import InputError
 from d2flops.families.recipes import Recipe
 from d2flops.runs.plan import Plan
@@ -28,6 +30,10 @@ class WorstBatches(NamedTuple):
     #: For the report.
     size_source: str
     is_made_up: bool
+    images_in_one: int
+
+    def pictures_of(self, batch_size: int) -> list[Picture]:
+        return self.pictures[: batch_size * self.images_in_one]
 
     def size_for(self, batch_size: int) -> Size:
         is_padded = self.mixes_orientations and batch_size > 1
@@ -36,9 +42,22 @@ class WorstBatches(NamedTuple):
     def plan_for(self, plan: Plan, batch_size: int) -> Plan:
         shape = self.size_for(batch_size)
         settings = replace(plan.settings, shape=shape, batch_size=batch_size, num_inputs=batch_size)
-        return replace(
-            plan, settings=settings, dataset=replace(plan.dataset, pictures=self.pictures)
-        )
+        pictures = self.pictures_of(batch_size)
+        if (count := self.images_in_one) > 1:
+            every = cycle(pictures)
+            pictures = [_mosaic(list(islice(every, count)), shape) for _ in range(batch_size)]
+        return replace(plan, settings=settings, dataset=replace(plan.dataset, pictures=pictures))
+
+
+def _mosaic(pictures: list[Picture], size: Size) -> Picture:
+    """Each object keeps its place and its share of the image, so none is lost to a crop."""
+    things = [
+        thing
+        for picture in pictures
+        if picture.things
+        for thing in Targets.scaled(picture.things(), picture.size(), size).things
+    ]
+    return Picture(pictures[0].name, size, things=things.copy)
 
 
 def worst_batches(plan: Plan, recipe: Recipe) -> WorstBatches:
@@ -51,10 +70,10 @@ def worst_batches(plan: Plan, recipe: Recipe) -> WorstBatches:
         size, mixes = _largest_input(plan, given), False
         source = "the largest at test time, as the training sizes are not known"
     if crowded := _most_crowded(plan, given):
-        return WorstBatches(crowded, size, mixes, source, is_made_up=False)
+        return WorstBatches(crowded, size, mixes, source, False, recipe.images_in_one)
     scenes = [synthetic.scene(size, seed) for seed in range(1, LARGEST_BATCH)]
     scenes.insert(0, synthetic.crowd(size, _CROWD))
-    return WorstBatches(scenes, size, mixes, source, is_made_up=True)
+    return WorstBatches(scenes, size, mixes, source, True, recipe.images_in_one)
 
 
 def _largest_input(plan: Plan, pictures: list[Picture]) -> Size:

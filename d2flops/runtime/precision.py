@@ -1,11 +1,13 @@
 """The precision that a model runs in."""
 
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
 import torch
 from torch import nn
 
+from d2flops.runtime import private
 from d2flops.runtime.call import first_float_weight
 
 _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -32,7 +34,10 @@ def autocast_forward(model: nn.Module, precision: str) -> None:
     @wraps(forward)
     def under_autocast(*args: Any, **kwargs: Any) -> Any:
         try:
-            with torch.autocast(device.type, _HALF_TYPES[precision], cache_enabled=True):
+            with (
+                torch.autocast(device.type, _HALF_TYPES[precision], cache_enabled=True),
+                private.cuda_autocast_on_cpu() if device.type == "cpu" else nullcontext(),
+            ):
                 return forward(*args, **kwargs)
         finally:
             torch.clear_autocast_cache()  # within the caller's own autocast, it would be kept

@@ -272,5 +272,45 @@ def eager_only() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def cuda_autocast_on_cpu() -> Iterator[None]:
+    """Meanwhile a block that turns CUDA's autocast off turns the CPU's off too.
+
+    Without a GPU, such an object forgets what it was asked. One that was made earlier, as a
+    decorator is, is taken to turn it off, which nearly all of those do.
+    """
+    cls: Any = torch.autocast
+    make, enter, leave = cls.__init__, cls.__enter__, cls.__exit__
+    before: list[bool] = []
+
+    def made(
+        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *a: Any, **k: Any
+    ) -> None:
+        make(self, device_type, dtype, enabled, *a, **k)
+        self.was_asked_on = enabled
+
+    def __enter__(self: Any) -> Any:  # noqa: N807  (Ctrl-C waits in a function of this name)
+        before.append(torch.is_autocast_enabled("cpu"))
+        if self.device == "cuda":
+            torch.set_autocast_enabled("cpu", getattr(self, "was_asked_on", self._enabled))
+        return enter(self)
+
+    def __exit__(self: Any, *error: Any) -> Any:  # noqa: N807
+        try:
+            return leave(self, *error)
+        finally:
+            torch.set_autocast_enabled("cpu", before.pop())
+
+    with ExitStack() as stack:
+        for name, method in {
+            "__init__": made,
+            "__enter__": __enter__,
+            "__exit__": __exit__,
+        }.items():
+            stack.callback(setattr, cls, name, getattr(cls, name))
+            setattr(cls, name, method)
+        yield
+
+
 def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
     return bool(vars(module).get("_is_fsdp_managed_module"))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from d2flops.errors import InputError
 from d2flops.runtime.call import Call, first_float_weight
 from d2flops.runtime.cuda_calls import cuda_on_cpu
 from d2flops.runtime.devices import allocator_of, synchronize
@@ -26,6 +27,8 @@ class Stopwatch:
     def __init__(self, loan: Loan, training: bool) -> None:
         self._model, self._training = loan.model, training
         self.device = first_float_weight(loan.model).device
+        if self.device.type == "meta":
+            raise InputError("Nothing is computed on the meta device, so it cannot be timed there.")
         self._leaves = substitute_parameters(loan.model) if training else {}
         #: None until the first run has shown whether the model asks for a GPU that it is not on.
         self._calls_cuda: bool | None = None if self.device.type == "cpu" else False

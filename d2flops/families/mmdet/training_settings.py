@@ -24,6 +24,7 @@ def recipe_of(cfg: Any) -> Recipe:
         precision=precision if "Amp" in _kind(wrapper) else "fp32",
         optimizer=optimizer_kind((wrapper.get("optimizer") or {}).get("type")),
         keeps_an_average=any("EMA" in _kind(hook) for hook in cfg.get("custom_hooks") or ()),
+        images_in_one=1 + sum(map(_images_added, steps)),
     )
 
 
@@ -31,6 +32,11 @@ def _kind(node: Any) -> str:
     """The bare name of the class that a mapping builds."""
     kind = node.get("type") if isinstance(node, Mapping) else None
     return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+
+
+def _images_added(step: Any) -> int:
+    kind = _kind(step)
+    return 3 if "Mosaic" in kind else int("MixUp" in kind or "CopyPaste" in kind)
 
 
 def _pipeline_of(node: Mapping[str, Any]) -> Iterator[Any]:

@@ -180,11 +180,13 @@ class YoloSubject(Subject):
         side = max(self._letterbox.frame)
         if scaling := float(arguments.get("multi_scale") or 0):
             side = int(side * (1 + (0.5 if arguments["multi_scale"] is True else scaling)))
+        images = (4 if arguments["mosaic"] else 1) * (2 if arguments["mixup"] else 1)
         return Recipe(
             size=(side, side),
             precision="fp16" if arguments["amp"] else "fp32",
             optimizer="sgd" if arguments["optimizer"] == "SGD" else "adam",
             keeps_an_average=True,
+            images_in_one=1 if self._task == "classify" else images,
         )
 
     # ---- running it

@@ -65,8 +65,10 @@ class Capacity(Measured):
         self._pointed_at.clear()
         self._unknowns.end()
 
-    def spare_memory(self, is_scarce: bool) -> None:
-        self._largest_real = _LARGEST_REAL_WHEN_SPARING if is_scarce else _LARGEST_REAL
+    def spare_memory(self, is_scarce: bool, even_for_small_inputs: bool) -> None:
+        """Applies to the next operator."""
+        when_scarce = 0 if even_for_small_inputs else _LARGEST_REAL_WHEN_SPARING
+        self._largest_real = when_scarce if is_scarce else _LARGEST_REAL
 
     def _own_pixels(self, tensor: Tensor) -> Tensor:
         if not is_plain(tensor):
@@ -100,6 +102,7 @@ class Capacity(Measured):
             if not any(tensor.numel() > self._largest_real for tensor in tensors):
                 check_ranges(operator, args, kwargs)
                 return operator.overload(*args, **kwargs)
+            self.has_spared_memory |= self._largest_real < _LARGEST_REAL
         unknowns = self._unknowns
         has_rules = operator.name in self._rules and not operator.has_out_arguments
         facts = unknowns.facts_of_result(operator, args, kwargs) if has_rules else ()
