@@ -68,6 +68,12 @@ def test_the_search_counts_the_batch_and_the_next(steps, available, first):
     assert {found, found + 1} - {0, 41} <= set(counted) and len(counted) == len(set(counted))
 
 
+def test_a_jump_in_the_need_does_not_slow_the_search():
+    counted = []
+    found = largest_batch(lambda n: counted.append(n) or n + 10**6 * (n > 700), 900, 2, 1024)
+    assert found == 700 and len(counted) < 20
+
+
 def test_frozen_parameters_have_no_gradients_or_state():
     model = nn.Sequential(nn.Conv2d(3, 3, 1, bias=False).requires_grad_(False), one_layer())
     split = fit(model, gpu_memory="8GiB", ddp=True).to_dict()["split"]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
+_GUESSES_BEFORE_HALVING = 6
+
 
 def largest_batch(need: Callable[[int], int], available: int, first: int, most: int) -> int:
     """The size that fits where the next does not, or `most`. 0 if not even one image fits.
 
-    `need` must not fall as the batch grows. It grows about linearly, so each guess is where the
-    line through the two nearest counts meets `available`.
+    `need` must not fall as the batch grows. It mostly grows linearly, so guesses follow a line.
     """
     counted: dict[int, int] = {}
     fitting, too_large, size = 0, most + 1, first
@@ -19,14 +20,18 @@ def largest_batch(need: Callable[[int], int], available: int, first: int, most: 
             too_large = size
         if too_large == fitting + 1:
             return fitting
-        size = min(max(_guess(counted, available), fitting + 1), too_large - 1)
+        bounds = {size: counted[size] for size in (fitting, too_large) if size in counted}
+        if len(bounds) == 2 and len(counted) > _GUESSES_BEFORE_HALVING:
+            guess = (fitting + too_large) // 2
+        else:
+            guess = extrapolated(bounds if len(bounds) == 2 else counted, available)
+        size = min(max(guess, fitting + 1), too_large - 1)
 
 
-def _guess(counted: dict[int, int], available: int) -> int:
+def extrapolated(counted: dict[int, int], available: int) -> int:
+    """Where the line through the two nearest counts meets `available`."""
     near, *others = sorted(counted, key=lambda size: (abs(counted[size] - available), -size))
-    if not others:
-        return 2 * near if counted[near] <= available else near // 2
-    slope = (counted[near] - counted[others[0]]) / (near - others[0])
-    if slope <= 0:  # something that does not grow with the batch still sets the peak
+    slope = (counted[near] - counted[others[0]]) / (near - others[0]) if others else 0
+    if slope <= 0:  # there is no line yet, or the peak is of something that does not grow
         return 2 * max(counted) if counted[near] <= available else min(counted) // 2
     return int(near + (available - counted[near]) / slope)

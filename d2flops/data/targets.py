@@ -39,7 +39,7 @@ class Targets:
             (left, top), (right, bottom) = points(list(thing.box)).tolist()
             if min(right - left, bottom - top) >= _LEAST_SIDE:
                 polygons = [points(polygon).ravel().tolist() for polygon in thing.polygons]
-                keypoints = points(thing.keypoints, 3).ravel().tolist()
+                keypoints = points(thing.keypoints, 3).ravel().tolist() if thing.keypoints else []
                 kept.append(Thing((left, top, right, bottom), thing.label, polygons, keypoints))
         return cls(size, kept)
 

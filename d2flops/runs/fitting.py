@@ -6,7 +6,7 @@ from typing import Any, TextIO
 from torch import nn
 
 from d2flops.analysis import training_memory
-from d2flops.analysis.batch_search import largest_batch
+from d2flops.analysis.batch_search import extrapolated, largest_batch
 from d2flops.analysis.totals import TOO_MANY_TARGETS
 from d2flops.analysis.training_memory import Need, Trainer, need_of
 from d2flops.data import synthetic
@@ -114,6 +114,16 @@ class _Steps:
     def need(self, batch_size: int) -> Need:
         return need_of(self.counted(batch_size), self.trainer)
 
+    def notes_on_dropped_targets(self, sizes: set[int], available: int) -> list[str]:
+        """If the count of one of these sizes may be too high, say what the exact ones suggest."""
+        exact = [n for n, data in self._counted.items() if TOO_MANY_TARGETS not in data.notes]
+        if sizes & self._counted.keys() <= set(exact):
+            return []
+        if len(exact) < 2:
+            return [TOO_MANY_TARGETS]
+        guess = extrapolated({size: self.need(size).total for size in exact}, available)
+        return [f"{TOO_MANY_TARGETS} Going by smaller batches, about {guess:,} images would fit."]
+
     def can_train_on_one_image(self) -> bool:
         try:
             self.counted(1)
@@ -138,8 +148,7 @@ def _answer(steps: _Steps, recipe: Recipe, asked: FitSettings) -> FitData:
     notes = [*plan.subject.notes, *plan.dataset.notes, *shape_notes(data, plan)]
     if data.uncounted:
         notes.append(f"The memory that {', '.join(data.uncounted)} keeps to itself is not seen.")
-    if any(TOO_MANY_TARGETS in steps.counted(n).notes for n in {size, largest or size}):
-        notes.append(TOO_MANY_TARGETS)
+    notes += steps.notes_on_dropped_targets({size, largest + 1}, asked.gpu_bytes)
     if largest == LARGEST_BATCH:
         notes.append(f"Batches over {LARGEST_BATCH:,} are not tried.")
     return FitData(

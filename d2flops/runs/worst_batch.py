@@ -2,11 +2,11 @@
 
 import heapq
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import NamedTuple
 
 from d2flops.data import synthetic
-from d2flops.data.pictures import Picture, Size, UnreadableImage
+from d2flops.data.pictures import Picture, Size, Thing, UnreadableImage
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError
 from d2flops.families.recipes import Recipe
@@ -44,20 +44,15 @@ class WorstBatches(NamedTuple):
         settings = replace(plan.settings, shape=shape, batch_size=batch_size, num_inputs=batch_size)
         pictures = self.pictures_of(batch_size)
         if (count := self.images_in_one) > 1:
-            every = cycle(pictures)
-            pictures = [_mosaic(list(islice(every, count)), shape) for _ in range(batch_size)]
+            every = cycle([_things_at(picture, shape) for picture in pictures])
+            mosaics = [list(chain.from_iterable(islice(every, count))) for _ in range(batch_size)]
+            pictures = [Picture("a mosaic", shape, things=things.copy) for things in mosaics]
         return replace(plan, settings=settings, dataset=replace(plan.dataset, pictures=pictures))
 
 
-def _mosaic(pictures: list[Picture], size: Size) -> Picture:
+def _things_at(picture: Picture, size: Size) -> list[Thing]:
     """Each object keeps its place and its share of the image, so none is lost to a crop."""
-    things = [
-        thing
-        for picture in pictures
-        if picture.things
-        for thing in Targets.scaled(picture.things(), picture.size(), size).things
-    ]
-    return Picture(pictures[0].name, size, things=things.copy)
+    return Targets.scaled(picture.things() if picture.things else [], picture.size(), size).things
 
 
 def worst_batches(plan: Plan, recipe: Recipe) -> WorstBatches:
