@@ -8,7 +8,7 @@ from torch.utils.benchmark import Timer
 
 import d2flops
 
-ROUNDS = 5
+ROUNDS = 11
 MODELS = {
     "mobilenet_v3_small": ({}, torch.rand(1, 3, 224, 224)),
     "resnet50": ({}, torch.rand(1, 3, 224, 224)),
@@ -21,27 +21,36 @@ MODELS = {
 }
 
 
+def by_d2flops(model: torch.nn.Module, inputs: object) -> float | None:
+    return d2flops.analyze(model, inputs, latency=True).latency_ms
+
+
 def by_torch(model: torch.nn.Module, inputs: object) -> float:
     names = {"model": model, "inputs": inputs}
-    timer = Timer("model(inputs)", globals=names, num_threads=torch.get_num_threads())
+    timer = Timer("model(inputs)", globals=names)
     with torch.no_grad():
-        return 1000 * timer.blocked_autorange(min_run_time=2).median
+        return 1000 * timer.blocked_autorange(min_run_time=1).median
+
+
+def median_difference(times: tuple[float, ...], reference: tuple[float, ...]) -> float:
+    return statistics.median(one / other - 1 for one, other in zip(times, reference, strict=True))
 
 
 def main() -> None:
-    """The two alternate, and each figure is the median of its rounds."""
-    print("| model | d2flops | `torch.utils.benchmark` | difference |")
-    print("| --- | ---: | ---: | ---: |")
+    """A machine's speed drifts, so times are compared round by round, and torch with itself too."""
+    torch.set_num_threads(1)  # the default of torch's timer, and steadier than all the cores
+    print("| model | d2flops | `torch.utils.benchmark` | difference | torch against itself |")
+    print("| --- | ---: | ---: | ---: | ---: |")
     for name, (settings, inputs) in MODELS.items():
         model = torchvision.models.get_model(name, weights=None, **settings).eval()
         rounds = [
-            (d2flops.analyze(model, inputs, latency=True).latency_ms, by_torch(model, inputs))
+            (by_d2flops(model, inputs), by_torch(model, inputs), by_torch(model, inputs))
             for _ in range(ROUNDS)
         ]
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        print(
-            f"| {name} | {ours:.2f} ms | {theirs:.2f} ms | {ours / theirs - 1:+.1%} |", flush=True
-        )
+        ours, theirs, again = zip(*rounds, strict=True)
+        cells = [f"{statistics.median(times):.1f} ms" for times in (ours, theirs)]
+        cells += [f"{median_difference(times, theirs):+.1%}" for times in (ours, again)]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
