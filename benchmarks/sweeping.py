@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import d2flops
-from d2flops.cli.arguments import shape
 from d2flops.cli.console import quiet
+from d2flops.cli.flag_values import shape
 from d2flops.errors import first_line
 
 

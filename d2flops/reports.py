@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from d2flops.errors import UnknownNameError, suggestion
 from d2flops.render import (
-    comparison_tables,
+    comparison_to_dict,
     render_comparison,
     render_diagnosis,
     render_fit,
@@ -17,6 +17,7 @@ from d2flops.results.diagnosis_data import DiagnosisData, Reason, names_at
 from d2flops.results.fit_data import FitData
 from d2flops.results.metrics import METRICS
 from d2flops.results.summary import Summary
+from d2flops.results.table_data import TableLayout
 
 Figure = TypeVar("Figure", int, Summary)
 
@@ -145,8 +146,8 @@ class DatasetReport(CostReport[Summary]):
 class Comparison(_Printable):
     """The costs of several models, with each one's difference from the first."""
 
-    def __init__(self, reports: list[ReportData]) -> None:
-        self._reports = reports
+    def __init__(self, reports: list[ReportData], layout: TableLayout | None = None) -> None:
+        self._reports, self._layout = reports, layout
 
     @property
     def reports(self) -> list[DatasetReport]:
@@ -155,10 +156,10 @@ class Comparison(_Printable):
 
     def to_dict(self) -> dict[str, Any]:
         """The reports, their differences and the warnings, ready for `json.dump`."""
-        return comparison_tables.to_dict(self._reports)
+        return comparison_to_dict(self._reports, self._layout)
 
     def _render(self, format: str) -> str:
-        return render_comparison(self._reports, format)
+        return render_comparison(self._reports, self._layout, format)
 
 
 class FitReport(_Printable):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from d2flops.analysis.structure import Structure
 from d2flops.costs import Charge
-from d2flops.recording.entries import BoxCount, Entry, MemoryUse
+from d2flops.recording.entries import BoxCount, Entry, MemoryUse, OutputShapes
 from d2flops.results.metrics import METRICS, stored_metrics
 
 #: A figure's table, its row's name and its metric.
@@ -22,6 +22,7 @@ class Figures:
     #: The entries that are no figures, such as gaps, with how often each occurred.
     remarks: Counter[Entry] = field(default_factory=Counter)
     memory: MemoryUse | None = None
+    outputs: OutputShapes | None = None
 
 
 @dataclass
@@ -58,6 +59,8 @@ def figures_of(entries: Iterable[Entry], structure: Structure) -> Figures:
             figures.values[key] = figures.values.get(key, 0) + entry.boxes
         elif type(entry) is MemoryUse:
             figures.memory = entry
+        elif type(entry) is OutputShapes:
+            figures.outputs = entry
         else:
             figures.remarks[entry] += 1
     for (table, name), charges in rows.items():

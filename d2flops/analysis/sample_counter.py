@@ -42,6 +42,7 @@ class SampleCounter:
             after_run=self._structure.count_parameters,
             kind_of_run=kind_of_run,
         )
+        self._recorder.lists_outputs = True
         self.generators = loan.generators
         self._at_capacity = None
         if mode == "capacity":
@@ -49,6 +50,11 @@ class SampleCounter:
         self._by_signature: dict[Hashable, Recording] = {}
 
     def record(self, call: Call) -> Recording:
+        recording = self._recording_of(call)
+        self._recorder.lists_outputs = False  # a report has the first sample's alone
+        return recording
+
+    def _recording_of(self, call: Call) -> Recording:
         if self._at_capacity is None:
             return Recording(self._recorder.record(call), is_repeatable=False)
         signature = signature_of(call, self._recorder.pixels)

@@ -17,7 +17,7 @@ from d2flops.recording.entries import (
     UnknownBranch,
     WeightBranch,
 )
-from d2flops.results.cost_data import ReportData, Row
+from d2flops.results.cost_data import FirstOutputs, ReportData, Row
 from d2flops.results.summary import Moments
 
 TOO_MANY_TARGETS = (
@@ -35,6 +35,7 @@ class Totals:
         self._remarks: Counter[Entry] = Counter()
         self._samples_by_macs: Counter[int] = Counter()
         self._peaks = Peaks()
+        self._outputs: FirstOutputs | None = None
 
     def add(self, samples: Samples) -> None:
         count = len(samples)
@@ -52,6 +53,8 @@ class Totals:
             self._samples_by_macs[macs] += times
         if samples.common.memory is not None:
             self._peaks.add(samples.common.memory, count)
+        if not self.samples:
+            self._outputs = _outputs_of(samples)
         self.samples += count
 
     def merge(self, other: "Totals") -> None:
@@ -60,6 +63,7 @@ class Totals:
             self._moments[key].merge(moments)
         self._remarks += other._remarks
         self._peaks.merge(other._peaks)
+        self._outputs = self._outputs or other._outputs
         self._samples_by_macs += other._samples_by_macs
 
     def to_data(self, structure: Structure, mode: str, training: bool) -> ReportData:
@@ -68,6 +72,9 @@ class Totals:
         data.aliases = structure.aliases
         data.distribution = dict(sorted(self._samples_by_macs.items()))
         data.memory = self._peaks.to_data(structure.names)
+        data.outputs = self._outputs
+        gaps = {structure.part_of.get(e.module) for e in self._remarks if type(e) is Gap}
+        data.uncounted_parts = [part for part in parts if part in gaps]
         self._fill_figures(data)
         self._fill_remarks(data)
         return data
@@ -80,7 +87,7 @@ class Totals:
                 data.boxes[name] = summary
             elif table == "operator" or name in tables[table]:
                 tables[table].setdefault(name, Row()).figures[metric] = summary
-        if data.parts.get(OTHER) == Row():
+        if data.parts.get(OTHER) == Row() and OTHER not in data.uncounted_parts:
             del data.parts[OTHER]
         by_cost = sorted(data.operators.items(), key=lambda item: -item[1]["fvcore"].mean)
         data.operators = dict(by_cost)
@@ -114,3 +121,13 @@ class Totals:
     def _lines_of(self, kind: type[UnknownBranch | WeightBranch]) -> list[str]:
         lines = (remark.line for remark in self._remarks if isinstance(remark, kind))
         return list(map(str, sorted(lines)))
+
+
+def _outputs_of(samples: Samples) -> FirstOutputs | None:
+    if samples.common.outputs is None:
+        return None
+    first_variant, _ = samples.variants[0]
+    remarks = [*samples.common.remarks, *first_variant.remarks]
+    size = next((f"{e.height}x{e.width}" for e in remarks if type(e) is InputSize), None)
+    by_module = samples.common.outputs.by_module
+    return FirstOutputs(size, {name: list(map(list, shapes)) for name, shapes in by_module})

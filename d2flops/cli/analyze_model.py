@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TextIO
 
-from d2flops.cli import arguments as flags
+from d2flops.cli import flags
+from d2flops.cli.arguments import Parser
 from d2flops.cli.commands import Result
 from d2flops.cli.main import execute
 from d2flops.cli.requests import models_of, settings_of
@@ -35,7 +36,7 @@ def _spelled_out(word: str) -> str:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = flags.Parser(
+    parser = Parser(
         description="Count a detectron2 model over its config's test dataset.",
         usage="%(prog)s --config-file FILE --tasks TASK [TASK ...] [options] [overrides]",
         epilog=_EXAMPLES,
@@ -46,8 +47,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for ignored in ("--resume", "--eval-only"):
         parser.add_argument(ignored, action="store_true", help="accepted, and has no effect")
     flags.add_model_flags(parser)
-    flags.add_data_flags(parser, 100)
+    flags.add_data_flags(parser, "100")
     flags.add_counting_flags(parser, "measured")
+    flags.add_run_flags(parser)
+    flags.add_cluster_flags(parser)
     parser.set_defaults(mode="measured", output=None, format="text")
     typed = sys.argv[1:] if argv is None else argv
     arguments = parser.parse_intermixed_args(list(map(_spelled_out, typed)))

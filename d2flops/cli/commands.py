@@ -2,22 +2,28 @@
 
 import argparse
 from dataclasses import fields
+from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from d2flops.cli.arguments import output_format
-from d2flops.cli.requests import models_of, settings_of
+from d2flops.cli.requests import given_settings, models_of, settings_of
+from d2flops.errors import InputError
+from d2flops.files import check_is_no_input
 from d2flops.render import (
-    comparison_tables,
+    comparison_document,
     remarks,
     render_comparison,
     render_diagnosis,
     render_fit,
     render_report,
 )
+from d2flops.render.document import Detail
 from d2flops.runs.by_name import cost_reports, require_several
 from d2flops.runs.distributed import Team
 from d2flops.runs.launching import INTERRUPTED
+from d2flops.runs.saved import Reports
 from d2flops.runs.settings import FitSettings
+from d2flops.runs.sweeps import sweep_reports
 
 
 class Result(NamedTuple):
@@ -30,18 +36,56 @@ class Result(NamedTuple):
 
 def cost(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
     """`analyze` and `compare`."""
-    models = models_of(arguments)
+    models, settings = models_of(arguments), settings_of(arguments)
     if arguments.command == "compare":
         require_several(models)
-    reports, interrupted = cost_reports(models, settings_of(arguments), team, messages)
-    status, format = INTERRUPTED if interrupted else 0, output_format(arguments)
-    if team.rank:
-        return Result("", [], status)
-    if len(reports) == 1:
-        text = render_report(reports[0], format, getattr(arguments, "depth", 1), arguments.columns)
+    if sweeps := getattr(arguments, "sweep", None):
+        if len(sweeps) > 1:
+            raise InputError(
+                "--sweep varies one key. For several, list the rows in `d2flops table`."
+            )
+        _refuse_detail(arguments)
+        key, values = sweeps[0]
+        found = sweep_reports(models[0], settings, key, values, team, messages)
+    else:
+        found = cost_reports(models, settings, team, messages)
+    return (
+        Result("", [], INTERRUPTED * found.interrupted) if team.rank else _shown(found, arguments)
+    )
+
+
+def table(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
+    from d2flops.runs.table_file import read_table_file  # these import parsers
+    from d2flops.runs.table_runs import files_read, table_reports
+
+    file = read_table_file(Path(arguments.models[0]).expanduser(), given_settings(arguments))
+    if arguments.output is not None:
+        check_is_no_input(arguments.output, files_read(file))
+    return _shown(table_reports(file, messages), arguments)
+
+
+def _shown(found: Reports, arguments: argparse.Namespace) -> Result:
+    reports, interrupted, layout = found
+    status, format = INTERRUPTED * interrupted, output_format(arguments)
+    if len(reports) == 1 and layout is None:
+        text = render_report(reports[0], format, _detail(arguments), arguments.columns)
         return Result(text, remarks.warnings(reports[0]), status)
-    text = render_comparison(reports, format, arguments.columns)
-    return Result(text, comparison_tables.warnings(reports), status)
+    _refuse_detail(arguments)
+    text = render_comparison(reports, layout, format, arguments.columns)
+    return Result(text, comparison_document(reports, layout).warnings, status)
+
+
+def _detail(arguments: argparse.Namespace) -> Detail:
+    return Detail(
+        **{name: value for name, value in vars(arguments).items() if name in Detail._fields}
+    )
+
+
+def _refuse_detail(arguments: argparse.Namespace) -> None:
+    if _detail(arguments).by_operator or _detail(arguments).by_layer:
+        raise InputError(
+            "--by-operator and --by-layer are for one model. For several, the HTML page has both."
+        )
 
 
 def fit(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:

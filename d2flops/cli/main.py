@@ -14,7 +14,7 @@ from typing import NoReturn, TextIO
 from d2flops.cli import commands
 from d2flops.cli.arguments import build_parser, output_format
 from d2flops.cli.console import quiet, streams_are_joined
-from d2flops.cli.requests import cluster_of, with_flags
+from d2flops.cli.requests import cluster_of, with_flags, with_keys
 from d2flops.errors import Error, ModelError, WorkerError
 from d2flops.files import check_is_no_input, check_writable, write_atomically
 from d2flops.render.document import one_line
@@ -29,7 +29,7 @@ Command = Callable[[argparse.Namespace, Team, TextIO], commands.Result]
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    special = {"fit": commands.fit, "unused": commands.unused}
+    special = {"table": commands.table, "fit": commands.fit, "unused": commands.unused}
     return execute(special.get(arguments.command, commands.cost), arguments)
 
 
@@ -38,7 +38,8 @@ def execute(command: Command, arguments: argparse.Namespace) -> int:
         if arguments.output is not None:
             output_format(arguments)
             check_writable(arguments.output)
-            inputs = [*arguments.models, arguments.data, *arguments.weights]
+            given = vars(arguments)
+            inputs = [*given["models"], given.get("data"), *given.get("weights", ())]
             check_is_no_input(arguments.output, [Path(name) for name in inputs if name])
         return launch(partial(_in_one_process, command, arguments), cluster_of(arguments))
     except Error as error:
@@ -94,7 +95,8 @@ def _deliver(result: commands.Result, arguments: argparse.Namespace) -> None:
 def _fail(error: BaseException, arguments: argparse.Namespace) -> int:
     if arguments.verbose:
         traceback.print_exception(error)
-    message = with_flags(one_line(explain(error)))
+    reword = with_keys if getattr(arguments, "command", None) == "table" else with_flags
+    message = reword(one_line(explain(error)))
     if not arguments.verbose and (isinstance(error, ModelError) or not isinstance(error, Error)):
         message += " --verbose shows the traceback."
     print(f"d2flops: error: {message}", file=sys.stderr)

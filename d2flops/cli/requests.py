@@ -3,6 +3,8 @@
 import argparse
 import os
 import re
+from dataclasses import fields
+from typing import Any
 
 from d2flops.errors import InputError
 from d2flops.runs.launching import Cluster
@@ -13,17 +15,23 @@ _FLAG_OF_SETTING = {
     name: "--" + name.replace("_", "-")
     for name in """data images shape num_inputs skip_unreadable mode training device seed workers
     weights pretrained trust_checkpoint setup mapper loader prompt batch_size precision memory
-    latency gpu_memory optimizer ddp""".split()
+    latency gpu_memory optimizer ddp sweep""".split()
 } | {"overrides": "--set", "stubs": "--stub", "parts": "--part"}
 # `data=`, `training=True`, `workers=1`, `mode="capacity"` or `setup=["project:add_keys"]`
 _SETTING = re.compile(r'`(?P<name>\w+)=(?:True|\[?"?(?P<value>[\w.:]+)"?\]?)?`')
 
 
-def settings_of(arguments: argparse.Namespace) -> Settings:
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those that the command has a value for."""
     parts: dict[str, list[str]] = {}
-    for name, modules in getattr(arguments, "part", ()):
+    for name, modules in getattr(arguments, "part", None) or ():
         parts.setdefault(name, []).extend(modules)
-    return Settings.among(vars(arguments) | {"parts": parts or None})
+    given = vars(arguments) | ({"parts": parts} if parts else {})
+    return {field.name: given[field.name] for field in fields(Settings) if field.name in given}
+
+
+def settings_of(arguments: argparse.Namespace) -> Settings:
+    return Settings(**given_settings(arguments))
 
 
 def models_of(arguments: argparse.Namespace) -> list[Model]:
@@ -76,3 +84,14 @@ def with_flags(message: str) -> str:
         return " ".join(filter(None, (_FLAG_OF_SETTING[setting["name"]], setting["value"])))
 
     return _SETTING.sub(flag, message)
+
+
+def with_keys(message: str) -> str:
+    """The same, with each written as a key of a table's file."""
+
+    def key(setting: re.Match[str]) -> str:
+        name = "set" if setting["name"] == "overrides" else setting["name"]
+        value = setting["value"] or ("true" if setting[0].endswith("True`") else "")
+        return f"`{name}: {value}`" if value else f"`{name}`"
+
+    return _SETTING.sub(key, message)

@@ -24,7 +24,7 @@ Part = TypeVar("Part")
 
 _MOST_MIB = {"YAML": 1, "XML": 16, "text": 256}
 _MOST_YAML_VALUES = 1_000_000
-_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+SAFE_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # What Python's json writes and msgspec refuses, each with a stand-in of the same length.
 _STAND_INS = {b"NaN": b"0.0", b"Infinity": b"0.000000", rb"\ud": rb"\u0"}
 
@@ -72,11 +72,11 @@ def read_lines(path: str | Path) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(lines, 1) if line and line[0] != "#"]
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, loader: Any = SAFE_LOADER) -> Any:
     content = _read_bytes(path, "YAML")
     try:
         _check_yaml_limits(content, path)
-        return yaml.load(content, _SAFE_LOADER)
+        return yaml.load(content, loader)
     except InputError:
         raise
     except yaml.reader.ReaderError as error:
@@ -92,7 +92,7 @@ def read_yaml(path: Path) -> Any:
 def _check_yaml_limits(content: bytes, path: Path) -> None:
     """Before anything is built: a few lines of aliases can stand for billions of values."""
     values, sizes, unfinished = 0, dict[str, int](), []
-    for event in yaml.parse(content, _SAFE_LOADER):
+    for event in yaml.parse(content, SAFE_LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
             unfinished.append((event.anchor, values))
         elif isinstance(event, yaml.CollectionEndEvent):

@@ -28,6 +28,12 @@ class BoxCount(NamedTuple):
     boxes: int
 
 
+class OutputShapes(NamedTuple):
+    """Each module that returned tensors, with their distinct shapes."""
+
+    by_module: tuple[tuple[str, tuple[tuple[int, ...], ...]], ...]
+
+
 class UnknownBranch(NamedTuple):
     """A line where another value than the made-up one may cost more."""
 
@@ -90,6 +96,7 @@ Entry = (
     | Gap
     | InputSize
     | BoxCount
+    | OutputShapes
     | UnknownBranch
     | OpenFilter
     | Mergeable

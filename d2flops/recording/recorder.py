@@ -54,6 +54,8 @@ class Recorder:
         model = loan.model
         self._loan, self._training, self._libraries = loan, training, libraries
         self._after_run, self._observer, self._kind_of_run = after_run, observer, kind_of_run
+        #: Whether a run also lists the shapes that its modules return.
+        self.lists_outputs = False
         self.pixels = PixelInputs(model, anatomy)
         outermost = {bare: name for name, bare in reversed(bare_names(model).items())}
         self._box_heads = {outermost[head] for head in anatomy.box_heads}
@@ -74,6 +76,7 @@ class Recorder:
             self._weights,
             self._box_heads,
             self._observer,
+            self.lists_outputs,
         )
         with ExitStack() as stack:  # Ctrl-C waits for its callbacks, but not for a `finally`
             stack.callback(execution.end)

@@ -20,6 +20,7 @@ from d2flops.recording.ledger import Ledger
 from d2flops.recording.measured import Measured
 from d2flops.recording.mergeable import MergeableBranches
 from d2flops.recording.modes import FunctionMode, OperatorMode
+from d2flops.recording.outputs import Outputs
 from d2flops.recording.pricing import Pricing
 from d2flops.recording.scopes import Scope
 from d2flops.recording.weight_values import WeightValues
@@ -59,6 +60,7 @@ class Run:
         weights: Weights,
         box_heads: Collection[str],
         observer: Observer | None,
+        lists_outputs: bool,
     ) -> None:
         self._execution, self._ledger = execution, execution.ledger
         self._snapshot, self._weights, self._observer = snapshot, weights, observer
@@ -72,6 +74,7 @@ class Run:
         self._products = HandWrittenProducts(execution.marks, self._weight_values)
         self._branches = None if training else MergeableBranches(execution.marks)
         self._landmarks = Landmarks(execution, box_heads)
+        self._outputs = Outputs() if lists_outputs else None
 
     def call(self, model: nn.Module, call: Call, is_on_cpu: bool) -> None:
         with (
@@ -84,6 +87,8 @@ class Run:
                 self._back_propagate(output, self._backward)
         if self._decisions.decided:
             self._ledger.add(Decided())
+        if self._outputs:
+            self._ledger.add(self._outputs.entry())
 
     def _back_propagate(self, output: Any, backward: Backward) -> None:
         results = differentiable_results(output)
@@ -109,10 +114,13 @@ class Run:
         self._scopes.enter(scope)
         self._pricing.scope_changed()
         try:
-            if self._observer is None:
-                return self._price_module(scope, forward)
-            run = partial(self._price_module, scope, forward)
-            return self._observer.around_module(scope, run, self._ledger)
+            if self._observer is not None:
+                run = partial(self._price_module, scope, forward)
+                return self._observer.around_module(scope, run, self._ledger)
+            result = self._price_module(scope, forward)
+            if self._outputs and is_forward:
+                self._outputs.saw(name, result)
+            return result
         finally:
             if is_forward:
                 self._landmarks.left()

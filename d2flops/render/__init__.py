@@ -1,28 +1,51 @@
 """Reports as text, JSON, CSV, Markdown, LaTeX and HTML, all over the same rows. No torch here."""
 
 import json
+from dataclasses import asdict
 from html import escape
 from typing import Any
 
-from d2flops.render import comparison_tables, cost_tables, fit_tables
-from d2flops.render.document import Document
+from d2flops.render import comparison_tables, cost_tables, differences, fit_tables, paper_table
+from d2flops.render.document import Detail, Document
+from d2flops.render.latex import as_latex
+from d2flops.render.markup import as_csv, as_markdown
 from d2flops.results import serialization
 from d2flops.results.cost_data import ReportData
 from d2flops.results.diagnosis_data import DiagnosisData
 from d2flops.results.fit_data import FitData
+from d2flops.results.table_data import TableLayout
 
 
-def render_report(data: ReportData, format: str, depth: int = 1, columns: int | None = None) -> str:
+def render_report(
+    data: ReportData, format: str, detail: Detail | None = None, columns: int | None = None
+) -> str:
     """`columns` is the width of the terminal that text will go to, if it goes to one."""
     if format == "json":
         return _as_json(serialization.report_to_dict(data))
-    return _render(cost_tables.document(data, depth), [data], format, columns)
+    return _render(cost_tables.document(data, detail or Detail()), [data], format, columns)
 
 
-def render_comparison(reports: list[ReportData], format: str, columns: int | None = None) -> str:
+def comparison_document(reports: list[ReportData], layout: TableLayout | None) -> Document:
+    """With a layout, the comparison is a paper's table."""
+    return paper_table.document(reports, layout) if layout else comparison_tables.document(reports)
+
+
+def comparison_to_dict(reports: list[ReportData], layout: TableLayout | None) -> dict[str, Any]:
+    return {
+        "schema": serialization.SCHEMA,
+        "reports": list(map(serialization.report_to_dict, reports)),
+        "differences": differences.to_dicts(reports),
+        "warnings": comparison_document(reports, layout).warnings,
+        "table": asdict(layout) if layout else None,
+    }
+
+
+def render_comparison(
+    reports: list[ReportData], layout: TableLayout | None, format: str, columns: int | None = None
+) -> str:
     if format == "json":
-        return _as_json(comparison_tables.to_dict(reports))
-    return _render(comparison_tables.document(reports), reports, format, columns)
+        return _as_json(comparison_to_dict(reports, layout))
+    return _render(comparison_document(reports, layout), reports, format, columns, layout)
 
 
 def render_fit(data: FitData, format: str, columns: int | None = None) -> str:
@@ -44,8 +67,14 @@ def _as_json(content: Any) -> str:
     return json.dumps(content, indent=1) + "\n"
 
 
-def _render(document: Document, reports: list[ReportData], format: str, columns: int | None) -> str:
-    # Each writer is imported on use: rich, and plotly far more, take time to load.
+def _render(
+    document: Document,
+    reports: list[ReportData],
+    format: str,
+    columns: int | None,
+    layout: TableLayout | None = None,
+) -> str:
+    # These writers are imported on use: rich, and plotly far more, take time to load.
     if format == "text":
         from d2flops.render.text import as_text
 
@@ -53,7 +82,5 @@ def _render(document: Document, reports: list[ReportData], format: str, columns:
     if format in ("html", "notebook"):
         from d2flops.render.html import as_fragment, as_page
 
-        return as_page(document, reports) if format == "html" else as_fragment(document)
-    from d2flops.render.markup import as_csv, as_latex, as_markdown
-
+        return as_page(document, reports, layout) if format == "html" else as_fragment(document)
     return {"csv": as_csv, "latex": as_latex, "markdown": as_markdown}[format](document)

@@ -1,30 +1,58 @@
 """The tables of one cost report."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from d2flops.anatomy import OWN_WORK, children_of
+from d2flops.anatomy import OWN_WORK
 from d2flops.render import resource_tables
-from d2flops.render.document import Cell, Document, Table, number
-from d2flops.render.remarks import bound, conditions, facts, model_name, warnings
+from d2flops.render.bounds import AT_LEAST, lacks_work
+from d2flops.render.document import Cell, Detail, Document, Table, listed, number
+from d2flops.render.module_lines import Line, layer_lines, module_lines
+from d2flops.render.remarks import conditions, facts, model_name, warnings
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.metrics import METRICS, PARAMETERS, Column, Shown, metrics_shown
-from d2flops.results.summary import Summary
+
+_MOST_SHAPES_SHOWN = 2
 
 
-def document(data: ReportData, depth: int) -> Document:
-    tables = [_totals(data), *resource_tables.tables(data)]
-    if data.parts:
-        rows = [_cells(Cell(name), row, data) for name, row in data.parts.items()]
-        tables.append(Table("Parts", ["Part", *_headings(data)], rows))
-    tables += filter(None, (module_table(data, depth), resource_tables.module_table(data, depth)))
-    records = [record(data, "total", "", data.total)]
-    records += [record(data, "part", name, row) for name, row in data.parts.items()]
-    records += [record(data, "module", name, row) for name, _, row in _tree(data, "", depth)]
+def document(data: ReportData, detail: Detail) -> Document:
+    sections = {"total": [total_line(data)], "part": part_lines(data)}
+    sections["module"] = module_lines(data, detail.depth)
+    tables = [
+        _totals(data),
+        *resource_tables.tables(data),
+        _table("Parts", "Part", sections["part"], data, _columns(data)),
+        module_table(data, detail.depth),
+        resource_tables.module_table(data, detail.depth),
+    ]
+    if detail.by_operator:
+        sections["operator"] = _operator_lines(data)
+        tables.append(operator_table(data))
+    if detail.by_layer:
+        sections["layer"] = layer_lines(data)
+        table = _table("Layers", "Layer", sections["layer"], data, [METRICS["macs"], PARAMETERS])
+        tables.append(_with_shapes(table, sections["layer"], data))
     return Document(
-        model_name(data), conditions(data), tables, warnings(data), facts(data), records
+        model_name(data),
+        conditions(data),
+        [table for table in tables if table and table.rows],
+        warnings(data),
+        facts(data),
+        [record(data, section, line) for section, lines in sections.items() for line in lines],
     )
+
+
+def total_line(data: ReportData) -> Line:
+    return Line("", data.total, lacks_work(data))
+
+
+def part_lines(data: ReportData) -> list[Line]:
+    return [Line(name, row, lacks_work(data, name)) for name, row in data.parts.items()]
+
+
+def _operator_lines(data: ReportData) -> list[Line]:
+    names = dict.fromkeys([*data.operators, *data.uncounted])
+    return [Line(name, data.operators.get(name, Row()), name in data.uncounted) for name in names]
 
 
 def _totals(data: ReportData) -> Table:
@@ -32,7 +60,7 @@ def _totals(data: ReportData) -> Table:
     rows = []
     for statistic in ["mean", "std", "min", "max"] if data.num_samples > 1 else ["mean"]:
         cells = [Cell(statistic if data.num_samples > 1 else "total")]
-        prefix = "" if statistic == "std" else bound(data)
+        prefix = AT_LEAST * (lacks_work(data) and statistic != "std")
         for metric in metrics:
             figure = data.total[metric.key]
             cells.append(number(metric, getattr(figure, statistic), prefix, scale=figure.mean))
@@ -41,84 +69,87 @@ def _totals(data: ReportData) -> Table:
 
 
 def _columns(data: ReportData) -> list[Column]:
-    """Those of the tables of parts and modules. The first is also shown as a share."""
     where = Shown.TRAINING_ROWS if data.training else Shown.INFERENCE_ROWS
     return [*metrics_shown(where), PARAMETERS]
 
 
-def _headings(data: ReportData) -> list[str]:
-    first, *others = (column.short_heading or column.heading for column in _columns(data))
-    return [first, "Share", *others]
+def _table(
+    title: str, kind: str, lines: list[Line], data: ReportData, columns: list[Column]
+) -> Table:
+    """The first of the columns is also shown as a share."""
+    headings = [column.short_heading or column.heading for column in columns]
+    headings.insert(1, "Share of counted" if lacks_work(data) else "Share")
+    rows = []
+    for line in lines:
+        cells = [mean_cell(line, column) for column in columns]
+        share = line.row.mean(columns[0]) / (data.total.mean(columns[0]) or 1)
+        rows.append([Cell(line.name), cells[0], Cell(f"{share:.1%}", share), *cells[1:]])
+    return Table(title, [kind, *headings], rows)
 
 
-def _cells(name: Cell, row: Row, data: ReportData) -> list[Cell]:
-    columns = _columns(data)
-    share = row.mean(columns[0]) / (data.total.mean(columns[0]) or 1)
-    first, *others = (number(column, row.mean(column)) for column in columns)
-    return [name, first, Cell(f"{share:.1%}", share), *others]
+def mean_cell(line: Line, column: Column) -> Cell:
+    is_a_bound = line.lacks_work and column is not PARAMETERS
+    return number(column, line.row.mean(column), AT_LEAST * is_a_bound)
 
 
-def module_table(data: ReportData, depth: int, full_names: bool = False) -> Table | None:
+def module_table(data: ReportData, depth: int) -> Table | None:
+    """As a tree."""
+    lines = module_lines(data, depth)
+    table = _table("Modules", "Module", lines, data, _columns(data))
+    for row, line in zip(table.rows, lines, strict=True):
+        row[0] = Cell(line.name.rpartition(".")[2], indent=line.level)
+    return table if lines else None
+
+
+def flat_module_table(data: ReportData, lines: list[Line]) -> Table:
+    """With whole names and output shapes, so that it can be sorted and searched."""
+    return _with_shapes(_table("All modules", "Module", lines, data, _columns(data)), lines, data)
+
+
+def operator_table(data: ReportData) -> Table:
+    columns = [column for column in _columns(data) if column is not PARAMETERS]
+    return _table("Operators", "Operator", _operator_lines(data), data, columns)
+
+
+def _with_shapes(table: Table, lines: list[Line], data: ReportData) -> Table:
+    if data.outputs is None:  # an older report
+        return table
+    sample = data.outputs.input_size or "the first sample"
+    heading = f"Output for {sample}" if data.num_samples > 1 else "Output"
     rows = [
-        _cells(Cell(name) if full_names else Cell(name.rpartition(".")[2], indent=level), row, data)
-        for name, level, row in _tree(data, "", depth)
+        [*row, Cell(listed(_shapes(line), _MOST_SHAPES_SHOWN))]
+        for row, line in zip(table.rows, lines, strict=True)
     ]
-    return Table("Modules", ["Module", *_headings(data)], rows) if rows else None
+    return Table(table.title, [*table.columns, heading], rows, (0, len(table.columns)))
 
 
-def _tree(data: ReportData, root: str, depth: int) -> list[tuple[str, int, Row]]:
-    """Rows down to `depth`. A parent's own work gets a row, so that its rows sum to it."""
-    children = children_of(n for n, row in data.modules.items() if row.figures or row.parameters)
-
-    def below(parent: str, level: int) -> Iterator[tuple[str, int, Row]]:
-        names = children.get(parent, []) if level < depth else []
-        for name in names:
-            yield name, level, data.modules[name]
-            yield from below(name, level + 1)
-        rest = _remainder(data.modules[parent], [data.modules[name] for name in names])
-        if names and (rest.figures or rest.parameters):
-            yield f"{parent}.{OWN_WORK}".lstrip("."), level, rest
-
-    return list(below(root, 0))
+def _shapes(line: Line) -> list[str]:
+    return ["x".join(map(str, shape)) or "scalar" for shape in line.shapes]
 
 
-def _remainder(whole: Row, parts: list[Row]) -> Row:
-    """What the whole has beyond its parts. A maximum leaves no such remainder."""
-    means = {
-        key: figure.mean - sum(part[key].mean for part in parts)
-        for key, figure in whole.figures.items()
-        if METRICS[key].combine is sum
-    }
-    return Row(
-        {
-            m: Summary(mean, 0.0, round(mean), round(mean))
-            for m, mean in means.items()
-            if mean > 0.01
-        },
-        whole.parameters - sum(part.parameters for part in parts),
-        whole.trainable_parameters - sum(part.trainable_parameters for part in parts),
-    )
-
-
-def record(data: ReportData, section: str, name: str, row: Row) -> dict[str, Any]:
+def record(data: ReportData, section: str, line: Line) -> dict[str, Any]:
     """One line of CSV."""
+    name, row = line.name, line.row
     spread = {} if name.endswith(OWN_WORK) else asdict(row["macs"])
+    has_parameters = section != "operator"
     return {
         "model": model_name(data),
         "section": section,
         "name": name,
         **{metric: row[metric].mean for metric in METRICS},
         **{f"macs_{key}": spread.get(key) for key in ("std", "min", "max")},
-        "parameters": row.parameters,
-        "trainable_parameters": row.trainable_parameters,
+        "parameters": row.parameters if has_parameters else None,
+        "trainable_parameters": row.trainable_parameters if has_parameters else None,
         "mode": data.mode,
         "training": data.training,
         "num_samples": data.num_samples,
         "partial": data.partial,
-        "lower_bound": bool(data.uncounted),
+        "lower_bound": line.lacks_work,
         "weights": data.method.get("weights"),
         "data": data.method.get("data"),
         "warnings": " ".join(warnings(data)) if section == "total" else None,
         "prompt": data.method.get("prompt"),
         **resource_tables.record(data, section, name),
+        "overrides": data.method.get("overrides"),
+        "output_shapes": " ".join(_shapes(line)),
     }

@@ -23,9 +23,19 @@ class Table:
     """Rows of cells under a title."""
 
     title: str
-    #: The first column holds names, and the others numbers.
     columns: list[str]
     rows: list[list[Cell]]
+    #: The positions of the columns that hold words. The others hold numbers.
+    text_columns: tuple[int, ...] = (0,)
+
+
+class Detail(NamedTuple):
+    """What a cost report shows beside its totals and parts."""
+
+    #: Levels of modules.
+    depth: int = 1
+    by_operator: bool = False
+    by_layer: bool = False
 
 
 @dataclass
@@ -40,6 +50,8 @@ class Document:
     facts: list[tuple[str, str]] = field(default_factory=list)
     #: The same figures unrounded, one flat row each, for CSV.
     records: list[dict[str, Any]] = field(default_factory=list)
+    #: Makes its table a float in LaTeX.
+    caption: str = ""
 
 
 def one_line(text: str) -> str:

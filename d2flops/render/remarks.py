@@ -13,19 +13,30 @@ def model_name(data: ReportData) -> str:
     return data.method.get("model", "model")
 
 
-def bound(data: ReportData) -> str:
-    """What goes before a total that leaves something out."""
-    return "≥ " if data.uncounted else ""
+def variant_name(data: ReportData) -> str:
+    """Beside other models, one that has no label goes by its overrides too."""
+    is_labelled, overrides = "source" in data.method, data.method.get("overrides")
+    return model_name(data) + (f" [{overrides}]" if overrides and not is_labelled else "")
+
+
+def passes(data: ReportData) -> str:
+    return "training (forward and backward)" if data.training else "inference"
 
 
 def conditions(data: ReportData) -> str:
     samples = f"{data.num_samples:,} sample{'s' * (data.num_samples != 1)}"
-    passes = "forward and backward" if data.training else "inference"
     if (data.batch_size or 1) > 1:
         samples += f" of {data.batch_size:,} images"
-    if data.precision not in (None, "fp32"):
-        passes += f" in {data.precision}"
-    return f"{data.mode} mode, {passes}, {samples}" + ", PARTIAL" * data.partial
+    precision = f" in {data.precision}" * (data.precision not in (None, "fp32"))
+    return f"{data.mode} mode, {passes(data)}{precision}, {samples}" + ", PARTIAL" * data.partial
+
+
+def method_line(data: ReportData) -> str:
+    """The method in brief, for a model among several."""
+    left_out = ("model", "run", "mode")
+    stated = [f"{key}: {text}" for key, text in data.method.items() if key not in left_out]
+    stated += [f"{name.lower()}: {text}" for name, text in resource_tables.facts(data)]
+    return "; ".join([conditions(data), *stated])
 
 
 def warnings(data: ReportData) -> list[str]:

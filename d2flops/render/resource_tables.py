@@ -161,7 +161,8 @@ def warnings(data: ReportData) -> list[str]:
 
 def record(data: ReportData, section: str, name: str) -> dict[str, Any]:
     """The further columns of one line of CSV. What was not measured is empty."""
-    is_total, is_a_module = section == "total", section == "module" and OWN_WORK not in name
+    is_total = section == "total"
+    is_a_module = section in ("module", "layer") and OWN_WORK not in name
     memory, latency = data.memory, data.latency
     return {
         "batch_size": data.batch_size,

@@ -42,9 +42,11 @@ def fact_grid(facts: list[tuple[str, str]]) -> RichTable:
 
 def rich_table(table: Table) -> RichTable:
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    drawn.add_column(styled(table.columns[0]), overflow="fold")
-    for column in table.columns[1:]:
-        drawn.add_column(styled(column), justify="right", no_wrap=True)
+    for at, column in enumerate(table.columns):
+        if at in table.text_columns:
+            drawn.add_column(styled(column), overflow="fold")
+        else:
+            drawn.add_column(styled(column), justify="right", no_wrap=True)
     for row in table.rows:
         drawn.add_row(*(styled("  " * cell.indent + cell.text) for cell in row))
     return drawn

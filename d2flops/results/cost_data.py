@@ -46,6 +46,16 @@ class Estimate:
 
 
 @dataclass
+class FirstOutputs:
+    """What the modules returned for the first sample."""
+
+    #: That sample's, as "HxW", if it is known.
+    input_size: str | None
+    #: By module: the distinct shapes of its tensors.
+    shapes: dict[str, list[list[int]]]
+
+
+@dataclass
 class ReportData:
     """All that a cost report says. docs/json.md describes each field."""
 
@@ -61,12 +71,15 @@ class ReportData:
     aliases: dict[str, str] = field(default_factory=dict)
     uncounted: dict[str, int] = field(default_factory=dict)
     uncounted_modules: dict[str, list[str]] = field(default_factory=dict)
+    #: The parts that may hold uncounted work.
+    uncounted_parts: list[str] = field(default_factory=list)
     #: Source lines where capacity mode made up a value, and another may cost more.
     unknown_branches: list[str] = field(default_factory=list)
     #: Source lines where the weights themselves decided a shape or a branch.
     weight_branches: list[str] = field(default_factory=list)
     #: "HxW" of the resized and padded image -> samples.
     input_sizes: dict[str, int] = field(default_factory=dict)
+    outputs: FirstOutputs | None = None
     #: ROI head -> boxes that reached it.
     boxes: dict[str, Summary] = field(default_factory=dict)
     #: MACs of a sample -> samples.

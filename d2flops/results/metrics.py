@@ -36,6 +36,8 @@ class Column:
     #: Takes the heading's place in the tables of parts and modules.
     short_heading: str = ""
     unit: Unit = COUNT
+    #: A sentence for the caption of a table that shows it.
+    meaning: str = ""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Metric(Column):
 
 
 _HEADLINE_AND_ROWS = Shown.HEADLINE | Shown.INFERENCE_ROWS
+_OF_EACH_PASS = "Each pass is given in multiply-accumulates."
 
 METRICS = {
     metric.key: metric
@@ -59,37 +62,49 @@ METRICS = {
             "macs",
             "MACs",
             _HEADLINE_AND_ROWS | Shown.TRAINING_ROWS,
+            meaning="MACs are the multiply-accumulates of convolutions and matrix products.",
             of_charge=lambda charge: charge.cost.macs,
         ),
-        Metric("flops", "FLOPs (2×MACs)", Shown.HEADLINE, multiple_of=("macs", 2)),
+        Metric(
+            "flops",
+            "FLOPs (2×MACs)",
+            Shown.HEADLINE,
+            meaning="FLOPs are twice the multiply-accumulates of convolutions and matrix products.",
+            multiple_of=("macs", 2),
+        ),
         Metric(
             "fvcore",
             "fvcore FLOPs",
             _HEADLINE_AND_ROWS,
             short_heading="fvcore",
+            meaning="fvcore FLOPs count a multiply-add as one, and add norms and upsampling.",
             of_charge=lambda charge: charge.cost.macs + charge.cost.other,
         ),
         Metric(
             "activations",
             "Activations",
             _HEADLINE_AND_ROWS,
+            meaning="Activations are the elements that convolutions and matrix products put out.",
             of_charge=lambda charge: charge.cost.activations,
         ),
         Metric(
             "value_dependent_macs",
             "Value-dependent",
+            meaning="Value-dependent MACs are those after the pixels first decide a shape.",
             of_charge=lambda charge: charge.cost.macs if charge.value_dependent else 0,
         ),
         Metric(
             "forward_macs",
             "Forward",
             Shown.TRAINING_ROWS,
+            meaning=_OF_EACH_PASS,
             of_charge=lambda charge: 0 if charge.backward else charge.cost.macs,
         ),
         Metric(
             "backward_macs",
             "Backward",
             Shown.TRAINING_ROWS,
+            meaning=_OF_EACH_PASS,
             of_charge=lambda charge: charge.cost.macs if charge.backward else 0,
         ),
     ]

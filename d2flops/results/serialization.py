@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from d2flops.errors import InputError
-from d2flops.results.cost_data import Estimate, ReportData, Row
+from d2flops.results.cost_data import Estimate, FirstOutputs, ReportData, Row
 from d2flops.results.diagnosis_data import DiagnosisData
 from d2flops.results.fit_data import FitData
 from d2flops.results.metrics import METRICS, stored_metrics
@@ -53,6 +53,7 @@ def report_to_dict(data: ReportData) -> dict[str, Any]:
         "latency": asdict(data.latency) if data.latency else None,
         "uncounted": dict(data.uncounted),
         "uncounted_modules": {name: list(at) for name, at in data.uncounted_modules.items()},
+        "uncounted_parts": list(data.uncounted_parts),
         "unknown_branches": list(data.unknown_branches),
         "weight_branches": list(data.weight_branches),
         "notes": list(data.notes),
@@ -65,6 +66,7 @@ def report_to_dict(data: ReportData) -> dict[str, Any]:
         "operators": {name: _row_to_dict(row, False) for name, row in data.operators.items()},
         "modules": {name: _row_to_dict(row) for name, row in data.modules.items()},
         "aliases": dict(data.aliases),
+        "outputs": asdict(data.outputs) if data.outputs else None,
     }
 
 
@@ -124,6 +126,13 @@ def _latency(entry: dict[str, Any]) -> LatencyData:
     )
 
 
+def _outputs(entry: dict[str, Any]) -> FirstOutputs:
+    return FirstOutputs(
+        str(entry["input_size"]) if entry["input_size"] else None,
+        {name: [list(map(_number, s)) for s in shapes] for name, shapes in entry["shapes"].items()},
+    )
+
+
 def _read(saved: dict[str, Any]) -> ReportData:
     def table(key: str, convert: Any) -> dict[str, Any]:
         return {name: convert(value) for name, value in saved.get(key, {}).items()}
@@ -133,6 +142,8 @@ def _read(saved: dict[str, Any]) -> ReportData:
         _number(saved["parameters"]["total"]),
         _number(saved["parameters"]["trainable"]),
     )
+    # An older report does not say which parts lack work, so any of them may.
+    suspect_parts = saved.get("parts", []) if saved.get("uncounted") else []
     return ReportData(
         mode=str(saved["mode"]),
         training=bool(saved.get("training")),
@@ -143,9 +154,11 @@ def _read(saved: dict[str, Any]) -> ReportData:
         aliases=table("aliases", str),
         uncounted=table("uncounted", _number),
         uncounted_modules=table("uncounted_modules", lambda names: list(map(str, names))),
+        uncounted_parts=list(map(str, saved.get("uncounted_parts", suspect_parts))),
         unknown_branches=list(map(str, saved.get("unknown_branches", []))),
         weight_branches=list(map(str, saved.get("weight_branches", []))),
         input_sizes=table("input_sizes", _number),
+        outputs=_outputs(saved["outputs"]) if saved.get("outputs") else None,
         boxes=table("boxes", _summary),
         distribution={
             _number(point["macs"]): _number(point["samples"])

@@ -4,14 +4,14 @@ Reading saved reports needs no torch, so the counting code is imported only when
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from d2flops.errors import InputError, Interrupted
 from d2flops.reports import Comparison, CostReport, DatasetReport
 from d2flops.results.cost_data import ReportData
 from d2flops.results.serialization import report_from_dict
 from d2flops.runs.distributed import Team
-from d2flops.runs.saved import is_saved_report, refuse_counting_settings, saved_reports
+from d2flops.runs.saved import Reports, is_saved_report, refuse_counting_settings, saved_reports
 from d2flops.runs.settings import Mode, Model, Parts, PathName, Precision, Settings, as_model
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def count(
     Ctrl-C raises a `KeyboardInterrupt` whose `report` covers the samples finished by then.
     """
     settings = Settings.among(locals())
-    (first, *others), interrupted = cost_reports([model], settings)
+    (first, *others), interrupted, _ = cost_reports([model], settings)
     if others:
         raise InputError(f"{as_model(model).name} is a comparison. Open it with d2flops.compare.")
     if interrupted:
@@ -108,24 +108,16 @@ def compare(
         raise InputError("A comparison takes two or more models, in a list: compare([a, b]).")
     settings, listed = Settings.among(locals()), list(models)
     require_several(listed)
-    reports, interrupted = cost_reports(listed, settings)
+    reports, interrupted, layout = cost_reports(listed, settings)
     if interrupted:
         raise Interrupted(Comparison(reports))
-    return Comparison(reports)
+    return Comparison(reports, layout)
 
 
 def require_several(models: Sequence[Any]) -> None:
     """One saved report will do, since it may be a whole comparison."""
     if len(models) < 2 and not (models and is_saved_report(as_model(models[0]).source)):
         raise InputError("A comparison needs two or more models or reports.")
-
-
-class Reports(NamedTuple):
-    """The result of a run over several models."""
-
-    reports: list[ReportData]
-    #: Ctrl-C ended the run. The last report may then be partial, and later models have none.
-    interrupted: bool
 
 
 def cost_reports(
@@ -137,58 +129,29 @@ def cost_reports(
     """A report for each model, read or counted. `terminal` is where progress shows."""
     finished = [_finished_reports(model) for model in given]
     to_count = [as_model(model) for model, found in zip(given, finished, strict=True) if not found]
-    if not to_count:
-        refuse_counting_settings(settings)
-    counted, interrupted = Reports([], interrupted=False)
+    counted = Reports([])
     if to_count:
-        counted, interrupted = _count_each(
-            to_count, settings, team or Team(), terminal, is_a_comparison=len(given) > 1
-        )
+        from d2flops.runs.plan import planned
+        from d2flops.runs.several import count_plans
+
+        team = team or Team()
+        planning = planned(to_count, settings, team, is_a_comparison=len(given) > 1)
+        counted = count_plans(planning, team, terminal)
+    else:
+        refuse_counting_settings(settings)
+    if len(finished) == 1 and finished[0]:
+        return finished[0]  # with its layout, if it is a table
     reports: list[ReportData] = []
     for found in finished:
-        reports += found or [counted.pop(0)]
-        if interrupted and not counted:
+        reports += found.reports if found else [counted.reports.pop(0)]
+        if counted.interrupted and not counted.reports:
             break
-    return Reports(reports, interrupted)
+    return Reports(reports, counted.interrupted)
 
 
-def _finished_reports(model: Any) -> list[ReportData]:
-    """Empty for a model that has yet to be counted."""
+def _finished_reports(model: Any) -> Reports | None:
+    """None for a model that has yet to be counted."""
     if isinstance(model, CostReport):
-        return [report_from_dict(model.to_dict())]
+        return Reports([report_from_dict(model.to_dict())])
     model = as_model(model)
-    return saved_reports(model) if is_saved_report(model.source) else []
-
-
-def _count_each(
-    models: list[Model],
-    settings: Settings,
-    team: Team,
-    terminal: TextIO | None,
-    is_a_comparison: bool,
-) -> Reports:
-    from d2flops.runs.costing import cost_report
-    from d2flops.runs.latency import add_latencies
-    from d2flops.runs.plan import planned
-    from d2flops.runs.tally import Tally
-    from d2flops.runtime.randomness import same_randomness_after
-
-    if settings.latency and team.size > 1:
-        raise InputError("`latency=True` times one process alone. Run it without the others.")
-    reports, tally = [], Tally(team, terminal)
-    try:
-        with (
-            same_randomness_after(),
-            planned(models, settings, team, is_a_comparison=is_a_comparison) as plans,
-        ):
-            for plan in plans:
-                reports.append(cost_report(plan, tally))
-                if tally.interrupted:
-                    break
-            if settings.latency and not tally.interrupted:
-                add_latencies(reports, plans, tally)
-    except KeyboardInterrupt:
-        if not reports:
-            raise
-        return Reports(reports, interrupted=True)
-    return Reports(reports, tally.interrupted)
+    return saved_reports(model) if is_saved_report(model.source) else None

@@ -13,14 +13,18 @@ from d2flops.runtime.precision import precision_of
 from d2flops.runtime.randomness import same_randomness_after
 
 
-def cost_report(plan: Plan, tally: Tally) -> ReportData:
-    dataset, settings = plan.dataset, plan.settings
-    first = next(iter(dataset.pictures), None)
+def require_images(plan: Plan) -> None:
+    dataset, first = plan.dataset, next(iter(plan.dataset.pictures), None)
     if plan.mode == "measured" and not dataset.has_pixels and first and first.draw is None:
         raise InputError(
             f"Measured mode needs the images of {dataset.description}, and none was found, "
             f'such as {first.name}. Name their folder with `images=`, or use `mode="capacity"`.'
         )
+
+
+def cost_report(plan: Plan, tally: Tally) -> ReportData:
+    dataset, settings = plan.dataset, plan.settings
+    require_images(plan)
     if dataset.loader is not None and (settings.memory or settings.latency):
         with same_randomness_after():  # each pass must see the same batches
             dataset.loader = list(loader_samples(plan, settings.num_inputs))

@@ -7,25 +7,27 @@ from functools import partial
 
 from d2flops.analysis.timing import Timing, may_do_less, time_in_turn
 from d2flops.data.synthetic import with_pixels
-from d2flops.errors import InputError
 from d2flops.results.cost_data import ReportData
 from d2flops.runs.borrowing import stopwatch_for
 from d2flops.runs.caveats import timing_notes
 from d2flops.runs.failures import naming
 from d2flops.runs.plan import Plan
 from d2flops.runs.progress import progress
+from d2flops.runs.rows import naming_row
 from d2flops.runs.samples import batch_for, batches_of, loader_samples
 from d2flops.runs.tally import Tally
 from d2flops.runtime.call import Call, common_batch_size
 
 
 def add_latencies(reports: list[ReportData], plans: list[Plan], tally: Tally) -> None:
-    """The samples were counted without fail, and each report says how many there are."""
-    if len({data.num_samples for data in reports}) > 1:
-        raise InputError(
-            "The models are timed in turn, but their loaders have different lengths. Limit them "
-            "with `num_inputs=`."
-        )
+    """For the plans that ask. Those with equally many samples take turns."""
+    asked = [at for at, plan in enumerate(plans) if plan.settings.latency]
+    for samples in dict.fromkeys(reports[at].num_samples for at in asked):
+        together = [at for at in asked if reports[at].num_samples == samples]
+        _time_together([reports[at] for at in together], [plans[at] for at in together], tally)
+
+
+def _time_together(reports: list[ReportData], plans: list[Plan], tally: Tally) -> None:
     plans = list(map(_for_real, plans))
     macs = [_timed_macs(data, plan, tally) for data, plan in zip(reports, plans, strict=True)]
     if tally.interrupted:
@@ -50,7 +52,8 @@ def _for_real(plan: Plan) -> Plan:
 
 
 def _timed_macs(data: ReportData, plan: Plan, tally: Tally) -> float:
-    timed = tally.count(plan, "Counting what is timed") if may_do_less(data) else data
+    with naming_row(plan.place):
+        timed = tally.count(plan, "Counting what is timed") if may_do_less(data) else data
     return timed.total["macs"].mean
 
 
@@ -59,7 +62,8 @@ def _timing(plan: Plan, stack: ExitStack) -> Timing:
     stopwatch = stack.enter_context(
         stopwatch_for(plan.subject, settings.training, settings.shape, settings.precision)
     )
-    explaining = partial(naming, lambda: "a timed run", we_made_it=not plan.has_own_pipeline)
+    sample = "a timed run" + f" of {plan.model.label or plan.model.name}" * bool(plan.place)
+    explaining = partial(naming, lambda: sample, we_made_it=not plan.has_own_pipeline)
     return Timing(stopwatch, partial(_samples, plan), explaining)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from d2flops.data.pictures import Dataset
 from d2flops.data.targets import Purpose
+from d2flops.errors import InputError
 from d2flops.families.registry import family_named
 from d2flops.families.stand_ins import standing_in
 from d2flops.families.subject import Subject
@@ -44,6 +45,8 @@ class Plan:
     checks_the_bound: bool = True
     #: Memory and time are found in passes of their own.
     purpose: Purpose = "count"
+    #: What an error calls it, if it is a row of a table.
+    place: str = ""
 
     @property
     def seed(self) -> int:
@@ -100,6 +103,8 @@ def planned(
 
     With `needs_own_data`, the built-in scenes do not stand in for a config's missing dataset.
     """
+    if settings.latency and team.size > 1:
+        raise InputError("`latency=True` times one process alone. Run it without the others.")
     shares_setup = is_a_comparison and all(model.setup == models[0].setup for model in models)
     models = _with_stock_baselines(models)
     devices = DeviceChoice(settings.device, team.local_rank if team.size > 1 else None)

@@ -200,6 +200,13 @@ def _bytes(size: Any) -> int:
     return int(float(found[1]) * _BYTES_IN[found[2]])
 
 
+def shape_from_text(text: str) -> tuple[int, int]:
+    sides = [side.strip() for side in re.split(r"[xX×]", text)]
+    if len(sides) != 2 or not all(re.fullmatch(r"0*[1-9][0-9]{0,17}", side) for side in sides):
+        raise InputError(f"{text!r} must be HEIGHTxWIDTH, such as 800x1216")
+    return int(sides[0]), int(sides[1])
+
+
 def _texts(prompt: Any) -> tuple[str, ...]:
     texts = tuple(prompt) if isinstance(prompt, list | tuple) else (prompt,)
     if not all(isinstance(text, str) for text in texts):

@@ -1,0 +1,102 @@
+"""A document as LaTeX that pdflatex compiles with booktabs alone. Users' text stays text."""
+
+import re
+import unicodedata
+
+from d2flops.render.document import Document, Table, one_line
+
+_GREEK = dict(
+    zip(
+        "αβγδεϵζηθϑικλμνξπϖρϱσςτυφϕχψωΓΔΘΛΞΠΣΥΦΨΩ",
+        """alpha beta gamma delta varepsilon epsilon zeta eta theta vartheta iota kappa lambda mu nu
+        xi pi varpi rho varrho sigma varsigma tau upsilon varphi phi chi psi omega Gamma Delta Theta
+        Lambda Xi Pi Sigma Upsilon Phi Psi Omega""".split(),
+        strict=True,
+    )
+)
+_SYMBOLS = dict(
+    zip(
+        "×±≥≤≈≠→←↑↓↔†‡·∗⋆★∞∼✓✔✗✘ℓ∆∅⊕⊗•",
+        """times pm geq leq approx neq rightarrow leftarrow uparrow downarrow leftrightarrow dagger
+        ddagger cdot ast star star infty sim surd surd times times ell Delta emptyset oplus otimes
+        bullet""".split(),
+        strict=True,
+    )
+)
+_SPELLINGS = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    **{character: f"$\\{name}$" for character, name in (_GREEK | _SYMBOLS).items()},
+    # TeX has no commands for the Greek letters that look like Latin ones.
+    **dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True)),
+    # LaTeX reads these from UTF-8 in any font encoding.
+    **{character: character for character in "ßæÆøØœŒłŁıİ‘’“”§"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\`{}",
+    "[": "{[}",  # after \\ it would start an optional argument
+    "*": "{*}",
+    "–": r"\textendash{}",
+    "—": r"\textemdash{}",
+    "‐": "-",
+    "−": "$-$",
+    "⁄": "/",
+    "°": r"$^\circ$",
+}
+# By the combining character.
+_ACCENTS = dict(
+    zip(
+        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0323\u0327",
+        "`'^~=u.\"rHvdc",
+        strict=True,
+    )
+)
+_SCRIPTS = {"<super>": r"\textsuperscript", "<sub>": r"\textsubscript"}
+
+
+def _character(character: str) -> str:
+    if character in _SPELLINGS or character.isascii():
+        return _SPELLINGS.get(character, character)
+    if (plainer := unicodedata.normalize("NFKD", character)) == character:
+        return f"{{[}}U+{ord(character):04X}]"  # pdflatex has no font for it
+    base, marks = plainer[0], plainer[1:]
+    if marks and all(map(unicodedata.combining, marks)):
+        text = _character(base)
+        for mark in marks:
+            text = f"\\{_ACCENTS[mark]}{{{text}}}" if mark in _ACCENTS and base.isascii() else text
+        return text
+    text = "".join(map(_character, plainer))
+    script = _SCRIPTS.get(unicodedata.decomposition(character).partition(" ")[0])
+    return f"{script}{{{text}}}" if script else text
+
+
+def _latex(text: str) -> str:
+    spelled = "".join(map(_character, unicodedata.normalize("NFC", one_line(text))))
+    return re.sub("-(?=-)", "-{}", spelled)  # two hyphens would make a dash
+
+
+def _tabular(table: Table) -> list[str]:
+    rows = [
+        [_latex(column) for column in table.columns],
+        *([r"\quad " * cell.indent + _latex(cell.text) for cell in row] for row in table.rows),
+    ]
+    header, *body = (" & ".join(row) + r" \\" for row in rows)
+    layout = "".join("l" if at in table.text_columns else "r" for at in range(len(table.columns)))
+    start = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", header, r"\midrule"]
+    return [*start, *body, r"\bottomrule", r"\end{tabular}"]
+
+
+def as_latex(document: Document) -> str:
+    remarks = [] if document.caption else [document.title, document.subtitle]
+    remarks += [*document.warnings, *map(": ".join, document.facts)]
+    lines = [r"% Needs \usepackage{booktabs}.", *(f"% {_latex(remark)}" for remark in remarks)]
+    for table in document.tables:
+        body = _tabular(table)
+        if document.caption:
+            caption = rf"\caption{{{_latex(document.caption)}}}"
+            body = [r"\begin{table}", r"\centering", caption, *body, r"\end{table}"]
+        lines += ["", *body]
+    return "\n".join(lines) + "\n"
