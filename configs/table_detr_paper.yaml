@@ -5,7 +5,7 @@
 data: instances_val2017.json
 num_inputs: 100
 mode: capacity
-columns: [fvcore, macs, parameters]
+columns: [macs, parameters]
 rows:
   - {label: Faster R-CNN R50-FPN, model: COCO-Detection/faster_rcnn_R_50_FPN_3x}
   - {label: Faster R-CNN R101-FPN, model: COCO-Detection/faster_rcnn_R_101_FPN_3x}

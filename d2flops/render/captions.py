@@ -28,9 +28,9 @@ def caption(
     ]
     meanings = dict.fromkeys(column.meaning for column in columns if column.meaning)
     sentences = [*_method(reports, names, aspects), *meanings, *_resources(reports, names, columns)]
-    sentences += [
-        f"{_joined(given)} {'is' if len(given) == 1 else 'are'} given by the authors."
-    ] * bool(given)
+    if given:
+        verb = "is" if len(given) == 1 else "are"
+        sentences.append(f"{_joined(given)} {verb} given by the authors.")
     return " ".join([*sentences, *_caveats(reports, names)])
 
 
@@ -52,7 +52,7 @@ def _method(
     usual = [Counter(texts).most_common(1)[0][0] for texts in zip(*phrases, strict=True)]
     versions = sorted({data.versions.get("d2flops", "") for data in reports})
     tool = f"d2flops {_joined(list(filter(None, versions)))}".strip()
-    yield f"The cost from {tool} {', '.join(usual)}."
+    yield f"Counted with {tool}: {', '.join(usual)}."
     exceptions = [
         [text for text, common in zip(own, usual, strict=True) if text != common]
         + [f"with the prompt {data.method.get('prompt')}"] * ("prompt" in data.method)
@@ -66,26 +66,26 @@ def _what(data: ReportData) -> str:
     sample = {None: "one sample", 1: "one image"}.get(data.batch_size)
     sample = sample or f"a batch of {data.batch_size:,} images"
     work = "a training step (forward and backward) on" if data.training else "inference on"
-    return f"of {work} {sample}" + f" in {data.precision}" * (data.precision not in (None, "fp32"))
+    return f"{work} {sample}" + f" in {data.precision}" * (data.precision not in (None, "fp32"))
 
 
 def _data(data: ReportData) -> str:
     source = _SHAPE.sub("", data.method.get("data", "the authors' inputs"))
     source = _FOLDERS_OR_REASON.sub("", source)
     if data.num_samples == 1:
-        return f"for {'one sample of ' * (not source.startswith('one '))}{source}"
+        return f"using {'one sample of ' * (not source.startswith('one '))}{source}"
     samples = "images" if data.batch_size == 1 else "samples"
-    return f"as the mean over {data.num_samples:,} {samples} of {source}"
+    return f"averaged over {data.num_samples:,} {samples} of {source}"
 
 
 def _size(data: ReportData) -> str:
     shape = _SHAPE.search(data.method.get("data", ""))
-    return f"at {shape[1]}×{shape[2]}" if shape else "resized as the model does it"
+    return f"at {shape[1]}×{shape[2]}" if shape else "at the model's own input size"
 
 
 def _mode(data: ReportData) -> str:
     if data.mode == "capacity":
-        return "at capacity (with as many proposals and detections as the model allows)"
+        return "at capacity (as many proposals and detections as the model allows)"
     return "measured on real runs" + " with random weights" * _is_untrained(data)
 
 
@@ -115,7 +115,7 @@ def _timing(data: ReportData) -> str:
 def _caveats(reports: list[ReportData], names: list[str]) -> Iterator[str]:
     texts_of: list[Callable[[ReportData], str]] = [
         lambda data: f"≥ leaves out {_joined(list(data.uncounted))}" * lacks_work(data),
-        lambda data: "some images may cost more than capacity" * bool(data.unknown_branches),
+        lambda data: "some images may cost more than this" * bool(data.unknown_branches),
         lambda data: "the count was interrupted" * data.partial,
     ]
     for text_of in texts_of:

@@ -32,7 +32,8 @@ def document(reports: list[ReportData]) -> Document:
     unlike = mismatches(reports, names)
     records = [record for data in reports for record in _records(data, first)]
     records[0]["warnings"] = " ".join([*unlike, records[0]["warnings"]]).strip()
-    facts = list(zip(names, map(remarks.method_line, reports), strict=True))
+    methods = ["; ".join(remarks.method_in_brief(data)) for data in reports]
+    facts = list(zip(names, methods, strict=True))
     facts += [("Signs", _SIGNS_EXPLAINED)] * any(map(lacks_work, reports))
     warnings = unlike + own_warnings(reports, names)
     return Document("Comparison", _subtitle(reports), tables, warnings, facts, records)

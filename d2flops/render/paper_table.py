@@ -56,10 +56,19 @@ def document(reports: list[ReportData], layout: TableLayout) -> Document:
         method,
         [table],
         shared + own_warnings(reports, names),
-        list(zip(names, map(remarks.method_line, reports), strict=True)),
+        _methods(reports, names),
         records,
         caption=" ".join(filter(None, (_as_sentence(layout.caption), method))),
     )
+
+
+def _methods(reports: list[ReportData], names: list[str]) -> list[tuple[str, str]]:
+    """What all rows have in common, and then the rest of each one's method."""
+    methods = list(map(remarks.method_in_brief, reports))
+    common = [item for item in methods[0] if all(item in method for method in methods)]
+    rests = [[item for item in method if item not in common] for method in methods]
+    stated = [("Every row", common), *zip(names, rests, strict=True)]
+    return [(name, "; ".join(items)) for name, items in stated if items]
 
 
 def _as_sentence(text: str) -> str:

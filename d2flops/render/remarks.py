@@ -31,12 +31,12 @@ def conditions(data: ReportData) -> str:
     return f"{data.mode} mode, {passes(data)}{precision}, {samples}" + ", PARTIAL" * data.partial
 
 
-def method_line(data: ReportData) -> str:
-    """The method in brief, for a model among several."""
+def method_in_brief(data: ReportData) -> list[str]:
+    """For a model among several."""
     left_out = ("model", "run", "mode")
     stated = [f"{key}: {text}" for key, text in data.method.items() if key not in left_out]
     stated += [f"{name.lower()}: {text}" for name, text in resource_tables.facts(data)]
-    return "; ".join([conditions(data), *stated])
+    return [conditions(data), *stated]
 
 
 def warnings(data: ReportData) -> list[str]:

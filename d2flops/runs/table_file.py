@@ -118,7 +118,8 @@ def _hint(key: str, value: Any, known: list[str]) -> str:
         return f" Use `{_OTHER_NAMES[key]}`."
     if value is None:
         return " Put a text that has a comma in quotes, and a space after each colon."
-    return suggestion(key.lower(), known) or " A value of your own goes under `values`."
+    own_values = " A value of your own goes under `values`." * ("values" in known)
+    return suggestion(key.lower(), known) + own_values
 
 
 def _text(key: str, value: Any) -> str:
