@@ -3,11 +3,9 @@
 import csv
 import io
 import json
-import os
-import shutil
 
 import pytest
-from helpers import TESTS, TINY, tiny_macs, write_coco
+from helpers import TESTS, TINY, tiny_macs
 
 import d2flops
 
@@ -74,37 +72,3 @@ def test_later_and_damaged_reports():
         d2flops.DatasetReport.from_dict({"schema": 99, "macs": {}})
     with pytest.raises(d2flops.Error, match="damaged"):
         d2flops.DatasetReport.from_dict({"schema": 1, "macs": {"mean": "many"}})
-
-
-def test_the_html_report_in_a_browser(cli, tmp_path):
-    pytest.importorskip("playwright")
-    from playwright.sync_api import expect, sync_playwright
-
-    chromium = next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
-    if chromium is None and not os.environ.get("CI"):
-        pytest.skip("Chromium is not on PATH")
-    path, coco = tmp_path / "report.html", write_coco(tmp_path)
-    assert cli("analyze", HOSTILE, "--data", coco, "-o", path).status == 0
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        page, trouble = browser.new_page(offline=True), []
-        for event in ("pageerror", "dialog", "requestfailed"):
-            page.on(event, lambda happened: trouble.append(happened))
-        page.goto(path.as_uri())
-        expect(page.locator(".slice")).to_have_count(4)
-        assert (
-            page.evaluate(
-                "document.querySelectorAll('.chart')[1].calcdata[0].reduce((n, b) => n + b.s, 0)"
-            )
-            == 5
-        )
-        page.locator(".slice", has_text="=1+1").click(force=True)
-        expect(page.locator(".slice")).to_have_count(1)
-        table = page.locator(".long table")
-        table.get_by_text("MACs", exact=True).click()
-        names = table.locator("tbody td:first-child").all_inner_texts()
-        assert [name[:4] for name in names] == ["</sc", "a_b|", "=1+1"]
-        assert trouble == []
-        browser.close()

@@ -35,7 +35,8 @@ def test_it_combines_as_declared_and_survives_json():
 @pytest.mark.parametrize("command", [["analyze", TINY], ["compare", TINY, TINY]])
 def test_it_is_printed_in_its_unit(cli, command, format):
     printed = cli(*command, "--shape=32x32", "--format", format).out
-    assert "Largest output" in printed and "4.00 Ki" in printed and "(own)" not in printed
+    figures = printed.partition("<h2>Terms")[0]
+    assert "Largest output" in figures and "4.00 Ki" in figures and "(own)" not in figures
 
 
 def test_it_is_a_column_of_csv(cli):

@@ -118,3 +118,25 @@ class WithDeadBranch(nn.Module):
 
 def dead_branch():
     return WithDeadBranch()
+
+
+class WithGap(nn.Module):
+    """Costs 12 MACs a pixel in its backbone, and 8 in its head before a transform with no rule."""
+
+    def __init__(self, transforms):
+        super().__init__()
+        self.backbone, self.head = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 2, 1)
+        if transforms:
+            self.head = nn.Sequential(self.head, _Spectrum())
+
+    def forward(self, images):
+        return self.head(self.backbone(images))
+
+
+class _Spectrum(nn.Module):
+    def forward(self, features):
+        return torch.fft.fft2(features).real
+
+
+def with_gap(transforms=True):
+    return WithGap(transforms)
