@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import yaml
+
 MODELS = [
     "COCO-Detection/faster_rcnn_R_50_FPN_1x",
     "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x",
@@ -26,6 +28,7 @@ OTHER_MODELS = [
     "ultralytics:yolov8n",
     "hf:facebook/detr-resnet-50",
 ]
+PAPERS_TABLE = Path(__file__).parents[1] / "configs" / "table_detr_paper.yaml"
 TRACED_IMAGES = 8
 REPEATS = 5
 
@@ -99,6 +102,16 @@ def fit_against_one_image() -> None:
     print(f"`fit` on {name}, for 16 and 80 GiB, takes {ratios} the time of `analyze -n 1`.")
 
 
+def table_against_its_rows(file: Path) -> None:
+    command, data = ("-m", "d2flops"), f"--data={file}"
+    table = (*command, "table", str(PAPERS_TABLE), data)
+    names = [row["model"] for row in yaml.safe_load(PAPERS_TABLE.read_text())["rows"]]
+    rows = [(*command, "analyze", name, data) for name in names]
+    rounds = [[timed(*words)[0] for words in (table, *rows)] for _ in range(REPEATS)]
+    together, *alone = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{PAPERS_TABLE.name} takes {together / sum(alone):.2f}× the time of its rows in turn.")
+
+
 def main(annotations: Path, folder: Path) -> None:
     images = json.loads(annotations.read_text())["images"]
     sizes = [{"height": i["height"], "width": i["width"], "id": i["id"]} for i in images]
@@ -110,6 +123,7 @@ def main(annotations: Path, folder: Path) -> None:
     against_detectron2(once, len(sizes))
     print()
     fit_against_one_image()
+    table_against_its_rows(once)
 
 
 if __name__ == "__main__":

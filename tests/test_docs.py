@@ -1,0 +1,80 @@
+"""The README's examples run as typed, and the docs' links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+from helpers import TESTS, write_coco
+
+ROOT = TESTS.parent
+if not (ROOT / "README.md").exists():
+    pytest.skip("these need the checkout", allow_module_level=True)
+README = (ROOT / "README.md").read_text("utf-8")
+
+
+def blocks(language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", README)
+
+
+COMMANDS = [
+    line
+    for block in blocks("sh")
+    for line in block.splitlines()
+    if not re.match("make|export", line)
+]
+
+
+@pytest.fixture
+def run(cli, tool, tmp_path, monkeypatch):
+    """Runs a line in a folder that has a clone's configs."""
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    monkeypatch.chdir(tmp_path)
+
+    def run_line(line):
+        program, *words = shlex.split(line, comments=True)
+        if program == "d2flops":
+            return cli(*words)
+        assert (program, words[0]) == ("python", "tools/analyze_model.py")
+        return tool(*words[1:])
+
+    return run_line
+
+
+@pytest.mark.detectron2
+@pytest.mark.parametrize("line", COMMANDS)
+def test_a_command(run, tmp_path, line):
+    if "instances_val2017.json" in line:
+        assert "annotations_trainval2017.zip" in README
+        write_coco(tmp_path, [(480, 640)], with_files=False).rename("instances_val2017.json")
+    done = run(line)
+    assert done.status == int("exits with 1" in line), done.err
+
+
+@pytest.mark.detectron2
+@pytest.mark.parametrize("block", blocks("console"), ids=lambda block: block[:40])
+def test_a_shown_output(run, block):
+    line, _, shown = block.removeprefix("$ ").partition("\n")
+    printed = run(line).out
+    assert all(excerpt in printed for excerpt in shown.split("...\n"))
+
+
+@pytest.mark.detectron2
+def test_the_python_examples_print_what_their_comments_say(capsys):
+    source = "".join(blocks("python"))
+    exec(source, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"(?m)^print.*  # (.*)$", source)
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)$", page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links(page):
+    for link in re.findall(r"\]\((?!https://)([^)]+)\)", page.read_text("utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
