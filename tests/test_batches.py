@@ -92,8 +92,8 @@ def test_detr_is_told_where_the_padding_is(tmp_path):
         lambda _, args, keywords: masks.append(keywords["pixel_mask"].sum((1, 2)).tolist()),
         with_kwargs=True,
     )
-    d2flops.count(model, write_coco(tmp_path, [(10, 100), (100, 20)]), batch_size=2)
-    assert masks[0] == [133 * 1333, 1333 * 267]
+    d2flops.count(model, write_coco(tmp_path, [(10, 12), (15, 10)]), batch_size=2)
+    assert masks[0] == [800 * 960, 1200 * 800]
 
 
 @pytest.mark.parametrize("mode", MODES)

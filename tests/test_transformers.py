@@ -404,5 +404,6 @@ def test_overriding_the_backbone_changes_it_or_is_refused(cli, folder):
     save(backbone="resnet10t", use_timm_backbone=True, dilation=False)
     assert backbone_macs("--set=backbone=resnet18") == by_timm("resnet18")
     assert backbone_macs("--set=dilation=True") == by_timm("resnet10t", output_stride=16)
-    save(backbone_config={"model_type": "resnet"}, use_timm_backbone=False, backbone=None)
+    no_timm = {"use_timm_backbone": False, "backbone": None, "use_pretrained_backbone": False}
+    save(backbone_config={"model_type": "resnet"}, **no_timm)
     assert cli("analyze", folder, "--set=dilation=True").is_refusal("dilation", "backbone_config")
