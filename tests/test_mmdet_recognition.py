@@ -33,6 +33,7 @@ def test_a_file_is_recognised_by_its_text(tmp_path, name):
     assert (family_named(str(path))[0].prefix == "mmdet") == (name in THEIRS)
 
 
+@pytest.mark.detectron2
 def test_our_own_configs_stay_detectron2s():
     assert {family_named(str(path))[0].libraries[0] for path in CONFIGS.glob("*.*")} == {
         "detectron2"
