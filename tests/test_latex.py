@@ -14,9 +14,9 @@ from d2flops.render.latex import as_latex
 SAVED = TESTS / "reports" / "schema_1.json"
 
 
-def compiled(folder, latex):
+def compiled(folder, latex, packages="booktabs"):
     """The path of the PDF."""
-    preamble = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    preamble = rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}"
     (folder / "paper.tex").write_text(f"{preamble}\n{latex}\\end{{document}}\n", "utf-8")
     command = [program("pdflatex"), "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
@@ -32,6 +32,20 @@ def test_a_table_with_greek_letters_and_commands_in_its_names(cli, tmp_path):
     text = "".join(text_of_pdf(compiled(tmp_path, latex)).split())
     for words in ("Table1:Costsofβ#1.", "Ours(α=0.5,λ1)", "100%&more", "[1]*a*"):
         assert words in text
+
+
+@pytest.mark.parametrize(
+    ("packages", "columns"),
+    [
+        ("booktabs", "parameters macs backbone neck head"),
+        ("booktabs,graphicx", "parameters macs flops fvcore activations backbone neck head memory"),
+    ],
+)
+def test_a_table_stays_within_the_page(cli, tmp_path, packages, columns):
+    rows = [{"label": "Mask R-CNN R18-FPN", "model": str(SAVED)}]
+    (tmp_path / "table.yaml").write_text(json.dumps({"columns": columns.split(), "rows": rows}))
+    compiled(tmp_path, cli("table", tmp_path / "table.yaml", "--format=latex").out, packages)
+    assert "Overfull" not in (tmp_path / "paper.log").read_text("latin-1")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import d2flops
 MEAN_PIXELS = sum(height * width for height, width in SIZES) / len(SIZES)
 PAPER = """
 caption: Ablation
+latex_label: tab:ablation_1
 data: data/instances.json
 columns: [AP, parameters, macs, head, head.parameters]
 rows:
@@ -78,17 +79,17 @@ def test_the_csv_has_exact_figures_and_the_users_spelling(cli, saved):
 
 def test_the_latex_is_one_table_whose_caption_states_the_method(cli, saved):
     latex = cli("analyze", saved, "--format=latex").out
-    assert latex.count(r"\begin{tabular}") == 1
+    assert latex.count(r"\begin{tabular}") == 1 and r"\label{tab:ablation_1}" in latex
     assert r"Wide, $\alpha$=2 & 40 &" in latex and r"Baseline & 37.90 &" in latex
     (caption,) = (line for line in latex.splitlines() if line.startswith(r"\caption{Ablation."))
     for statement in [
-        "inference on one image, averaged over 5 images of instances.json",
+        "inference at batch size 1, averaged over 5 images from instances.json",
         "at capacity",
+        r"at sizes such as 20$\times$30",
         r"at 4$\times$6",
         "measured on real runs with random weights",
         "MACs are the multiply-accumulates",
-        "AP is given by the authors",
-        r"Spectral: $\geq$ leaves out aten::\_fft\_c2c",
+        r"Spectral: $\geq$ is a lower bound, without aten::\_fft\_c2c",
     ]:
         assert statement in caption
 
@@ -141,6 +142,46 @@ def test_flags_take_the_place_of_the_top_but_not_of_a_row(cli, tmp_path):
         assert report["latency"]["median_ms"] > 0 and report["memory"]["peak"]["max"] > 0
 
 
+def test_a_flag_is_refused_where_every_row_is_a_saved_report(cli, tmp_path):
+    path = write_table(tmp_path, "rows: [{model: schema_1.json}]")
+    assert cli("table", path, "--training").is_refusal("cannot change a saved report")
+
+
+def test_the_caption_gives_the_size_that_a_mapper_really_made(cli, tmp_path):
+    (tmp_path / "ours").mkdir()
+    (tmp_path / "ours" / "sizes.py").write_text("SIDE = 50\n")
+    (tmp_path / "ours" / "__init__.py").write_text(
+        "import torch\nfrom .sizes import SIDE\ndef fixed(_): return torch.zeros(3, SIDE, SIDE)\n"
+    )
+    rows = 'rows: [{model: "models.py:tiny", shape: 40x40, mapper: "ours/__init__.py:fixed"}]'
+    done = cli("table", write_table(tmp_path, rows))
+    assert "at 50×50" in done.out and "was given 40x40, but made that 50x50" in done.err
+
+
+def test_the_caption_qualifies_times_that_should_not_be_quoted(cli, tmp_path):
+    report = d2flops.count(f"{TESTS / 'user_models.py'}:filtering", shape=(4, 4), latency=True)
+    unsteady = report.to_dict()
+    unsteady["latency"]["spread"] = 0.5
+    (tmp_path / "timed.json").write_text(json.dumps(unsteady))
+    path = write_table(tmp_path, "columns: [fps]\nrows: [{label: Ours, model: timed.json}]")
+    caption = cli("table", path).out.splitlines()[1]
+    assert "Ours: timed with random weights or made-up images" in caption
+    assert "Ours: the times were unsteady" in caption
+
+
+@pytest.mark.detectron2
+def test_a_setup_for_all_rows_leaves_a_zoo_baseline_as_it_is(cli, tmp_path):
+    (tmp_path / "narrow.py").write_text("def add_config(cfg): cfg.MODEL.FPN.OUT_CHANNELS = 64\n")
+    rows = """
+    model: COCO-Detection/faster_rcnn_R_50_FPN_1x
+    shape: 320x480
+    setup: narrow:add_config
+    rows: [{label: Baseline}, {label: Narrow, setup: "narrow:add_config"}]
+    """
+    baseline, narrow = means(cli("table", write_table(tmp_path, rows), "--format=json").json)
+    assert baseline == 42_400_975_360 > narrow
+
+
 def test_ctrl_c_keeps_the_finished_rows(cli, tmp_path):
     rows = """
     shape: 7x7
@@ -178,6 +219,9 @@ def test_what_only_building_shows_is_found_before_any_count(cli, tmp_path, mista
     [
         ("", ["no `rows`"]),
         ("MODEL: {DEVICE: cpu}", ["no `rows`"]),
+        ('{"schema": 1}', ["d2flops analyze"]),
+        ("caption: Results: ours", ["line 1", "quote"]),
+        ("latex_label: a}b\nrows: [{model: a}]", ["`latex_label`"]),
         ("rows: []", ["`rows` takes a list"]),
         ("rows: [a.yaml]", ["row 1", "A row is a mapping"]),
         ("rows: [{model: a}, {label: Ours}]", ["row 2 (Ours)", "no `model`"]),

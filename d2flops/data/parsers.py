@@ -72,6 +72,12 @@ def read_lines(path: str | Path) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(lines, 1) if line and line[0] != "#"]
 
 
+_YAML_FIXES = {
+    "mapping values are not allowed": "Check its indentation, and quote a text that has a colon.",
+    "cannot start any token": "Indent with spaces and not tabs, and quote a text with odd signs.",
+}
+
+
 def read_yaml(path: Path, loader: Any = SAFE_LOADER) -> Any:
     content = _read_bytes(path, "YAML")
     try:
@@ -86,7 +92,8 @@ def read_yaml(path: Path, loader: Any = SAFE_LOADER) -> Any:
         cause = f"{getattr(error, 'problem', error)}" + (
             f" in line {mark.line + 1}" if mark else ""
         )
-        raise InputError(f"{path} is not valid YAML: {cause}. Correct it.") from error
+        fix = next((fix for sign, fix in _YAML_FIXES.items() if sign in cause), "Correct it.")
+        raise InputError(f"{path} is not valid YAML: {cause}. {fix}") from error
 
 
 def _check_yaml_limits(content: bytes, path: Path) -> None:

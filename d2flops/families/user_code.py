@@ -28,12 +28,14 @@ def import_from_working_folder() -> None:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check the path.")
-    path, name = path.resolve(), path.stem
+    path = path.resolve()
+    module_or_package = path.parent if path.stem == "__init__" else path
+    name = module_or_package.stem
     while name in sys.modules:  # once only: a second import would register its classes twice
         if getattr(sys.modules[name], "__file__", None) == str(path):
             return sys.modules[name]
         name += "_"
-    sys.path.insert(0, str(path.parent))  # for the files beside it
+    sys.path.insert(0, str(module_or_package.parent))  # for the files beside it
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -59,7 +61,7 @@ def import_place(place: str) -> ModuleType:
         if isinstance(error, ModuleNotFoundError) and error.name in ancestors(place):
             raise InputError(
                 f"Cannot import {place}: there is no module {error.name}. "
-                "Install it, or run from the folder that holds it."
+                "Install it, or run from the folder that holds it, or name its .py file."
                 + " If it is meant as a family's prefix, check its spelling."
                 * (error.name == place)
             ) from error

@@ -5,119 +5,116 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from d2flops.render.bounds import lacks_work
+from d2flops.render.mismatches import sharers
+from d2flops.render.resource_tables import is_unsteady
 from d2flops.render.table_columns import TableColumn
 from d2flops.results.cost_data import ReportData
+from d2flops.results.resource_data import UNREAL_LATENCY
 
-_SHAPE = re.compile(r", at (\d+)x(\d+)$")
-_FOLDERS_OR_REASON = re.compile(r"^.*[/\\](?=\S)|, as .*")
+_SHAPE = re.compile(r", at (\d+x\d+)$")
+_FOLDERS_OR_REMARK = re.compile(r"^.*[/\\](?=\S)|, as .*| \(sizes only\)")
 
 
 def caption(
-    reports: list[ReportData],
-    names: list[str],
-    columns: list[TableColumn],
-    given: list[str],
-    sweeps_the_shape: bool,
+    reports: list[ReportData], names: list[str], columns: list[TableColumn], swept_shapes: list[str]
 ) -> str:
-    """`given` are the headings of the user's own values."""
-    aspects: list[Callable[[ReportData], str]] = [
-        _what,
-        _data,
-        *[_size] * (not sweeps_the_shape),
-        _mode,
-    ]
     meanings = dict.fromkeys(column.meaning for column in columns if column.meaning)
-    sentences = [*_method(reports, names, aspects), *meanings, *_resources(reports, names, columns)]
-    if given:
-        verb = "is" if len(given) == 1 else "are"
-        sentences.append(f"{_joined(given)} {verb} given by the authors.")
-    return " ".join([*sentences, *_caveats(reports, names)])
+    sentences = [*_method(reports, names, swept_shapes), *meanings]
+    caveats = _CAVEATS
+    if any(column.needs == "latency" for column in columns):
+        sentences += _timings(reports, names)
+        caveats = [*caveats, *_TIMING_CAVEATS]
+    for caveat in caveats:
+        sentences += _for_each(names, list(map(caveat, reports)))
+    return " ".join(sentences)
 
 
 def _joined(words: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
-def _by_text(names: list[str], texts: list[str]) -> Iterator[tuple[str, str]]:
-    """Each text but the empty one, with all who share it."""
-    for text in filter(None, dict.fromkeys(texts)):
-        yield _joined([name for name, own in zip(names, texts, strict=True) if own == text]), text
+def _for_each(names: list[str], texts: list[str]) -> Iterator[str]:
+    for text, who in sharers(names, texts).items():
+        yield f"{'All rows' if len(who) == len(names) > 1 else _joined(who)}: {text}."
 
 
-def _method(
-    reports: list[ReportData], names: list[str], aspects: list[Callable[[ReportData], str]]
-) -> Iterator[str]:
+def _method(reports: list[ReportData], names: list[str], swept_shapes: list[str]) -> Iterator[str]:
     """What most rows have in common, and then how the others differ."""
-    phrases = [[aspect(data) for aspect in aspects] for data in reports]
+    sizes = list(map(_size, reports))
+    if swept_shapes:  # the first column has them, unless a model changed its own
+        sizes = [
+            size * ([*data.input_sizes] != [asked])
+            for size, data, asked in zip(sizes, reports, swept_shapes, strict=True)
+        ]
+    phrases = [
+        [_what(data), _data(data), size, _mode(data)]
+        for data, size in zip(reports, sizes, strict=True)
+    ]
     usual = [Counter(texts).most_common(1)[0][0] for texts in zip(*phrases, strict=True)]
+    if swept_shapes:
+        usual[2] = ""
     versions = sorted({data.versions.get("d2flops", "") for data in reports})
     tool = f"d2flops {_joined(list(filter(None, versions)))}".strip()
-    yield f"Counted with {tool}: {', '.join(usual)}."
+    yield f"Counted with {tool}: {', '.join(filter(None, usual))}."
     exceptions = [
-        [text for text, common in zip(own, usual, strict=True) if text != common]
+        [text for text, common in zip(own, usual, strict=True) if text and text != common]
         + [f"with the prompt {data.method.get('prompt')}"] * ("prompt" in data.method)
         for own, data in zip(phrases, reports, strict=True)
     ]
-    for who, text in _by_text(names, list(map(", ".join, exceptions))):
-        yield f"{who}: {text}."
+    yield from _for_each(names, list(map(", ".join, exceptions)))
 
 
 def _what(data: ReportData) -> str:
-    sample = {None: "one sample", 1: "one image"}.get(data.batch_size)
-    sample = sample or f"a batch of {data.batch_size:,} images"
-    work = "a training step (forward and backward) on" if data.training else "inference on"
-    return f"{work} {sample}" + f" in {data.precision}" * (data.precision not in (None, "fp32"))
+    work = "a training step (forward and backward)" if data.training else "inference"
+    batch = f" at batch size {data.batch_size:,}" if data.batch_size else ""
+    return work + batch + f" in {data.precision}" * (data.precision not in (None, "fp32"))
 
 
 def _data(data: ReportData) -> str:
     source = _SHAPE.sub("", data.method.get("data", "the authors' inputs"))
-    source = _FOLDERS_OR_REASON.sub("", source)
+    source = _FOLDERS_OR_REMARK.sub("", source)
     if data.num_samples == 1:
-        return f"using {'one sample of ' * (not source.startswith('one '))}{source}"
+        return f"on {'one sample from ' * (not source.startswith('one '))}{source}"
     samples = "images" if data.batch_size == 1 else "samples"
-    return f"averaged over {data.num_samples:,} {samples} of {source}"
+    return f"averaged over {data.num_samples:,} {samples} from {source}"
 
 
 def _size(data: ReportData) -> str:
-    shape = _SHAPE.search(data.method.get("data", ""))
-    return f"at {shape[1]}×{shape[2]}" if shape else "at the model's own input size"
+    """As the model got it, which may not be what was asked for."""
+    commonest = [size.replace("x", "×") for size, _ in Counter(data.input_sizes).most_common(2)]
+    if not commonest:
+        return "at the inputs' own size"
+    return f"at {commonest[0]}" if len(commonest) == 1 else f"at sizes such as {commonest[0]}"
 
 
 def _mode(data: ReportData) -> str:
     if data.mode == "capacity":
         return "at capacity (as many proposals and detections as the model allows)"
-    return "measured on real runs" + " with random weights" * _is_untrained(data)
+    is_untrained = data.method.get("weights", "").startswith("random")
+    return "measured on real runs" + " with random weights" * is_untrained
 
 
-def _is_untrained(data: ReportData) -> bool:
-    return data.method.get("weights", "").startswith("random")
+def _timings(reports: list[ReportData], names: list[str]) -> Iterator[str]:
+    machines = sharers(names, map(_machine, reports))
+    for machine, who in machines.items():
+        yield f"Times{f' of {_joined(who)}' * (len(machines) > 1)} are from {machine}."
 
 
-def _resources(
-    reports: list[ReportData], names: list[str], columns: list[TableColumn]
-) -> Iterator[str]:
-    shown = {column.needs for column in columns}
-    if "memory" in shown:
-        yield "Peak memory is that of live tensors, for the sample that needs the most."
-    settings = list(map(_timing, reports)) if "latency" in shown else []
-    for who, text in _by_text(names, settings) if settings else ():
-        is_shared = len(set(filter(None, settings))) == 1
-        yield f"Latency and FPS{f' of {who}' * (not is_shared)} are medians {text}."
-
-
-def _timing(data: ReportData) -> str:
-    if data.latency is None:
+def _machine(data: ReportData) -> str:
+    if (latency := data.latency) is None:
         return ""
-    threads = f"{data.latency.threads} thread{'s' * (data.latency.threads != 1)}"
-    return f"on {data.latency.device} with {threads}" + ", and random weights" * _is_untrained(data)
+    return f"{latency.device} with {latency.threads} thread{'s' * (latency.threads != 1)}"
 
 
-def _caveats(reports: list[ReportData], names: list[str]) -> Iterator[str]:
-    texts_of: list[Callable[[ReportData], str]] = [
-        lambda data: f"≥ leaves out {_joined(list(data.uncounted))}" * lacks_work(data),
-        lambda data: "some images may cost more than this" * bool(data.unknown_branches),
-        lambda data: "the count was interrupted" * data.partial,
-    ]
-    for text_of in texts_of:
-        for who, text in _by_text(names, list(map(text_of, reports))):
-            yield f"{who}: {text}."
+_CAVEATS: list[Callable[[ReportData], str]] = [
+    lambda data: f"≥ is a lower bound, without {_joined(list(data.uncounted))}" * lacks_work(data),
+    lambda data: "some images may cost more than this" * bool(data.unknown_branches),
+    lambda data: "the count was interrupted" * data.partial,
+]
+_TIMING_CAVEATS: list[Callable[[ReportData], str]] = [
+    lambda data: (
+        "timed with random weights or made-up images, which changes the work"
+        * any(note.startswith(UNREAL_LATENCY) for note in data.notes)
+    ),
+    lambda data: "the times were unsteady" * is_unsteady(data),
+]

@@ -10,11 +10,11 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from d2flops.render.bounds import AT_LEAST, modules_lacking_work
-from d2flops.render.document import abbreviated
+from d2flops.render.document import abbreviated, unit_for
 from d2flops.render.paper_table import as_number
 from d2flops.render.table_columns import TableColumn
 from d2flops.results.cost_data import ReportData
-from d2flops.results.metrics import COUNT, Unit
+from d2flops.results.metrics import COUNT
 
 _COLOURS = ["#3b6ea5", "#d9822b", "#4f9d69", "#b5495b", "#7b61a8", "#8a7a5c"]
 _GREY = "#8b95a3"
@@ -45,10 +45,6 @@ def _text(name: str) -> str:
     return escape(name, quote=False)  # plotly reads a subset of HTML in its labels
 
 
-def _unit_for(largest: float, unit: Unit) -> tuple[str, float]:
-    return next((pair for pair in unit if largest >= pair[1] or pair[1] == 1), ("", 1))
-
-
 def module_tree(data: ReportData, name: str, colour: str) -> Any:
     macs = {
         key: row["macs"].mean for key, row in data.modules.items() if row["macs"].max or not key
@@ -76,7 +72,7 @@ def distribution(reports: list[ReportData], names: list[str]) -> Any:
     """A panel for each model, over the same bins. One with a single cost is a line at that."""
     costs = [macs for data in reports for macs in data.distribution]
     low, high = min(costs), max(costs)
-    (suffix, size), width = _unit_for(high, COUNT), (high - low) / _BINS
+    (suffix, size), width = unit_for(high, COUNT), (high - low) / _BINS
     titles = list(map(_text, names)) if len(reports) > 1 else None
     figure = make_subplots(len(reports), 1, shared_xaxes=True, subplot_titles=titles)
     for at, data in enumerate(reports):
@@ -95,6 +91,7 @@ def distribution(reports: list[ReportData], names: list[str]) -> Any:
             hovertemplate=f"{near}%{{x:,.2f}} {suffix}MACs: %{{y}} samples<extra></extra>",
         )
         figure.add_trace(bars, at + 1, 1)
+        figure.update_yaxes(dtick=1 if max(samples.values(), default=0) < 4 else None, row=at + 1)
     figure.update_annotations(font_size=13, x=0, xanchor="left")
     figure.update_xaxes(title_text=f"{suffix}MACs", row=len(reports))
     figure.update_yaxes(title_text="Samples", tickformat=",d", nticks=4)
@@ -110,7 +107,7 @@ def against_swept_key(
     if len(places) < len(values):
         places = list(range(len(values)))
     figures = list(map(column.of, reports))
-    suffix, size = _unit_for(max(filter(None, figures), default=0), column.unit)
+    suffix, size = unit_for(max(filter(None, figures), default=0), column.unit)
     order = sorted(range(len(values)), key=places.__getitem__)
     heights = [None if figure is None else figure / size for figure in figures]
     signs = [AT_LEAST * column.is_a_bound(data) for data in reports]

@@ -6,7 +6,7 @@ from d2flops.render import cost_tables, remarks, resource_tables
 from d2flops.render.bounds import SIGNS, bound_of_difference, lacks_work
 from d2flops.render.differences import Difference, compared_columns, difference, part_names, row_of
 from d2flops.render.document import Cell, Document, Table, number
-from d2flops.render.mismatches import mismatches, own_warnings
+from d2flops.render.mismatches import mismatches, own_warnings, sharers
 from d2flops.render.module_lines import Line
 from d2flops.results.cost_data import ReportData
 from d2flops.results.metrics import METRICS, PARAMETERS, Column
@@ -40,9 +40,7 @@ def document(reports: list[ReportData]) -> Document:
 
 
 def _subtitle(reports: list[ReportData]) -> str:
-    sharing: dict[str, list[str]] = {}
-    for letter, data in zip(letters(reports), reports, strict=True):
-        sharing.setdefault(remarks.conditions(data), []).append(letter)
+    sharing = sharers(letters(reports), map(remarks.conditions, reports))
     stated = [f"{', '.join(who)}: " * (len(sharing) > 1) + text for text, who in sharing.items()]
     return "; ".join([*stated, "means per sample, and differences from A"])
 

@@ -52,6 +52,7 @@ class Document:
     records: list[dict[str, Any]] = field(default_factory=list)
     #: Makes its table a float in LaTeX.
     caption: str = ""
+    latex_label: str = ""
 
 
 def one_line(text: str) -> str:
@@ -69,6 +70,11 @@ def abbreviated(value: float, scale: float | None = None, unit: Unit = COUNT) ->
         if abs(value if scale is None else scale) >= size:
             return f"{value / size:,.2f} {suffix}"
     return f"{value:,.0f}" if value == int(value) else f"{value:,.1f}"
+
+
+def unit_for(largest: float, unit: Unit) -> tuple[str, float]:
+    """The suffix that suits several figures, and its size."""
+    return next((pair for pair in unit if largest >= pair[1] or pair[1] == 1), ("", 1))
 
 
 def number(column: Column, value: float, prefix: str = "", scale: float | None = None) -> Cell:

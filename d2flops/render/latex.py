@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 from d2flops.render.document import Document, Table, one_line
 
@@ -78,15 +79,42 @@ def _latex(text: str) -> str:
     return re.sub("-(?=-)", "-{}", spelled)  # two hyphens would make a dash
 
 
-def _tabular(table: Table) -> list[str]:
-    rows = [
-        [_latex(column) for column in table.columns],
-        *([r"\quad " * cell.indent + _latex(cell.text) for cell in row] for row in table.rows),
-    ]
-    header, *body = (" & ".join(row) + r" \\" for row in rows)
+def _in_two_lines(heading: str) -> tuple[str, str]:
+    """Headings with a unit are what makes a paper's table wide."""
+    words = heading.split(" ") if heading.endswith(")") else [heading]
+    splits = [(" ".join(words[:at]), " ".join(words[at:])) for at in range(1, len(words))]
+    return min(splits, key=lambda lines: max(map(len, lines)), default=(heading, ""))
+
+
+def _tabular(table: Table, is_narrow: bool) -> list[str]:
+    headings = (
+        zip(*map(_in_two_lines, table.columns), strict=True) if is_narrow else [table.columns]
+    )
+    header = [_row(map(_latex, line)) for line in headings if any(line)]
+    body = [_row(r"\quad " * cell.indent + _latex(cell.text) for cell in row) for row in table.rows]
     layout = "".join("l" if at in table.text_columns else "r" for at in range(len(table.columns)))
-    start = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", header, r"\midrule"]
-    return [*start, *body, r"\bottomrule", r"\end{tabular}"]
+    layout = f"@{{}}{layout}@{{}}" if is_narrow else layout
+    start = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", *header, r"\midrule"]
+    return [*start, *body, r"\bottomrule", r"\end{tabular}" + "%" * is_narrow]
+
+
+def _row(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _float(document: Document, table: Table) -> list[str]:
+    return [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_latex(document.caption)}}}",
+        *[rf"\label{{{document.latex_label}}}"] * bool(document.latex_label),
+        r"\smallskip\small\setlength{\tabcolsep}{4pt}",
+        r"\providecommand{\resizebox}[3]{#3}% With graphicx, a wide table shrinks to fit.",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        *_tabular(table, is_narrow=True),
+        "}",
+        r"\end{table}",
+    ]
 
 
 def as_latex(document: Document) -> str:
@@ -94,9 +122,6 @@ def as_latex(document: Document) -> str:
     remarks += [*document.warnings, *map(": ".join, document.facts)]
     lines = [r"% Needs \usepackage{booktabs}.", *(f"% {_latex(remark)}" for remark in remarks)]
     for table in document.tables:
-        body = _tabular(table)
-        if document.caption:
-            caption = rf"\caption{{{_latex(document.caption)}}}"
-            body = [r"\begin{table}", r"\centering", caption, *body, r"\end{table}"]
-        lines += ["", *body]
+        lines.append("")
+        lines += _float(document, table) if document.caption else _tabular(table, is_narrow=False)
     return "\n".join(lines) + "\n"

@@ -1,6 +1,6 @@
 """The warnings of several reports: how they were not counted alike, and each one's own."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from d2flops.render import remarks
@@ -44,9 +44,26 @@ def mismatches(
 
 
 def _each(names: list[str], values: list[str]) -> str:
-    return "; ".join(f"{name}: {value}" for name, value in zip(names, values, strict=True) if value)
+    return "; ".join(f"{', '.join(who)}: {value}" for value, who in sharers(names, values).items())
+
+
+def sharers(names: Iterable[str], texts: Iterable[str]) -> dict[str, list[str]]:
+    """Each text but the empty one, with the names that it goes with."""
+    found: dict[str, list[str]] = {}
+    for name, text in zip(names, texts, strict=True):
+        if text:
+            found.setdefault(text, []).append(name)
+    return found
 
 
 def own_warnings(reports: list[ReportData], names: list[str]) -> list[str]:
     own = zip(names, map(remarks.warnings, reports), strict=True)
     return [f"{name}: {text}" for name, texts in own for text in texts]
+
+
+def merged_warnings(reports: list[ReportData], names: list[str]) -> list[str]:
+    """One that several reports have is given once."""
+    own = zip(names, map(remarks.warnings, reports), strict=True)
+    pairs = [(name, text) for name, texts in own for text in texts]
+    found = sharers((name for name, _ in pairs), (text for _, text in pairs))
+    return [f"{', '.join(who)}: {text}" for text, who in found.items()]

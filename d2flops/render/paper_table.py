@@ -6,8 +6,8 @@ from typing import Any
 from d2flops.render import remarks
 from d2flops.render.bounds import AT_LEAST, lacks_work
 from d2flops.render.captions import caption
-from d2flops.render.document import Cell, Document, Table
-from d2flops.render.mismatches import mismatches, own_warnings
+from d2flops.render.document import Cell, Document, Table, unit_for
+from d2flops.render.mismatches import merged_warnings, mismatches
 from d2flops.render.table_columns import TableColumn, column_named
 from d2flops.results.cost_data import ReportData
 from d2flops.results.table_data import TableLayout, Value
@@ -37,8 +37,8 @@ def document(reports: list[ReportData], layout: TableLayout) -> Document:
     headings, cells = zip(*columns, strict=True)
     table = Table("Table", list(headings), list(map(list, zip(*cells, strict=True))))
 
-    given = [name for name in layout.columns if name not in counted]
-    method = caption(reports, names, [*counted.values()], given, layout.swept_key == "shape")
+    swept_shapes = layout.swept_values if layout.swept_key == "shape" else []
+    method = caption(reports, names, [*counted.values()], swept_shapes)
     # The key that a sweep varies may be meant to change these.
     shared = mismatches(reports, names, ("data", "input sizes") if layout.swept_key else ())
     if missing := layout.missing_rows:
@@ -55,10 +55,11 @@ def document(reports: list[ReportData], layout: TableLayout) -> Document:
         layout.caption or "Table",
         method,
         [table],
-        shared + own_warnings(reports, names),
+        shared + merged_warnings(reports, names),
         _methods(reports, names),
         records,
         caption=" ".join(filter(None, (_as_sentence(layout.caption), method))),
+        latex_label=layout.latex_label,
     )
 
 
@@ -76,18 +77,20 @@ def _as_sentence(text: str) -> str:
 
 
 def _counted(column: TableColumn, reports: list[ReportData]) -> tuple[str, list[Cell]]:
-    """One unit for the whole column, with decimals enough for its smallest figure."""
+    """One unit for the whole column."""
     values = list(map(column.of, reports))
-    present = [value for value in values if value and value > 0]
-    largest = max(present, default=0)
-    suffix, size = next((u for u in column.unit if largest >= u[1] or u[1] == 1), ("", 1))
-    decimals = max(_LEAST_DECIMALS, 1 - math.floor(math.log10(min(present, default=size) / size)))
-    if size == 1 and all(value == int(value) for value in present):
-        decimals = 0
+    present = [value for value in values if value]
+    suffix, size = unit_for(max(present, default=0), column.unit)
+    is_whole = size == 1 and all(value == int(value) for value in present)
+
+    def cell(value: float, data: ReportData) -> Cell:
+        # A small figure keeps two digits, so that it does not read as 0.
+        needed = 1 - math.floor(math.log10(value / size)) if value > 0 else 0
+        decimals = 0 if is_whole else max(_LEAST_DECIMALS, needed)
+        return Cell(f"{AT_LEAST * column.is_a_bound(data)}{value / size:,.{decimals}f}", value)
+
     cells = [
-        _MISSING
-        if value is None
-        else Cell(f"{AT_LEAST * column.is_a_bound(data)}{value / size:,.{decimals}f}", value)
+        _MISSING if value is None else cell(value, data)
         for value, data in zip(values, reports, strict=True)
     ]
     return column.heading + f" ({suffix})" * bool(suffix), cells

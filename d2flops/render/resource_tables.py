@@ -143,6 +143,10 @@ def facts(data: ReportData) -> Iterator[tuple[str, str]]:
         yield "Timing", ", ".join(parts)
 
 
+def is_unsteady(data: ReportData) -> bool:
+    return data.latency is not None and data.latency.spread > _WIDEST_SPREAD
+
+
 def warnings(data: ReportData) -> list[str]:
     found, memory, latency = [], data.memory, data.latency
     if memory and data.mode == "capacity" and not data.training:
@@ -151,7 +155,7 @@ def warnings(data: ReportData) -> list[str]:
                 "The peak of memory comes after a filter, which at capacity keeps all that it may. "
                 f"A real image needs between {size(memory.fixed_peak)} and that peak."
             )
-    if latency and latency.spread > _WIDEST_SPREAD:
+    if latency and is_unsteady(data):
         found.append(
             "The latency is too unsteady to quote: the middle half of the times spans "
             f"{latency.spread:.0%} of their median. Time it on an idle machine."

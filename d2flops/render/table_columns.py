@@ -10,6 +10,8 @@ from d2flops.results.metrics import BYTES, METRICS, PARAMETERS, Column, Unit
 
 _TRAINABLE = Column("trainable_parameters", "Trainable parameters")
 _MILLISECONDS: Unit = (("ms", 1),)
+_PEAK = "Peak memory is that of live tensors, for the sample that needs the most."
+_MEDIAN = "Latency is the median."
 
 
 class TableColumn(NamedTuple):
@@ -49,9 +51,9 @@ def _of_costs(column: Column, part: str = "") -> TableColumn:
     )
 
 
-def _of_resources(key: str, heading: str, unit: Unit = ()) -> TableColumn:
+def _of_resources(key: str, heading: str, unit: Unit, meaning: str) -> TableColumn:
     figure = next(figure for figure in FIGURES if figure.key == key)
-    return TableColumn(heading, unit, figure.of, needs=figure.section)
+    return TableColumn(heading, unit, figure.of, meaning=meaning, needs=figure.section)
 
 
 def _costs() -> dict[str, Column]:
@@ -60,10 +62,10 @@ def _costs() -> dict[str, Column]:
 
 def whole_model_columns() -> dict[str, TableColumn]:
     return {key: _of_costs(column) for key, column in _costs().items()} | {
-        "memory": _of_resources("memory_peak", "Peak memory", BYTES),
-        "latency": _of_resources("latency_median_ms", "Latency", _MILLISECONDS),
-        "latency_p90": _of_resources("latency_p90_ms", "90th percentile", _MILLISECONDS),
-        "fps": _of_resources("latency_fps", "FPS"),
+        "memory": _of_resources("memory_peak", "Peak memory", BYTES, _PEAK),
+        "latency": _of_resources("latency_median_ms", "Latency", _MILLISECONDS, _MEDIAN),
+        "latency_p90": _of_resources("latency_p90_ms", "90th percentile", _MILLISECONDS, ""),
+        "fps": _of_resources("latency_fps", "FPS", (), "FPS is at the median latency."),
     }
 
 

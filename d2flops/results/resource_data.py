@@ -15,6 +15,10 @@ class TrainingStep(NamedTuple):
     largest_convolution: int
 
 
+#: The start of a note, by which a table's caption knows it.
+UNREAL_LATENCY = "The latency is not a real model's on real images"
+
+
 @dataclass
 class MemoryData:
     """In bytes. Every field after `peak` describes the sample whose peak is highest."""

@@ -1,5 +1,6 @@
 """What makes a comparison into a paper's table. docs/json.md describes each field."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -7,6 +8,9 @@ from d2flops.errors import InputError
 
 #: One of the user's own. It is text wherever a number would lose its spelling, as 41.20 would.
 Value = int | float | str
+
+#: A label cannot be escaped, so it may hold nothing that TeX would act on.
+LATEX_LABEL = re.compile(r"[A-Za-z0-9:._-]*")
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class TableLayout:
     swept_values: list[str] = field(default_factory=list)
     #: How many more rows an interrupted run was to have.
     missing_rows: int = 0
+    latex_label: str = ""
 
     def only_rows(self, kept: list[int]) -> "TableLayout":
         return replace(
@@ -42,10 +47,13 @@ def layout_from_dict(saved: Any, reports: int, name: str) -> TableLayout:
             swept_key=str(saved["swept_key"]) if saved["swept_key"] else None,
             swept_values=list(map(str, saved["swept_values"])),
             missing_rows=int(saved["missing_rows"]),
+            latex_label=str(saved["latex_label"]),
         )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise _damaged(name) from error
     if len(layout.values) != reports or (layout.swept_key and len(layout.swept_values) != reports):
+        raise _damaged(name)
+    if not LATEX_LABEL.fullmatch(layout.latex_label):
         raise _damaged(name)
     return layout
 

@@ -5,13 +5,14 @@ import torch
 from d2flops.families.registry import library_versions
 from d2flops.families.subject import Subject
 from d2flops.results.cost_data import ReportData
+from d2flops.results.resource_data import UNREAL_LATENCY
 from d2flops.runs.plan import Plan
 from d2flops.runs.subjects import is_stock
 from d2flops.runtime.call import first_float_weight
 from d2flops.runtime.train_mode import notes_on_skipped_methods
 from d2flops.version import __version__
 
-_MOST_PADDING = 128
+_STRIDES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 RANDOM_HEADS = (
     "The heads have random weights, so the boxes that they pass on, and the cost of those, are "
@@ -22,8 +23,8 @@ _UNKNOWN_HEADS = (
     "load a trained checkpoint, or use capacity mode."
 )
 _FULL_FOREGROUND = (
-    "At capacity a sampler finds all the foreground boxes that it may keep, so mask and keypoint "
-    "heads cost more than in most real steps. Measured mode gives the cost of one."
+    "At capacity a sampler finds all the foreground boxes that it may keep, so any mask or "
+    "keypoint head costs more than in most real steps. Measured mode gives the cost of one."
 )
 
 
@@ -61,8 +62,8 @@ def timing_notes(data: ReportData, subject: Subject, has_real_images: bool) -> l
     if not causes or not data.depends_on_values:
         return []
     return [
-        f"The latency is not a real model's on real images: {' and '.join(causes)}, so the work "
-        "that depends on values, such as NMS and ROI heads, was not really timed."
+        f"{UNREAL_LATENCY}: {' and '.join(causes)}, so the work that depends on values, "
+        "such as NMS and ROI heads, was not really timed."
     ]
 
 
@@ -84,9 +85,9 @@ def shape_notes(data: ReportData, plan: Plan) -> list[str]:
     shape, resizer = plan.settings.shape, "model" if plan.mapper is None else "mapper"
     if shape is None:
         return []
+    padded = {"x".join(str(side + -side % stride) for side in shape) for stride in _STRIDES}
     for text in data.input_sizes:
-        added = (int(side) - asked for side, asked in zip(text.split("x"), shape, strict=True))
-        if not all(0 <= pixels < _MOST_PADDING for pixels in added):
+        if text not in padded:
             return [f"The {resizer} was given {shape[0]}x{shape[1]}, but made that {text} itself."]
     return []
 

@@ -19,6 +19,8 @@ class TableRow:
     settings: Settings
     #: What an error calls it.
     place: str
+    #: Its setup is the whole table's, which leaves a baseline's defaults alone.
+    shares_its_setup: bool = False
 
 
 @contextmanager

@@ -23,7 +23,10 @@ def each_planned_alone(rows: list[TableRow], team: Team) -> Iterator[list[Plan]]
         plans = []
         for row in rows:
             with naming_row(row.place):
-                (plan,) = stack.enter_context(planned([row.model], row.settings, team))
+                planning = planned(
+                    [row.model], row.settings, team, is_a_comparison=row.shares_its_setup
+                )
+                (plan,) = stack.enter_context(planning)
                 require_images(plan)
             plans.append(replace(plan, place=row.place))
         yield plans

@@ -1,5 +1,6 @@
 """Reading the file of `d2flops table`. docs/tables.md describes its keys. No torch here."""
 
+import difflib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -9,16 +10,17 @@ from typing import Any
 from d2flops.data.typed_yaml import Spelled, read_yaml_as_typed, with_values
 from d2flops.errors import InputError, UnknownNameError, suggestion
 from d2flops.render.table_columns import column_named, whole_model_columns
-from d2flops.results.table_data import Value
+from d2flops.results.table_data import LATEX_LABEL, Value
 from d2flops.runs.rows import MOST_ROWS, TableRow, naming_row
-from d2flops.runs.saved import is_saved_report
+from d2flops.runs.saved import is_saved_report, refuse_counting_settings
 from d2flops.runs.settings import Model, Settings, shape_from_text
 
 _SETTINGS = [field.name for field in fields(Settings)]
 _OF_THE_MODEL = "model set setup stubs weights pretrained trust_checkpoint mapper loader".split()
 # At the top of the file, these hold for each row that does not have its own.
 _SHARED = [*_OF_THE_MODEL, *_SETTINGS]
-_ROW_KEYS, _FILE_KEYS = ["label", "values", *_SHARED], ["rows", "columns", "caption", *_SHARED]
+_ROW_KEYS = ["label", "values", *_SHARED]
+_FILE_KEYS = ["rows", "columns", "caption", "latex_label", *_SHARED]
 _OTHER_NAMES = {"overrides": "set", "name": "label", "report": "model", "config": "model"}
 
 
@@ -28,6 +30,7 @@ class TableFile:
 
     path: Path
     caption: str
+    latex_label: str
     columns: list[str]
     rows: list[TableRow]
     #: The user's own, for each row.
@@ -38,7 +41,9 @@ def read_table_file(path: Path, asked: Mapping[str, Any]) -> TableFile:
     """`asked` are settings that take the place of those at the file's top."""
     content = read_yaml_as_typed(path)
     if not isinstance(content, dict) or "rows" not in content:
-        raise InputError(f"{path} has no `rows`, so it is no table's file. List its models there.")
+        is_saved = isinstance(content, dict) and "schema" in content
+        fix = "Open a saved one with `d2flops analyze`." if is_saved else "List its models there."
+        raise InputError(f"{path} has no `rows`, so it is no table's file. {fix}")
     with naming_row(str(path)):
         top: dict[str, Any] = {"workers": None} | _converted(content, _FILE_KEYS) | _absolute(asked)
         Settings.among(top)
@@ -57,7 +62,10 @@ def read_table_file(path: Path, asked: Mapping[str, Any]) -> TableFile:
         with naming_row(place):
             _check_spelling(entry.get("values") or {}, columns)
             rows.append(_row(entry, top, place))
-    return TableFile(path, top.get("caption") or "", columns, rows, values)
+    if all(is_saved_report(row.model.source) for row in rows):
+        refuse_counting_settings(Settings.among(asked))
+    caption, latex_label = (top.get(key) or "" for key in ("caption", "latex_label"))
+    return TableFile(path, caption, latex_label, columns, rows, values)
 
 
 def _absolute(asked: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,7 +105,7 @@ def _row(entry: dict[str, Any], top: dict[str, Any], place: str) -> TableRow:
     keywords = {key: own[key] for key in _OF_THE_MODEL[2:] if own.get(key) is not None}
     overrides = (top.get("set") or {}) | (entry.get("set") or {})
     model = Model(source, label=entry.get("label"), overrides=overrides, **keywords)
-    return TableRow(model, Settings.among(own), place)
+    return TableRow(model, Settings.among(own), place, shares_its_setup="setup" not in entry)
 
 
 def _converted(entry: Any, known: list[str]) -> dict[str, Any]:
@@ -118,8 +126,9 @@ def _hint(key: str, value: Any, known: list[str]) -> str:
         return f" Use `{_OTHER_NAMES[key]}`."
     if value is None:
         return " Put a text that has a comma in quotes, and a space after each colon."
-    own_values = " A value of your own goes under `values`." * ("values" in known)
-    return suggestion(key.lower(), known) + own_values
+    near = difflib.get_close_matches(key.lower(), known, cutoff=0.75)
+    fallback = " A value of your own goes under `values`." if "values" in known else ""
+    return suggestion(key.lower(), near) or fallback or f" The keys are: {', '.join(known)}."
 
 
 def _text(key: str, value: Any) -> str:
@@ -130,6 +139,12 @@ def _text(key: str, value: Any) -> str:
 
 def _texts(key: str, value: Any) -> list[str]:
     return [_text(key, item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _latex_label(key: str, value: Any) -> str:
+    if not LATEX_LABEL.fullmatch(_text(key, value)):
+        raise InputError(f"`{key}` takes letters, digits and any of :._- as in tab:cost.")
+    return str(value)
 
 
 def _columns(key: str, value: Any) -> list[str]:
@@ -191,6 +206,7 @@ def _values(key: str, value: Any) -> dict[str, Value]:
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys("label model weights mapper loader data images device caption".split(), _text),
     **dict.fromkeys(("setup", "stubs", "prompt"), _texts),
+    "latex_label": _latex_label,
     "columns": _columns,
     "rows": _rows,
     "shape": _shape,

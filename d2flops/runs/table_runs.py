@@ -48,7 +48,9 @@ def table_reports(table: TableFile, terminal: TextIO) -> Reports:
         interrupted = True
     rows = [at for at in sorted(found) for _ in found[at]]
     layout = TableLayout(table.columns, [table.values[at] for at in rows], table.caption)
-    layout = replace(layout, missing_rows=len(table.rows) - len(found))
+    layout = replace(
+        layout, missing_rows=len(table.rows) - len(found), latex_label=table.latex_label
+    )
     return Reports([data for at in sorted(found) for data in found[at]], interrupted, layout)
 
 

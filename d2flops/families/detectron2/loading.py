@@ -151,6 +151,8 @@ def _cause_of(error: Exception) -> str:
         return f"its encoding is not one that Python allows ({text}). Save it as UTF-8"
     if "Non-existent config key" in text:
         key = text.strip("'").rpartition(" ")[2]
+        if key in ("rows", "columns", "caption", "data"):
+            return f"detectron2 has no key {key}. If this file is a table's, use `d2flops table`"
         return (
             f"detectron2 has no key {key}, which may change the model. If it does not, delete it. "
             "If a project adds it, pass its function, as in "
