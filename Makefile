@@ -14,8 +14,10 @@ demo: $(ENV_DIR)/.package
 	@echo
 	$(BIN)/d2flops analyze COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x --data d2flops_synthetic
 
+# xdist would leave files with few tests for last, and ours with the fewest are the slowest.
 test: $(ENV_DIR)/.test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile \
+		--no-loadscope-reorder
 
 test-mmdet: $(MMDET_DIR)/.test
 	OMP_NUM_THREADS=1 $(MMDET_PYTHON) -m pytest -q --numprocesses 2 --dist loadfile --mmdet \
