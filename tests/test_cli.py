@@ -252,3 +252,14 @@ def test_a_failed_rank_leaves_no_one_hanging(coco, model, message):
     done = python("-m", "d2flops", *words, "--num-gpus=2")
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_linked_file_is_imported_under_the_links_name(cli, tmp_path):
+    """Its project would import it by that name too, and register its classes a second time."""
+    (tmp_path / "second_draft.py").write_text(
+        "import torch\nassert __name__ == 'linked_net'\n"
+        "def net(): return torch.nn.Conv2d(3, 1, 1)\n"
+    )
+    (tmp_path / "linked_net.py").symlink_to(tmp_path / "second_draft.py")
+    done = cli("analyze", f"{tmp_path / 'linked_net.py'}:net", "--shape=2x2", "--format=json")
+    assert done.json["macs"]["mean"] == 3 * 2 * 2

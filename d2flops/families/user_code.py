@@ -28,14 +28,15 @@ def import_from_working_folder() -> None:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check the path.")
-    path = path.resolve()
-    module_or_package = path.parent if path.stem == "__init__" else path
-    name = module_or_package.stem
+    path, name = path.resolve(), path.stem
+    folder = path.parent
+    if name == "__init__":  # it stands for its package
+        folder, name = folder.parent, folder.name
     while name in sys.modules:  # once only: a second import would register its classes twice
         if getattr(sys.modules[name], "__file__", None) == str(path):
             return sys.modules[name]
         name += "_"
-    sys.path.insert(0, str(module_or_package.parent))  # for the files beside it
+    sys.path.insert(0, str(folder))  # for the files beside it
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
