@@ -1,7 +1,6 @@
 """The entry point: parse, run quietly, print, and choose the exit status."""
 
 import argparse
-import gc
 import os
 import shutil
 import sys
@@ -20,6 +19,7 @@ from d2flops.files import check_is_no_input, check_writable, write_atomically
 from d2flops.render.document import one_line
 from d2flops.runs.distributed import Team
 from d2flops.runs.failures import explain
+from d2flops.runs.garbage import seldom_collected
 from d2flops.runs.launching import INTERRUPTED, launch
 
 BAD_INPUT = 2
@@ -105,9 +105,6 @@ def _fail(error: BaseException, arguments: argparse.Namespace) -> int:
 
 def run(program: Callable[[], int] = main) -> NoReturn:
     """Run as a whole process."""
-    # Importing torch makes a million objects that never become garbage. Collecting while they are
-    # made, and again at exit, would take a third of a short run.
-    gc.set_threshold(100_000, 50, 100)
-    status = program()
-    gc.freeze()
+    with seldom_collected():
+        status = program()
     sys.exit(status)

@@ -7,8 +7,6 @@ from typing import Any
 
 from d2flops.render import comparison_tables, cost_tables, differences, fit_tables, paper_table
 from d2flops.render.document import Detail, Document
-from d2flops.render.latex import as_latex
-from d2flops.render.markup import as_csv, as_markdown
 from d2flops.results import serialization
 from d2flops.results.cost_data import ReportData
 from d2flops.results.diagnosis_data import DiagnosisData
@@ -74,7 +72,7 @@ def _render(
     columns: int | None,
     layout: TableLayout | None = None,
 ) -> str:
-    # These writers are imported on use: rich, and plotly far more, take time to load.
+    # Each writer is imported on use: rich, and plotly far more, take time to load.
     if format == "text":
         from d2flops.render.text import as_text
 
@@ -83,4 +81,7 @@ def _render(
         from d2flops.render.html import as_fragment, as_page
 
         return as_page(document, reports, layout) if format == "html" else as_fragment(document)
+    from d2flops.render.latex import as_latex
+    from d2flops.render.markup import as_csv, as_markdown
+
     return {"csv": as_csv, "latex": as_latex, "markdown": as_markdown}[format](document)

@@ -11,7 +11,7 @@ from d2flops.render.table_columns import TableColumn
 from d2flops.results.cost_data import ReportData
 from d2flops.results.resource_data import UNREAL_LATENCY
 
-_SHAPE = re.compile(r", at (\d+x\d+)$")
+_SHAPE = re.compile(r", at \d+x\d+$")
 _FOLDERS_OR_REMARK = re.compile(r"^.*[/\\](?=\S)|, as .*| \(sizes only\)")
 
 

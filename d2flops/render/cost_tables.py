@@ -22,7 +22,7 @@ def document(data: ReportData, detail: Detail) -> Document:
         _totals(data),
         *resource_tables.tables(data),
         _table("Parts", "Part", sections["part"], data, _columns(data)),
-        module_table(data, detail.depth),
+        _tree_table(data, sections["module"]),
         resource_tables.module_table(data, detail.depth),
     ]
     if detail.by_operator:
@@ -93,8 +93,10 @@ def mean_cell(line: Line, column: Column) -> Cell:
 
 
 def module_table(data: ReportData, depth: int) -> Table | None:
-    """As a tree."""
-    lines = module_lines(data, depth)
+    return _tree_table(data, module_lines(data, depth))
+
+
+def _tree_table(data: ReportData, lines: list[Line]) -> Table | None:
     table = _table("Modules", "Module", lines, data, _columns(data))
     for row, line in zip(table.rows, lines, strict=True):
         row[0] = Cell(line.name.rpartition(".")[2], indent=line.level)

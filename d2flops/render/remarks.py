@@ -19,16 +19,13 @@ def variant_name(data: ReportData) -> str:
     return model_name(data) + (f" [{overrides}]" if overrides and not is_labelled else "")
 
 
-def passes(data: ReportData) -> str:
-    return "training (forward and backward)" if data.training else "inference"
-
-
 def conditions(data: ReportData) -> str:
     samples = f"{data.num_samples:,} sample{'s' * (data.num_samples != 1)}"
     if (data.batch_size or 1) > 1:
         samples += f" of {data.batch_size:,} images"
+    passes = "training (forward and backward)" if data.training else "inference"
     precision = f" in {data.precision}" * (data.precision not in (None, "fp32"))
-    return f"{data.mode} mode, {passes(data)}{precision}, {samples}" + ", PARTIAL" * data.partial
+    return f"{data.mode} mode, {passes}{precision}, {samples}" + ", PARTIAL" * data.partial
 
 
 def method_in_brief(data: ReportData) -> list[str]:

@@ -1,6 +1,7 @@
 """What makes a comparison into a paper's table. docs/json.md describes each field."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,12 +29,13 @@ class TableLayout:
     missing_rows: int = 0
     latex_label: str = ""
 
-    def only_rows(self, kept: list[int]) -> "TableLayout":
+    def only_rows(self, kept: Sequence[int]) -> "TableLayout":
+        """A position may be repeated, for a row that gives several reports."""
         return replace(
             self,
             values=[self.values[at] for at in kept],
             swept_values=[self.swept_values[at] for at in kept] if self.swept_key else [],
-            missing_rows=len(self.values) - len(kept),
+            missing_rows=len(self.values) - len(set(kept)),
         )
 
 

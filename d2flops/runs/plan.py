@@ -18,7 +18,7 @@ from d2flops.runs.distributed import Team
 from d2flops.runs.pipelines import build_mapper
 from d2flops.runs.prompts import Prompt, choose_prompts
 from d2flops.runs.records import ImageFiles
-from d2flops.runs.settings import Mode, Model, Settings, name_of
+from d2flops.runs.settings import Mode, Model, Settings, name_of, overrides_text
 from d2flops.runs.setups import run_setups
 from d2flops.runs.subjects import is_stock, load_subject
 from d2flops.runtime.call import first_float_weight
@@ -60,7 +60,7 @@ class Plan:
         if model.label:
             method["source"] = model.name
         if model.overrides:
-            method["overrides"] = " ".join(f"{k}={value}" for k, value in model.overrides.items())
+            method["overrides"] = overrides_text(model)
         method |= self._project()
         method["data"] = self.dataset.description + (f", at {shape[0]}x{shape[1]}" if shape else "")
         if self.prompt is not None:

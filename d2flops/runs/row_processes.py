@@ -5,7 +5,6 @@ too. Only a process keeps all that from the other rows. Each one builds its mode
 ready, and counts them when it is told to.
 """
 
-import gc
 import io
 import multiprocessing
 import os
@@ -19,6 +18,7 @@ from typing import Any
 from d2flops.errors import Error, WorkerError
 from d2flops.results.cost_data import ReportData
 from d2flops.runs.distributed import Team
+from d2flops.runs.garbage import seldom_collected
 from d2flops.runs.orphans import end_with_parent
 from d2flops.runs.rows import TableRow, naming_row
 from d2flops.runs.settings import Model
@@ -80,18 +80,16 @@ class RowProcess:
 
 def _serve(rows: list[TableRow], folder: Path, pipe: Any) -> None:
     end_with_parent()
-    gc.set_threshold(100_000, 50, 100)  # as `cli/main.py` does, and for its reason
     # A module beside the table goes before one of the same name in the working folder.
     here = os.getcwd()
     sys.path[:] = [*(entry for entry in sys.path if entry not in ("", here)), str(folder), here]
     os.chdir(folder)
-    with suppress(EOFError, OSError):  # the parent has no more use for us
+    with seldom_collected(), suppress(EOFError, OSError):  # the parent has no more use for us
         try:
             pipe.send(_counted(rows, pipe))
         except (Error, KeyboardInterrupt) as error:
             traceback.print_exception(error)
             pipe.send(error)
-    gc.freeze()
 
 
 def _counted(rows: list[TableRow], pipe: Any) -> list[ReportData]:

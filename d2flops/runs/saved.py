@@ -27,7 +27,9 @@ def is_saved_report(name: object) -> bool:
 
 def saved_reports(model: Model) -> Reports:
     """One report, or all those of a saved comparison."""
-    _refuse(model.changes() + [name for name in ("mapper", "loader") if getattr(model, name)])
+    refuse_changes(
+        model.changes() + [name for name in ("mapper", "loader") if getattr(model, name)]
+    )
     saved = read_json(Path(model.name).expanduser())
     several = saved.get("reports") if isinstance(saved, dict) else None
     reports = [
@@ -47,9 +49,9 @@ def saved_reports(model: Model) -> Reports:
 def refuse_counting_settings(settings: Settings) -> None:
     """For a run that has only finished reports, which no setting can change."""
     names = "data shape mode training parts prompt batch_size precision memory latency".split()
-    _refuse([name for name in names if getattr(settings, name) != getattr(Settings, name)])
+    refuse_changes([name for name in names if getattr(settings, name) != getattr(Settings, name)])
 
 
-def _refuse(settings: list[str]) -> None:
+def refuse_changes(settings: list[str]) -> None:
     if settings:
         raise InputError(f"`{settings[0]}=` cannot change a saved report. Name the model instead.")

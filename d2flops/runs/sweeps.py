@@ -4,37 +4,37 @@ from dataclasses import replace
 from typing import TextIO
 
 from d2flops.errors import InputError
-from d2flops.results.metrics import PARAMETERS, Shown, metrics_shown
+from d2flops.render.differences import compared_columns
 from d2flops.results.table_data import TableLayout
 from d2flops.runs.distributed import Team
 from d2flops.runs.rows import MOST_ROWS, TableRow, naming_row
-from d2flops.runs.saved import Reports, is_saved_report
-from d2flops.runs.settings import Model, Settings, shape_from_text
+from d2flops.runs.saved import Reports, is_saved_report, refuse_changes
+from d2flops.runs.settings import Model, Settings, overrides_text, shape_from_text
 
 
 def sweep_reports(
     model: Model, settings: Settings, key: str, values: list[str], team: Team, terminal: TextIO
 ) -> Reports:
     if is_saved_report(model.source):
-        raise InputError("`sweep=` cannot change a saved report. Name the model instead.")
+        refuse_changes(["sweep"])
     if key in model.overrides or (key == "shape" and settings.shape):
         fixing = "shape" if key == "shape" else "overrides"
         raise InputError(f"`sweep=` and `{fixing}=` both set {key}. Use one of them.")
     if len(values) > MOST_ROWS:
         raise InputError(f"`sweep=` has {len(values):,} values, and the limit is {MOST_ROWS}.")
     rows = [_row(model, settings, key, value) for value in values]
-    columns = [column.key for column in (*metrics_shown(Shown.HEADLINE), PARAMETERS)]
+    columns = [column.key for column in compared_columns()]
     columns += ["memory"] * settings.memory + ["latency", "fps"] * settings.latency
     layout = TableLayout(columns, [{} for _ in rows], _title(model, key), key, values)
 
     from d2flops.runs.several import count_plans, each_planned_alone  # it imports torch
 
     reports, interrupted, _ = count_plans(each_planned_alone(rows, team), team, terminal)
-    return Reports(reports, interrupted, layout.only_rows(list(range(len(reports)))))
+    return Reports(reports, interrupted, layout.only_rows(range(len(reports))))
 
 
 def _title(model: Model, key: str) -> str:
-    fixed = " ".join(f"{name}={value}" for name, value in model.overrides.items())
+    fixed = overrides_text(model)
     return f"{model.name}{f' [{fixed}]' * bool(fixed)} by {key}"
 
 

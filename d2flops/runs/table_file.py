@@ -1,6 +1,5 @@
 """Reading the file of `d2flops table`. docs/tables.md describes its keys. No torch here."""
 
-import difflib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -10,9 +9,9 @@ from typing import Any
 from d2flops.data.typed_yaml import Spelled, read_yaml_as_typed, with_values
 from d2flops.errors import InputError, UnknownNameError, suggestion
 from d2flops.render.table_columns import column_named, whole_model_columns
-from d2flops.results.table_data import LATEX_LABEL, Value
+from d2flops.results.table_data import LATEX_LABEL, TableLayout, Value
 from d2flops.runs.rows import MOST_ROWS, TableRow, naming_row
-from d2flops.runs.saved import is_saved_report, refuse_counting_settings
+from d2flops.runs.saved import is_saved_report, refuse_changes, refuse_counting_settings
 from d2flops.runs.settings import Model, Settings, shape_from_text
 
 _SETTINGS = [field.name for field in fields(Settings)]
@@ -29,12 +28,9 @@ class TableFile:
     """Its paths are still relative to its folder."""
 
     path: Path
-    caption: str
-    latex_label: str
-    columns: list[str]
     rows: list[TableRow]
-    #: The user's own, for each row.
-    values: list[dict[str, Value]]
+    #: With values for each of those rows.
+    layout: TableLayout
 
 
 def read_table_file(path: Path, asked: Mapping[str, Any]) -> TableFile:
@@ -65,7 +61,7 @@ def read_table_file(path: Path, asked: Mapping[str, Any]) -> TableFile:
     if all(is_saved_report(row.model.source) for row in rows):
         refuse_counting_settings(Settings.among(asked))
     caption, latex_label = (top.get(key) or "" for key in ("caption", "latex_label"))
-    return TableFile(path, caption, latex_label, columns, rows, values)
+    return TableFile(path, rows, TableLayout(columns, values, caption, latex_label=latex_label))
 
 
 def _absolute(asked: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,8 +93,7 @@ def _row(entry: dict[str, Any], top: dict[str, Any], place: str) -> TableRow:
     if not source:
         raise InputError("It names no `model`. Give one, or the JSON file of a saved report.")
     if is_saved_report(source):
-        for key in entry.keys() - {"label", "model", "values"}:
-            raise InputError(f"`{key}` cannot change a saved report. Name the model instead.")
+        refuse_changes([key for key in entry if key not in ("label", "model", "values")])
         return TableRow(Model(source, label=entry.get("label")), Settings(), place)
     replaced_by_a_loader = ("data", "images", "shape") if entry.get("loader") else ()
     own = {key: value for key, value in top.items() if key not in replaced_by_a_loader} | entry
@@ -126,9 +121,9 @@ def _hint(key: str, value: Any, known: list[str]) -> str:
         return f" Use `{_OTHER_NAMES[key]}`."
     if value is None:
         return " Put a text that has a comma in quotes, and a space after each colon."
-    near = difflib.get_close_matches(key.lower(), known, cutoff=0.75)
     fallback = " A value of your own goes under `values`." if "values" in known else ""
-    return suggestion(key.lower(), near) or fallback or f" The keys are: {', '.join(known)}."
+    near = suggestion(key.lower(), known, cutoff=0.75)  # or AP would be taken for `shape`
+    return near or fallback or f" The keys are: {', '.join(known)}."
 
 
 def _text(key: str, value: Any) -> str:
@@ -184,11 +179,14 @@ def _mapping(key: str, value: Any, example: str) -> dict[str, Any]:
 
 def _overrides(key: str, value: Any) -> dict[str, Any]:
     """A number stays text, and so is read as it is on the command line."""
-    found = {}
-    for name, item in _mapping(key, value, "{MODEL.RESNETS.DEPTH: 101}").items():
-        is_a_number = isinstance(item, Spelled) and not isinstance(item.value, bool)
-        found[name] = str(item) if is_a_number else with_values(item)
-    return found
+    return {
+        name: str(item) if _is_a_number(item) else with_values(item)
+        for name, item in _mapping(key, value, "{MODEL.RESNETS.DEPTH: 101}").items()
+    }
+
+
+def _is_a_number(item: Any) -> bool:
+    return isinstance(item, Spelled) and not isinstance(item.value, bool)
 
 
 def _values(key: str, value: Any) -> dict[str, Value]:
@@ -197,8 +195,7 @@ def _values(key: str, value: Any) -> dict[str, Value]:
         if name in (*whole_model_columns(), "label"):
             raise InputError(f"d2flops fills the column {name!r}. Give your value another name.")
         if item is not None:
-            is_a_number = isinstance(item, Spelled) and not isinstance(item.value, bool)
-            keeps_its_spelling = is_a_number and repr(item.value) == item
+            keeps_its_spelling = _is_a_number(item) and repr(item.value) == item
             found[name] = item.value if keeps_its_spelling else _text(name, item)
     return found
 

@@ -12,7 +12,6 @@ from d2flops.errors import InputError, UnknownNameError, suggestion
 from d2flops.render.paper_table import counted_columns
 from d2flops.render.table_columns import whole_model_columns
 from d2flops.results.cost_data import ReportData
-from d2flops.results.table_data import TableLayout
 from d2flops.runs.progress import progress
 from d2flops.runs.row_processes import RowProcess, code_of
 from d2flops.runs.rows import naming_row
@@ -46,11 +45,7 @@ def table_reports(table: TableFile, terminal: TextIO) -> Reports:
         if len(found) == saved_rows:
             raise
         interrupted = True
-    rows = [at for at in sorted(found) for _ in found[at]]
-    layout = TableLayout(table.columns, [table.values[at] for at in rows], table.caption)
-    layout = replace(
-        layout, missing_rows=len(table.rows) - len(found), latex_label=table.latex_label
-    )
+    layout = table.layout.only_rows([at for at in sorted(found) for _ in found[at]])
     return Reports([data for at in sorted(found) for data in found[at]], interrupted, layout)
 
 
@@ -61,7 +56,7 @@ def _saved(table: TableFile) -> Found:
             with naming_row(row.place):
                 model = replace(row.model, source=_beside(table, row.model.name))
                 found[at] = saved_reports(model).reports
-                if len(found[at]) > 1 and (model.label or table.values[at]):
+                if len(found[at]) > 1 and (model.label or table.layout.values[at]):
                     raise InputError(
                         f"{row.model.name} holds {len(found[at])} reports, which cannot share a "
                         "`label` or `values`. Leave those out, or save each model by itself."
@@ -125,10 +120,11 @@ def _end_all(processes: list[RowProcess]) -> None:
 
 
 def _check_columns(table: TableFile, parts: set[str]) -> None:
-    for name, column in counted_columns(TableLayout(table.columns, table.values)).items():
+    for name, column in counted_columns(table.layout).items():
         if column.part and column.part not in parts | ({OTHER} if parts else set()):
             figures = list(whole_model_columns())
-            known = [*figures, *sorted(parts), *(key for values in table.values for key in values)]
+            given = [key for values in table.layout.values for key in values]
+            known = [*figures, *sorted(parts), *given]
             hint = suggestion(name, known) or suggestion(name.lower(), known)
             hint = hint or f" The figures are: {', '.join(figures)}."
             raise UnknownNameError(
