@@ -19,7 +19,7 @@ import yaml
 import d2flops
 from d2flops.cli.console import quiet
 from d2flops.errors import first_line
-from d2flops.families.mmdet.bundled import bundled_folder
+from d2flops.families.mmdet.zoo import bundled_folder
 
 TOO_LITTLE_TO_SEARCH = "1MiB"
 

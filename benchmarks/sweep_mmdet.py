@@ -11,7 +11,7 @@ from pathlib import Path
 from sweeping import Case, sweep
 
 import d2flops
-from d2flops.families.mmdet.bundled import bundled_folder
+from d2flops.families.mmdet.zoo import bundled_folder
 
 SHAPE = (800, 1280)
 NOT_METHODS = ("_base_", "common")

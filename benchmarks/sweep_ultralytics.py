@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from sweeping import Case, sweep
 
 import d2flops
+from d2flops.families.ultralytics.config import bundled_files, names_of
 from d2flops.families.ultralytics.offline import kept_offline
-from d2flops.families.ultralytics.yolo_yaml import bundled_files, names_of
 
 
 def cases() -> Iterator[Case]:

@@ -11,37 +11,37 @@ _HOMES = {
     "results.summary": "Summary",
     "results.diagnosis_data": "Reason",
     "reports": "Report DatasetReport Comparison FitReport ParameterDiagnosis",
-    "runtime.call": "Call",
-    "runtime.rules": "register_rule",
-    "families.base": "Family",
+    "torch_utils.call": "Call",
+    "torch_utils.rules": "register_rule",
+    "families.family": "Family",
     "tracing.flatten": "flatten_to_tuple",
     "tracing.containers": "register_type",
     "tracing.adapter": "TracingAdapter",
     "tracing.fvcore_classes": "FlopCountAnalysis ActivationCountAnalysis flop_count_operators "
     "activation_count_operators",
     "tracing.parameters": "parameter_count parameter_count_table",
-    "runs.settings": "Model",
-    "runs.by_name": "count compare",
-    "runs.fitting": "fit",
-    "runs.own_inputs": "analyze analyze_dataset",
-    "runs.diagnosing": "diagnose_parameters find_unused_parameters",
+    "settings": "Model",
+    "api": "count compare",
+    "passes.fit.answer": "fit",
+    "passes.own_inputs": "analyze analyze_dataset",
+    "passes.unused.diagnosis": "diagnose_parameters find_unused_parameters",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 __all__ = sorted(_HOME_OF)  # noqa: PLE0605
 
 if TYPE_CHECKING:
+    from d2flops.api import compare, count
     from d2flops.errors import Error
-    from d2flops.families.base import Family
+    from d2flops.families.family import Family
+    from d2flops.passes.fit.answer import fit
+    from d2flops.passes.own_inputs import analyze, analyze_dataset
+    from d2flops.passes.unused.diagnosis import diagnose_parameters, find_unused_parameters
     from d2flops.reports import Comparison, DatasetReport, FitReport, ParameterDiagnosis, Report
     from d2flops.results.diagnosis_data import Reason
     from d2flops.results.summary import Summary
-    from d2flops.runs.by_name import compare, count
-    from d2flops.runs.diagnosing import diagnose_parameters, find_unused_parameters
-    from d2flops.runs.fitting import fit
-    from d2flops.runs.own_inputs import analyze, analyze_dataset
-    from d2flops.runs.settings import Model
-    from d2flops.runtime.call import Call
-    from d2flops.runtime.rules import register_rule
+    from d2flops.settings import Model
+    from d2flops.torch_utils.call import Call
+    from d2flops.torch_utils.rules import register_rule
     from d2flops.tracing.adapter import TracingAdapter
     from d2flops.tracing.containers import register_type
     from d2flops.tracing.flatten import flatten_to_tuple

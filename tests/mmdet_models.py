@@ -30,7 +30,7 @@ def offline(monkeypatch):
 def bundled(name):
     from mmengine import Config
 
-    from d2flops.families.mmdet.bundled import bundled_folder
+    from d2flops.families.mmdet.zoo import bundled_folder
 
     return Config.fromfile(bundled_folder() / f"{name}.py")
 

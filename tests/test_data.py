@@ -10,7 +10,7 @@ from helpers import SIZES, TINY, edit_json, photo, tiny_macs, write_coco
 from PIL import Image
 
 from d2flops.data import synthetic
-from d2flops.data.pictures import Picture
+from d2flops.data.dataset import Picture
 
 
 @pytest.fixture

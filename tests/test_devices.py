@@ -20,7 +20,7 @@ from helpers import (
 from torch import nn
 
 import d2flops
-from d2flops.runtime.objects import map_tensors
+from d2flops.torch_utils.objects import map_tensors
 
 MODES = ["measured", "capacity"]
 CPU_ONLY = {"lstm_packed", "io_numpy_input", "data_numpy_round_trip", "quantized_dynamic_linear"}

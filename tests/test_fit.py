@@ -10,10 +10,10 @@ from torch import nn
 from yolo_models import built, write_model
 
 import d2flops
-from d2flops.analysis.batch_search import largest_batch
 from d2flops.families import BuildOptions
-from d2flops.families.recipes import Recipe
+from d2flops.families.recipe import Recipe
 from d2flops.families.registry import build
+from d2flops.passes.fit.batch_search import largest_batch
 
 MIB = 2**20
 SHAPE = (512, 512)

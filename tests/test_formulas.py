@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import d2flops
 from d2flops.costs import FORMULAS, Record, Shape
 from d2flops.costs.free import is_free
-from d2flops.runtime.operators import operator_named
+from d2flops.torch_utils.operators import operator_named
 
 small = st.integers(1, 4)
 

@@ -8,7 +8,7 @@ from helpers import TINY, write_coco
 from torch import nn
 
 import d2flops
-from d2flops.runtime import stopwatch
+from d2flops.passes.latency import stopwatch
 
 
 class Clock:

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from d2flops.render.document import Cell, Document, Table
-from d2flops.render.latex import as_latex
+from d2flops.render.writers.latex import as_latex
 
 SAVED = TESTS / "reports" / "schema_1.json"
 

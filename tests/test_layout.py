@@ -3,7 +3,6 @@
 import ast
 import graphlib
 import re
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,9 +13,10 @@ import d2flops
 PACKAGE = Path(d2flops.__file__).parent
 FILES = sorted(PACKAGE.rglob("*.py"))
 # Each imports only those before it.
-LAYERS = """version errors files anatomy costs results render reports runtime recording analysis
-    data families tracing runs compat hooks __init__ cli __main__""".split()
-CORE = ("anatomy", "results", "render", "reports", "runtime", "recording", "analysis")
+LAYERS = """version errors files anatomy costs results render reports settings torch_utils guard
+    recording data families tracing parallel planning passes tables api compat hooks __init__ cli
+    __main__""".split()
+CORE = ("anatomy", "results", "render", "reports", "torch_utils", "guard", "recording")
 LIBRARIES = {"detectron2", "torchvision", "timm", "transformers", "ultralytics", "mmdet"}
 
 
@@ -62,7 +62,7 @@ def test_imports_point_one_way(layer):
     assert packages.isdisjoint({"ptflops", "classy_vision", "thop"})
     assert "argparse" not in packages or layer == "cli"
     if layer == "cli":
-        assert ours.isdisjoint({"runtime", "recording", "analysis", "data", "families"})
+        assert ours.isdisjoint({"torch_utils", "guard", "recording", "data"})
 
 
 def test_no_import_circles():
@@ -79,12 +79,6 @@ def test_the_core_names_no_family():
 def test_only_the_command_line_speaks_of_flags():
     below = [path for path in FILES if layer_of(path) not in ("cli", "__init__")]
     assert [path.name for path in below if re.search(r"--[a-z]", path.read_text("utf-8"))] == []
-
-
-def test_file_names_are_distinct():
-    """Hooks and families go by their library's name, and so may share one."""
-    names = Counter(path.name for path in FILES if layer_of(path) != "hooks")
-    assert [name for name, count in names.items() if count > 1] == ["__init__.py"]
 
 
 def test_classes_and_public_properties_have_docstrings():

@@ -103,7 +103,7 @@ def test_the_boxes_of_each_head(tmp_path):
 
 def test_the_boxes_of_a_listed_roi_head():
     """Co-DETR holds its ROI heads in a list."""
-    from d2flops.families.mmdet.detector_parts import anatomy_of
+    from d2flops.families.mmdet.anatomy import anatomy_of
 
     head = torch.nn.ModuleDict({"bbox_head": torch.nn.Linear(1, 1)})
     model = torch.nn.ModuleDict({"roi_head": torch.nn.ModuleList([head])})

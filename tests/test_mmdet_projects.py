@@ -16,8 +16,8 @@ from mmdet_models import (
 )
 
 import d2flops
-from d2flops.families.mmdet.training_settings import recipe_of
-from d2flops.families.recipes import Recipe
+from d2flops.families.mmdet.recipe import recipe_of
+from d2flops.families.recipe import Recipe
 
 pytestmark = pytest.mark.mmdet
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import d2flops
 from d2flops.recording.capacity.ranges import check_ranges
-from d2flops.runtime.operators import operator_of
+from d2flops.torch_utils.operators import operator_of
 
 # Each is given a table of 5 x 3 numbers, and two indices.
 USES = {

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from yolo_models import BACKBONE, HEADS, YOLO, built, ultralytics, write_model
 
 import d2flops
-from d2flops.families.ultralytics.letterbox import Letterbox
+from d2flops.families.ultralytics.preprocessing import Letterbox
 
 SHAPE = (64, 96)
 

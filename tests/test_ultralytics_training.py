@@ -8,7 +8,7 @@ from PIL import Image
 from yolo_models import HEADS, built, write_model
 
 import d2flops
-from d2flops.data.pictures import Thing
+from d2flops.data.dataset import Thing
 from d2flops.data.targets import Targets
 from d2flops.families.registry import adopt
 

@@ -18,7 +18,7 @@ from torch import nn
 from user_models import tiny
 
 import d2flops
-from d2flops.families.checkpoints import read_checkpoint
+from d2flops.families.checkpoints.reading import read_checkpoint
 from d2flops.families.registry import adopt
 
 
@@ -347,7 +347,7 @@ def test_detectron2s_checkpoints(tmp_path):
 def test_only_caffe2_may_lack_a_frozen_norms_statistics(load, tmp_path):
     from detectron2.layers import Conv2d, FrozenBatchNorm2d
 
-    from d2flops.families.detectron2.inputs import Detectron2Subject
+    from d2flops.families.detectron2.subject import Detectron2Subject
 
     conv = Conv2d(3, 2, 1, bias=False, norm=FrozenBatchNorm2d(2))
     model = nn.ModuleDict({"stem": nn.ModuleDict({"conv1": conv})})

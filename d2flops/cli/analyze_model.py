@@ -11,10 +11,11 @@ from d2flops.cli.arguments import Parser
 from d2flops.cli.commands import Result
 from d2flops.cli.main import execute
 from d2flops.cli.requests import models_of, settings_of
-from d2flops.render import cost_tables, remarks
+from d2flops.parallel.distributed import Team
+from d2flops.parallel.launching import INTERRUPTED
+from d2flops.render.tables import cost as cost_tables
+from d2flops.render.tables import remarks
 from d2flops.results.cost_data import ReportData
-from d2flops.runs.distributed import Team
-from d2flops.runs.launching import INTERRUPTED
 
 TASKS = ("flop", "activation", "parameter", "structure")
 _TABLE_DEPTH = 3
@@ -83,7 +84,7 @@ def _gflops(data: ReportData) -> str:
 
 
 def _flop_lines(data: ReportData, at_capacity: ReportData | None, columns: int | None) -> list[str]:
-    from d2flops.render.text import draw, rich_table
+    from d2flops.render.writers.text import draw, rich_table
 
     table = cost_tables.module_table(data, _TABLE_DEPTH)
     lines = [
@@ -110,9 +111,9 @@ def _activation_lines(data: ReportData) -> list[str]:
 
 
 def _run_tasks(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
-    from d2flops.render.text import draw, fact_grid
-    from d2flops.runs.detectron2_tool import count_on_own_data, structure_only
-    from d2flops.runs.tally import Tally
+    from d2flops.passes.detectron2_tool import count_on_own_data, structure_only
+    from d2flops.passes.pipeline import Tally
+    from d2flops.render.writers.text import draw, fact_grid
     from d2flops.tracing.parameters import parameter_count_table
 
     (named,), settings, tasks = models_of(arguments), settings_of(arguments), arguments.tasks

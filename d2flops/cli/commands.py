@@ -5,25 +5,25 @@ from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from d2flops.api import cost_reports, require_several
 from d2flops.cli.arguments import output_format
 from d2flops.cli.requests import given_settings, models_of, settings_of
 from d2flops.errors import InputError
 from d2flops.files import check_is_no_input
+from d2flops.parallel.distributed import Team
+from d2flops.parallel.launching import INTERRUPTED
+from d2flops.planning.saved import Reports
 from d2flops.render import (
     comparison_document,
-    remarks,
     render_comparison,
     render_diagnosis,
     render_fit,
     render_report,
 )
 from d2flops.render.document import Detail
-from d2flops.runs.by_name import cost_reports, require_several
-from d2flops.runs.distributed import Team
-from d2flops.runs.launching import INTERRUPTED
-from d2flops.runs.saved import Reports
-from d2flops.runs.settings import FitSettings
-from d2flops.runs.sweeps import sweep_reports
+from d2flops.render.tables import remarks
+from d2flops.settings import FitSettings
+from d2flops.tables.sweeps import sweep_reports
 
 
 class Result(NamedTuple):
@@ -55,8 +55,8 @@ def cost(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
 
 
 def table(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
-    from d2flops.runs.table_file import read_table_file  # these import parsers
-    from d2flops.runs.table_runs import files_read, table_reports
+    from d2flops.tables.table_file import read_table_file  # these import parsers
+    from d2flops.tables.table_reports import files_read, table_reports
 
     file = read_table_file(Path(arguments.models[0]).expanduser(), given_settings(arguments))
     if arguments.output is not None:
@@ -92,7 +92,9 @@ def fit(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
     asked = FitSettings(
         **{field.name: vars(arguments)[field.name] for field in fields(FitSettings)}
     )
-    from d2flops.runs.fitting import fit_model  # it imports torch, so the flags are checked first
+    from d2flops.passes.fit.answer import (
+        fit_model,  # it imports torch, so the flags are checked first
+    )
 
     (model,) = models_of(arguments)
     shared = argparse.Namespace(**vars(arguments) | {"batch_size": 1, "precision": "fp32"})
@@ -102,7 +104,7 @@ def fit(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
 
 
 def unused(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
-    from d2flops.runs.diagnosing import diagnose_on_data  # it imports torch
+    from d2flops.passes.unused.diagnosis import diagnose_on_data  # it imports torch
 
     (model,) = models_of(arguments)
     indices = [index for group in arguments.indices for index in group]

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from d2flops.errors import InputError
-from d2flops.runs.settings import shape_from_text
+from d2flops.settings import shape_from_text
 
 
 def _whole_number(least: int, text: str, also: str = "") -> int:

@@ -16,11 +16,11 @@ from d2flops.cli.console import quiet, streams_are_joined
 from d2flops.cli.requests import cluster_of, with_flags, with_keys
 from d2flops.errors import Error, ModelError, WorkerError
 from d2flops.files import check_is_no_input, check_writable, write_atomically
+from d2flops.parallel.distributed import Team
+from d2flops.parallel.garbage import seldom_collected
+from d2flops.parallel.launching import INTERRUPTED, launch
+from d2flops.planning.failures import explain
 from d2flops.render.document import one_line
-from d2flops.runs.distributed import Team
-from d2flops.runs.failures import explain
-from d2flops.runs.garbage import seldom_collected
-from d2flops.runs.launching import INTERRUPTED, launch
 
 BAD_INPUT = 2
 

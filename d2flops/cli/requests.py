@@ -7,9 +7,9 @@ from dataclasses import fields
 from typing import Any
 
 from d2flops.errors import InputError
-from d2flops.runs.launching import Cluster
-from d2flops.runs.saved import is_saved_report
-from d2flops.runs.settings import Model, Settings
+from d2flops.parallel.launching import Cluster
+from d2flops.planning.saved import is_saved_report
+from d2flops.settings import Model, Settings
 
 _FLAG_OF_SETTING = {
     name: "--" + name.replace("_", "-")

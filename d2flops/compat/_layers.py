@@ -12,14 +12,14 @@ from torch import nn
 from d2flops.anatomy import Anatomy
 from d2flops.costs import Charge, Cost
 from d2flops.families.registry import isolated_libraries
-from d2flops.recording.entries import Entry, Gap
-from d2flops.recording.ledger import Ledger
+from d2flops.guard.model_guard import borrowed_for_inference
+from d2flops.recording.event_log import Ledger
+from d2flops.recording.events import Entry, Gap
 from d2flops.recording.recorder import Recorder
-from d2flops.recording.run import Observer
 from d2flops.recording.scopes import Scope
-from d2flops.runtime.call import Call, first_float_weight
-from d2flops.runtime.guard import borrowed_for_inference
-from d2flops.runtime.objects import tensors_in
+from d2flops.recording.tracker import Observer
+from d2flops.torch_utils.call import Call, first_float_weight
+from d2flops.torch_utils.objects import tensors_in
 
 
 class Layer(NamedTuple):

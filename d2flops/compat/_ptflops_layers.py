@@ -13,8 +13,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from d2flops.compat._layers import Layer, walk
-from d2flops.runtime.call import Call
-from d2flops.runtime.objects import tensors_in
+from d2flops.torch_utils.call import Call
+from d2flops.torch_utils.objects import tensors_in
 
 _POOL_NAMES = [
     f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for n in "123"

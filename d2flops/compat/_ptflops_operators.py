@@ -8,11 +8,11 @@ from torch import nn
 
 from d2flops.compat._layers import observe
 from d2flops.costs import Charge, Cost
-from d2flops.recording.entries import Gap
-from d2flops.recording.ledger import Ledger
-from d2flops.recording.run import Observer
-from d2flops.runtime.call import Call
-from d2flops.runtime.operators import Operator
+from d2flops.recording.event_log import Ledger
+from d2flops.recording.events import Gap
+from d2flops.recording.tracker import Observer
+from d2flops.torch_utils.call import Call
+from d2flops.torch_utils.operators import Operator
 
 
 class _ByOperator(Observer):

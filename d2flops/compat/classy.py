@@ -11,7 +11,7 @@ from torch import nn
 
 from d2flops.compat._layers import Layer, blank_input, walk, window
 from d2flops.errors import Error
-from d2flops.runtime.call import Call
+from d2flops.torch_utils.call import Call
 
 __all__ = [
     "ClassyProfilerNotImplementedError",

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from d2flops.compat._layers import Layer, walk, window
-from d2flops.runtime.call import Call
+from d2flops.torch_utils.call import Call
 
 __all__ = ["ProfileConv"]
 

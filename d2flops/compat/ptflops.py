@@ -13,8 +13,8 @@ from d2flops.anatomy import ancestors
 from d2flops.compat import _ptflops_layers, _ptflops_operators
 from d2flops.compat._layers import blank_input
 from d2flops.errors import InputError
-from d2flops.runtime.call import Call, require_module
-from d2flops.runtime.guard import borrowed
+from d2flops.guard.model_guard import borrowed
+from d2flops.torch_utils.call import Call, require_module
 
 __all__ = ["FLOPS_BACKEND", "flops_to_string", "get_model_complexity_info", "params_to_string"]
 

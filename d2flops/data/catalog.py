@@ -10,8 +10,8 @@ import numpy as np
 
 from d2flops.data import synthetic
 from d2flops.data.coco import thing_of
+from d2flops.data.dataset import Dataset, Picture, Thing
 from d2flops.data.fields import category_names, id_order, stated_size
-from d2flops.data.pictures import Dataset, Picture, Thing
 from d2flops.errors import InputError, first_line, suggestion
 
 

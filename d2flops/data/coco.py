@@ -15,10 +15,10 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from d2flops.data.dataset import Dataset, Picture, Thing
 from d2flops.data.fields import category_names, finite, id_order, stated_size
 from d2flops.data.finding import ImageFinder
 from d2flops.data.parsers import OtherFormat, skim_json
-from d2flops.data.pictures import Dataset, Picture, Thing
 from d2flops.errors import InputError
 from d2flops.files import parse_json
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from d2flops.data.pictures import Size, check_size
+from d2flops.data.dataset import Size, check_size
 from d2flops.errors import InputError
 
 _UNSTATED = (None, "", 0, "0", "0.0")

@@ -6,9 +6,9 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from pathlib import Path
 
+from d2flops.data.dataset import SUFFIXES, Dataset, Picture, is_image
 from d2flops.data.fields import name_order
 from d2flops.data.parsers import OtherFormat
-from d2flops.data.pictures import SUFFIXES, Dataset, Picture, is_image
 
 _NOT_READ = frozenset(
     """.heic .heif .hif .jxl .exr .hdr .psd .tga .svg .dcm .nii .raw .dng .cr2 .cr3 .crw .nef .nrw

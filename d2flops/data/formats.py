@@ -9,10 +9,10 @@ from pathlib import Path
 from d2flops.data import synthetic
 from d2flops.data.catalog import registered_dataset
 from d2flops.data.coco import read_coco
+from d2flops.data.dataset import SUFFIXES, Dataset, is_image
 from d2flops.data.folders import Folder, one_image
 from d2flops.data.image_lists import read_list
 from d2flops.data.parsers import OtherFormat
-from d2flops.data.pictures import SUFFIXES, Dataset, is_image
 from d2flops.data.voc import attach_voc_annotations, image_set_root, read_image_set, read_voc
 from d2flops.data.yolo import attach_yolo_labels, read_yolo
 from d2flops.errors import InputError

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
+from d2flops.data.dataset import Dataset, Picture, is_image
 from d2flops.data.finding import ImageFinder
 from d2flops.data.parsers import OtherFormat, read_lines
-from d2flops.data.pictures import Dataset, Picture, is_image
 from d2flops.errors import InputError
 
 

@@ -8,7 +8,7 @@ from itertools import chain, count, islice
 
 from PIL import Image, ImageDraw
 
-from d2flops.data.pictures import Dataset, Picture, Size, Thing
+from d2flops.data.dataset import Dataset, Picture, Size, Thing
 
 NAME = "d2flops_synthetic"
 _SCENES = 100

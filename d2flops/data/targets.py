@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from d2flops.data.pictures import Size, Thing
+from d2flops.data.dataset import Size, Thing
 
 #: What a run is to find.
 Purpose = Literal["count", "memory", "time"]

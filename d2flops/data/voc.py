@@ -9,11 +9,11 @@ from itertools import islice
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from d2flops.data.dataset import SUFFIXES, Dataset, Picture, Size, Thing, is_image
 from d2flops.data.fields import category_names, finite, id_order, stated_size
 from d2flops.data.finding import by_stem, label_files, parallel_folders, unlabelled_notes
 from d2flops.data.image_lists import listed_names
 from d2flops.data.parsers import OtherFormat, read_lines, read_xml
-from d2flops.data.pictures import SUFFIXES, Dataset, Picture, Size, Thing, is_image
 from d2flops.errors import InputError
 
 _ANNOTATION_FOLDERS = ("annotations", "xmls", "xml", "labels")

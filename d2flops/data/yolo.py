@@ -8,12 +8,12 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from d2flops.data.dataset import Dataset, Picture, Size, Thing, is_image
 from d2flops.data.fields import category_names, finite, name_order
 from d2flops.data.finding import label_files, unlabelled_notes
 from d2flops.data.folders import SPLIT, Folder, one_image
 from d2flops.data.image_lists import read_list
 from d2flops.data.parsers import OtherFormat, read_lines, read_yaml
-from d2flops.data.pictures import Dataset, Picture, Size, Thing, is_image
 from d2flops.errors import InputError
 
 _FOR_INFERENCE = ("val", "validation", "valid", "test", "train")

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from d2flops.errors import InputError
-from d2flops.runtime.call import Call
+from d2flops.torch_utils.call import Call
 
 
 def joined_calls(calls: Sequence[Call]) -> Call:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from d2flops.errors import InputError
-from d2flops.families.base import BuildOptions
+from d2flops.families.family import BuildOptions
 
 
 def no_published_weights(name: str) -> InputError:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from d2flops.anatomy import Anatomy, ancestors
-from d2flops.runtime.wrappers import bare_names
+from d2flops.torch_utils.wrappers import bare_names
 
 
 class Layout(NamedTuple):

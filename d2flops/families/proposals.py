@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from d2flops.data.pictures import Size
+from d2flops.data.dataset import Size
 
 DEFAULT_PROPOSALS = 1000
 

@@ -18,14 +18,14 @@ import torch
 from torch import nn
 
 from d2flops.errors import InputError, first_line
-from d2flops.families.base import BuildOptions, Family
-from d2flops.families.checkpoints import Weights, checkpoint_file, read_checkpoint
-from d2flops.families.plain import PlainSubject
+from d2flops.families.checkpoints.reading import Weights, checkpoint_file, read_checkpoint
+from d2flops.families.family import BuildOptions, Family
+from d2flops.families.plain.subject import PlainSubject
 from d2flops.families.subject import Subject
-from d2flops.runtime.cuda_calls import cuda_on_cpu
-from d2flops.runtime.devices import made_current
-from d2flops.runtime.randomness import seed_everything
-from d2flops.runtime.wrappers import unwrapped
+from d2flops.guard.randomness import seed_everything
+from d2flops.torch_utils.cuda_calls import cuda_on_cpu
+from d2flops.torch_utils.devices import made_current
+from d2flops.torch_utils.wrappers import unwrapped
 
 ENTRY_POINT_GROUP = "d2flops.families"
 

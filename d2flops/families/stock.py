@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from d2flops.runtime import private, rules
-from d2flops.runtime.objects import SCALARS
+from d2flops.torch_utils import private, rules
+from d2flops.torch_utils.objects import SCALARS
 
 _TORCH = ("torch", "builtins", "collections")
 # The settings of layers that may differ between height and width.

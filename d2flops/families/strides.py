@@ -12,10 +12,10 @@ from torch import nn
 
 from d2flops.anatomy import Anatomy
 from d2flops.costs import Charge, Cost
-from d2flops.data.pictures import Size
+from d2flops.data.dataset import Size
+from d2flops.guard.model_guard import borrowed
 from d2flops.recording.recorder import Recorder
-from d2flops.runtime.call import Call
-from d2flops.runtime.guard import borrowed
+from d2flops.torch_utils.call import Call
 
 LAST_STRIDE = 32
 

@@ -11,18 +11,18 @@ from PIL import Image
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.data.pictures import Dataset, Size
+from d2flops.data.dataset import Dataset, Size
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError
 from d2flops.families.batching import joined_calls
-from d2flops.families.checkpoint_loading import load_checkpoint
-from d2flops.families.checkpoints import Checkpoint, Weights
+from d2flops.families.checkpoints.loading import load_checkpoint
+from d2flops.families.checkpoints.reading import Checkpoint, Weights
 from d2flops.families.layouts import anatomy_by_names
-from d2flops.families.recipes import Recipe
-from d2flops.recording.entries import Entry
+from d2flops.families.recipe import Recipe
+from d2flops.recording.events import Entry
 from d2flops.results.cost_data import ReportData
-from d2flops.runtime.call import Call, argument_names, as_call
-from d2flops.runtime.objects import map_tensors
+from d2flops.torch_utils.call import Call, argument_names, as_call
+from d2flops.torch_utils.objects import map_tensors
 
 _NAMES_A_TENSOR = re.compile(r"x|input|im(g|age)s?|pixel_values")
 

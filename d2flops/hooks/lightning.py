@@ -14,14 +14,14 @@ from torch import nn
 from d2flops.compat._layers import blank_input
 from d2flops.errors import Error, MissingDependencyError
 from d2flops.families.registry import isolated_libraries
+from d2flops.guard.model_guard import borrowed_for_inference
+from d2flops.guard.sharding import refuse_if_sharded
 from d2flops.hooks._log import log_failure
-from d2flops.render.remarks import warnings
-from d2flops.runs.own_inputs import count_inputs
-from d2flops.runtime.call import Call, as_call
-from d2flops.runtime.devices import usable
-from d2flops.runtime.guard import borrowed_for_inference
-from d2flops.runtime.objects import map_tensors, private_copy
-from d2flops.runtime.sharding import refuse_if_sharded
+from d2flops.passes.own_inputs import count_inputs
+from d2flops.render.tables.remarks import warnings
+from d2flops.torch_utils.call import Call, as_call
+from d2flops.torch_utils.devices import usable
+from d2flops.torch_utils.objects import map_tensors, private_copy
 from d2flops.tracing.fvcore_classes import ActivationCountAnalysis, FlopCountAnalysis
 
 __all__ = ["FlopCount", "profile_deepspeed", "profile_fvcore"]

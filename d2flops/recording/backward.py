@@ -9,7 +9,7 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from d2flops.costs import Charge, Cost
-from d2flops.runtime import private
+from d2flops.torch_utils import private
 
 
 class Place(NamedTuple):

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from d2flops.recording.decisions import INDEXING, MASK_TYPES, Decisions
-from d2flops.recording.hidden_filters import may_be_filtered
-from d2flops.recording.infinities import Infinities
-from d2flops.recording.ledger import Ledger
-from d2flops.recording.marks import Mark, Marks
-from d2flops.recording.pixels import PixelInputs
+from d2flops.recording.event_log import Ledger
 from d2flops.recording.scopes import Scopes
-from d2flops.recording.weights import Weights
-from d2flops.runtime.call import Call
-from d2flops.runtime.objects import Path, map_tensors, memory_of, private_copy, tensors_in
-from d2flops.runtime.operators import Operator, flat_tensors, is_named_like_nms
+from d2flops.recording.taint.decisions import INDEXING, MASK_TYPES, Decisions
+from d2flops.recording.taint.infinities import Infinities
+from d2flops.recording.taint.pixels import PixelInputs
+from d2flops.recording.taint.table import Mark, Marks
+from d2flops.recording.taint.weight_storages import Weights
+from d2flops.recording.uncounted.hidden_filters import may_be_filtered
+from d2flops.torch_utils.call import Call
+from d2flops.torch_utils.objects import Path, map_tensors, memory_of, private_copy, tensors_in
+from d2flops.torch_utils.operators import Operator, flat_tensors, is_named_like_nms
 
 #: Called as `handler(function, args, kwargs)`, in place of a torch function.
 Handler = Callable[[Any, Any, Any], Any]

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from d2flops.recording.marks import Marks
-from d2flops.runtime.memory_table import MemoryTable
-from d2flops.runtime.operators import Operator
+from d2flops.recording.taint.storage_table import MemoryTable
+from d2flops.recording.taint.table import Marks
+from d2flops.torch_utils.operators import Operator
 
 _SUMS = frozenset({"aten::add", "aten::add_"})
 _SCALING = re.compile(r"aten::(\w*batch_norm\w*|(mul|div|sub)_?)")

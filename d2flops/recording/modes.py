@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from d2flops.recording.decisions import SELECTING
 from d2flops.recording.measured import Measured
-from d2flops.runtime import private
-from d2flops.runtime.cuda_calls import MOVES, for_the_cpu
-from d2flops.runtime.operators import Operator, flat_tensors, operator_named, operator_of
+from d2flops.recording.taint.decisions import SELECTING
+from d2flops.torch_utils import private
+from d2flops.torch_utils.cuda_calls import MOVES, for_the_cpu
+from d2flops.torch_utils.operators import Operator, flat_tensors, operator_named, operator_of
 
 # Operators whose lowered form loses their name or their cost, or varies with the backend.
 _PRICED_WHOLE = """

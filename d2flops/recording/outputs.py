@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from d2flops.recording.entries import OutputShapes
-from d2flops.runtime import private
-from d2flops.runtime.objects import tensors_in
+from d2flops.recording.events import OutputShapes
+from d2flops.torch_utils import private
+from d2flops.torch_utils.objects import tensors_in
 
 _MOST_SHAPES = 16
 

@@ -8,12 +8,12 @@ from torch import nn
 
 from d2flops.costs import Charge, Cost, Formula
 from d2flops.recording.backward import Backward, Place
-from d2flops.recording.decisions import Decisions
-from d2flops.recording.entries import Gap
-from d2flops.recording.ledger import Ledger
+from d2flops.recording.event_log import Ledger
+from d2flops.recording.events import Gap
 from d2flops.recording.scopes import Scopes
-from d2flops.runtime import private
-from d2flops.runtime.operators import price
+from d2flops.recording.taint.decisions import Decisions
+from d2flops.torch_utils import private
+from d2flops.torch_utils.operators import price
 
 
 class Pricing:

@@ -8,17 +8,17 @@ import torch
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.recording.entries import Entry
+from d2flops.guard.gradients import substitute_parameters
+from d2flops.guard.interception import intercept_modules
+from d2flops.guard.model_guard import Isolation, Loan
+from d2flops.guard.snapshot import Snapshot
+from d2flops.recording.events import Entry
 from d2flops.recording.measured import Measured
-from d2flops.recording.pixels import PixelInputs
-from d2flops.recording.run import Observer, Run
-from d2flops.recording.weights import Weights
-from d2flops.runtime.call import Call
-from d2flops.runtime.gradients import substitute_parameters
-from d2flops.runtime.guard import Isolation, Loan
-from d2flops.runtime.interception import intercept_modules
-from d2flops.runtime.state import Snapshot
-from d2flops.runtime.wrappers import bare_names
+from d2flops.recording.taint.pixels import PixelInputs
+from d2flops.recording.taint.weight_storages import Weights
+from d2flops.recording.tracker import Observer, Run
+from d2flops.torch_utils.call import Call
+from d2flops.torch_utils.wrappers import bare_names
 
 
 class _Switch:

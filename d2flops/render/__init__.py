@@ -5,8 +5,12 @@ from dataclasses import asdict
 from html import escape
 from typing import Any
 
-from d2flops.render import comparison_tables, cost_tables, differences, fit_tables, paper_table
 from d2flops.render.document import Detail, Document
+from d2flops.render.tables import comparison as comparison_tables
+from d2flops.render.tables import cost as cost_tables
+from d2flops.render.tables import differences
+from d2flops.render.tables import fit as fit_tables
+from d2flops.render.tables import paper as paper_table
 from d2flops.results import serialization
 from d2flops.results.cost_data import ReportData
 from d2flops.results.diagnosis_data import DiagnosisData
@@ -55,7 +59,7 @@ def render_fit(data: FitData, format: str, columns: int | None = None) -> str:
 def render_diagnosis(data: DiagnosisData, format: str, columns: int | None = None) -> str:
     if format == "json":
         return _as_json(serialization.diagnosis_to_dict(data))
-    from d2flops.render.diagnosis_text import diagnosis_text
+    from d2flops.render.writers.diagnosis import diagnosis_text
 
     text = diagnosis_text(data, columns)
     return f"<pre>{escape(text)}</pre>" if format == "notebook" else text
@@ -74,14 +78,14 @@ def _render(
 ) -> str:
     # Each writer is imported on use: rich, and plotly far more, take time to load.
     if format == "text":
-        from d2flops.render.text import as_text
+        from d2flops.render.writers.text import as_text
 
         return as_text(document, columns)
     if format in ("html", "notebook"):
-        from d2flops.render.html import as_fragment, as_page
+        from d2flops.render.writers.html import as_fragment, as_page
 
         return as_page(document, reports, layout) if format == "html" else as_fragment(document)
-    from d2flops.render.latex import as_latex
-    from d2flops.render.markup import as_csv, as_markdown
+    from d2flops.render.writers.latex import as_latex
+    from d2flops.render.writers.markup import as_csv, as_markdown
 
     return {"csv": as_csv, "latex": as_latex, "markdown": as_markdown}[format](document)

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from d2flops.errors import InputError
-from d2flops.runtime.call import as_call, require_module
-from d2flops.runtime.objects import map_tensors, tensors_in
-from d2flops.runtime.wrappers import PARALLEL_WRAPPERS
+from d2flops.torch_utils.call import as_call, require_module
+from d2flops.torch_utils.objects import map_tensors, tensors_in
+from d2flops.torch_utils.wrappers import PARALLEL_WRAPPERS
 from d2flops.tracing.flatten import Schema, flatten_at
 from d2flops.tracing.storable import restore_tuples
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from d2flops.errors import InputError
-from d2flops.runtime.call import Call
-from d2flops.runtime.objects import tensors_in
+from d2flops.torch_utils.call import Call
+from d2flops.torch_utils.objects import tensors_in
 from d2flops.tracing.storable import Keys, Named
 
 

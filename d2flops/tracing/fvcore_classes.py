@@ -13,7 +13,7 @@ from fvcore.nn.jit_analysis import JitModelAnalysis, Statistics
 from torch import nn
 
 from d2flops.costs import Cost
-from d2flops.runtime.guard import borrowed_for_inference
+from d2flops.guard.model_guard import borrowed_for_inference
 from d2flops.tracing.adapter import TracingAdapter
 from d2flops.tracing.graph import (
     RULED_SCOPE,

@@ -12,11 +12,11 @@ from d2flops.costs import FORMULAS, Cost, Record, Shape, Unpriceable
 from d2flops.costs.free import is_free, is_free_composite
 from d2flops.errors import Error, TraceError, first_line
 from d2flops.families.registry import isolated_libraries
-from d2flops.runtime import private, rules
-from d2flops.runtime.guard import borrowed
-from d2flops.runtime.interception import intercept_modules
-from d2flops.runtime.objects import private_copy
-from d2flops.runtime.operators import allocates, operator_named, price
+from d2flops.guard.interception import intercept_modules
+from d2flops.guard.model_guard import borrowed
+from d2flops.torch_utils import private, rules
+from d2flops.torch_utils.objects import private_copy
+from d2flops.torch_utils.operators import allocates, operator_named, price
 
 
 class Trace(NamedTuple):

@@ -12,15 +12,15 @@ from typing import Any
 from torch import nn
 
 from d2flops.data.catalog import DatasetNotHere, dataset_of_records, registered_dataset
-from d2flops.data.pictures import Dataset
+from d2flops.data.dataset import Dataset
 from d2flops.errors import InputError, first_line
-from d2flops.families.base import BuildOptions
-from d2flops.families.detectron2.config_files import unknown_key
-from d2flops.families.detectron2.training_recipe import lazy_recipe
+from d2flops.families.detectron2.config import unknown_key
+from d2flops.families.detectron2.recipe import lazy_recipe
 from d2flops.families.detectron2.zoo import importable_model_zoo
-from d2flops.families.recipes import Recipe
+from d2flops.families.family import BuildOptions
+from d2flops.families.importing.user_code import import_from_working_folder
+from d2flops.families.recipe import Recipe
 from d2flops.families.subject import ProjectConfig
-from d2flops.families.user_code import import_from_working_folder
 
 
 class LazyConfigFile:

@@ -7,14 +7,14 @@ from typing import Any
 from torch import nn
 
 from d2flops.data.catalog import registered_dataset
-from d2flops.data.pictures import Dataset
+from d2flops.data.dataset import Dataset
 from d2flops.errors import InputError
-from d2flops.families.base import BuildOptions
-from d2flops.families.detectron2.config_files import unknown_key
+from d2flops.families.detectron2.config import unknown_key
 from d2flops.families.detectron2.defaults import apply_edits, edits_between, stock_defaults
 from d2flops.families.detectron2.dumps import make_room_for
-from d2flops.families.detectron2.training_recipe import yacs_recipe
-from d2flops.families.recipes import Recipe
+from d2flops.families.detectron2.recipe import yacs_recipe
+from d2flops.families.family import BuildOptions
+from d2flops.families.recipe import Recipe
 from d2flops.families.subject import ProjectConfig
 
 

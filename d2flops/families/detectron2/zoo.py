@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from d2flops.errors import InputError, suggestion
-from d2flops.families.detectron2.config_files import SUFFIXES
+from d2flops.families.detectron2.config import SUFFIXES
 
 INSTALL = "It is not on PyPI: use environment.yml, or `conda install -c conda-forge detectron2`."
 

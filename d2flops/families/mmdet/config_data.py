@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from d2flops.data.catalog import DatasetNotHere
+from d2flops.data.dataset import Dataset
 from d2flops.data.formats import load_dataset
-from d2flops.data.pictures import Dataset
 from d2flops.errors import InputError
-from d2flops.families.mmdet.config_reading import default_scope
+from d2flops.families.mmdet.config import default_scope
 from d2flops.families.mmdet.global_state import own_state
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from d2flops.errors import InputError, UnknownNameError, suggestion
-from d2flops.families.user_code import parameters_of
+from d2flops.families.importing.user_code import parameters_of
 
 _READ = (
     "model test_dataloader val_dataloader train_dataloader default_scope custom_imports randomness"

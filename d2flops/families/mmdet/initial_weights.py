@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from d2flops.errors import InputError, first_line
-from d2flops.families.base import BuildOptions
 from d2flops.families.building import no_published_weights
-from d2flops.families.hub_access import hub_closed
-from d2flops.families.mmdet.bundled import published_url
+from d2flops.families.family import BuildOptions
+from d2flops.families.mmdet.zoo import published_url
+from d2flops.families.transformers.hub_access import hub_closed
 
 _NAME_WEIGHTS = ("pretrained", "load_from", "teacher_ckpt", "checkpoint", "checkpoint_path")
 

@@ -4,7 +4,7 @@ import inspect
 from functools import reduce
 from typing import Any, NamedTuple
 
-from d2flops.data.pictures import Size, padded
+from d2flops.data.dataset import Size, padded
 
 # Where a detector's config fixes the size, as its position embeddings or its anchors have it.
 _FIXING_KEYS = (

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from d2flops.data.pictures import Size
+from d2flops.data.dataset import Size
 from d2flops.data.targets import Targets
-from d2flops.families.transformers.image_models import TransformersSubject
+from d2flops.families.transformers.subject import TransformersSubject
 from d2flops.families.transformers.text_models import TextSubject
 from d2flops.results.cost_data import ReportData
-from d2flops.runtime.call import Call
+from d2flops.torch_utils.call import Call
 
 _TASKS = ("panoptic", "instance", "semantic")
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from d2flops.data.pictures import Size
+from d2flops.data.dataset import Size
 from d2flops.errors import InputError
-from d2flops.families.transformers.image_models import TransformersSubject
+from d2flops.families.transformers.subject import TransformersSubject
 from d2flops.families.transformers.tokenizing import Marks, Tokenizer, Tokens
 from d2flops.results.cost_data import ReportData
-from d2flops.runtime.call import Call
-from d2flops.runtime.objects import map_tensors
+from d2flops.torch_utils.call import Call
+from d2flops.torch_utils.objects import map_tensors
 
 _BERT_MARKS = Marks(start=101, end=102, full_stop=1012)
 # What their processors pad a text to.

@@ -1,5 +1,5 @@
 """Ultralytics' models: its bundled and users' YAML files, `.pt` files and `YOLO` objects."""
 
-from d2flops.families.ultralytics.yolo_family import Ultralytics
+from d2flops.families.ultralytics.family import Ultralytics
 
 FAMILY = Ultralytics()

@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from d2flops.recording.capacity.column_rules import known_column
-from d2flops.recording.capacity.facts import RULES
+from d2flops.recording.capacity.caps.columns import known_column
+from d2flops.recording.capacity.caps.facts import RULES
 from d2flops.recording.capacity.filters import FILTERS
 from d2flops.recording.capacity.guesses import FALLING, RISING, Guesses, Variation
+from d2flops.recording.capacity.meta_kernels import OUTPUT_SHAPES, most_kept_by, saved_by
 from d2flops.recording.capacity.open_filters import OpenFilters
 from d2flops.recording.capacity.placeholders import is_plain
 from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
-from d2flops.recording.capacity.stubs import OUTPUT_SHAPES, most_kept_by, saved_by
 from d2flops.recording.capacity.unknowns import Unknowns
-from d2flops.recording.hidden_filters import kept_next_to_nothing
-from d2flops.recording.marks import Mark, Marks
 from d2flops.recording.measured import Handler, Measured
-from d2flops.runtime import private
-from d2flops.runtime.objects import memory_of, tensors_in
-from d2flops.runtime.operators import Operator, flat_tensors, is_named_like_nms, is_nms
+from d2flops.recording.taint.table import Mark, Marks
+from d2flops.recording.uncounted.hidden_filters import kept_next_to_nothing
+from d2flops.torch_utils import private
+from d2flops.torch_utils.objects import memory_of, tensors_in
+from d2flops.torch_utils.operators import Operator, flat_tensors, is_named_like_nms, is_nms
 
 # A real tensor of more elements, such as a dense attention mask, is not worth its memory.
 _LARGEST_REAL = 1 << 27

@@ -9,9 +9,9 @@ from torch import Tensor
 from d2flops.recording.capacity.guesses import Kind
 from d2flops.recording.capacity.shapes import map_arguments
 from d2flops.recording.capacity.unknowns import Unknowns
-from d2flops.recording.decisions import MASK_TYPES
-from d2flops.recording.marks import Mark
-from d2flops.runtime.operators import Operator, flat_tensors
+from d2flops.recording.taint.decisions import MASK_TYPES
+from d2flops.recording.taint.table import Mark
+from d2flops.torch_utils.operators import Operator, flat_tensors
 
 #: Each returns the operator's result, or NotImplemented to have it treated as any other.
 Filter = Callable[[Unknowns, Operator, Any, Any], Any]

@@ -12,11 +12,11 @@ from typing import NamedTuple, cast
 from torch import Tensor
 
 from d2flops.errors import CapacityError
-from d2flops.recording.ledger import Ledger
+from d2flops.recording.capacity import bytecode
+from d2flops.recording.event_log import Ledger
 from d2flops.recording.scopes import Scopes
-from d2flops.runtime import bytecode
-from d2flops.runtime.memory_table import MemoryTable
-from d2flops.runtime.source_lines import SourceLine, line_of, model_frames
+from d2flops.recording.taint.storage_table import MemoryTable
+from d2flops.torch_utils.source_lines import SourceLine, line_of, model_frames
 
 # A loop over a detector's boxes reads one line thousands of times; an endless one does not stop.
 _MOST_READS = 100_000

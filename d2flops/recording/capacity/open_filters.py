@@ -5,10 +5,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from d2flops.recording.entries import OpenFilter
-from d2flops.runtime.memory_table import MemoryTable
-from d2flops.runtime.operators import Operator, flat_tensors
-from d2flops.runtime.source_lines import running_line
+from d2flops.recording.events import OpenFilter
+from d2flops.recording.taint.storage_table import MemoryTable
+from d2flops.torch_utils.operators import Operator, flat_tensors
+from d2flops.torch_utils.source_lines import running_line
 
 _CAPPED: Literal["capped"] = "capped"
 

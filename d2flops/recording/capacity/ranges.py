@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from d2flops.recording.decisions import MASK_TYPES
-from d2flops.runtime.operators import Operator
+from d2flops.recording.taint.decisions import MASK_TYPES
+from d2flops.torch_utils.operators import Operator
 
 
 class _Range(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from d2flops.recording.capacity.placeholders import Spec, dense_spec, spec_of
-from d2flops.runtime.operators import Operator, flat_tensors
+from d2flops.torch_utils.operators import Operator, flat_tensors
 
 _MOST_REMEMBERED = 50_000
 _UPSAMPLING = ("aten::upsample_nearest2d", "aten::upsample_bilinear2d")

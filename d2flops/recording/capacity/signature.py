@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from d2flops.recording.capacity.placeholders import is_plain
-from d2flops.recording.pixels import PixelInputs
-from d2flops.runtime.call import Call
-from d2flops.runtime.objects import Indescribable, Path, describe, map_tensors
+from d2flops.recording.taint.pixels import PixelInputs
+from d2flops.torch_utils.call import Call
+from d2flops.torch_utils.objects import Indescribable, Path, describe, map_tensors
 
 # They say which image a sample is, and have no bearing on its cost.
 _IDENTIFIERS = frozenset({"file_name", "image_id"})

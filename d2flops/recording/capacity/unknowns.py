@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from d2flops.recording.capacity import mask_rules, sampler_rules  # noqa: F401  (they add to RULES)
-from d2flops.recording.capacity.facts import RULES, Cap, Facts
+from d2flops.recording.capacity.caps import masks as mask_rules  # noqa: F401  (they add to RULES)
+from d2flops.recording.capacity.caps import samplers as sampler_rules  # noqa: F401  (they add to RULES)
+from d2flops.recording.capacity.caps.facts import RULES, Cap, Facts
+from d2flops.recording.capacity.caps.thresholds import ORDERINGS, Ranked, cap_at
 from d2flops.recording.capacity.guesses import Guesses, Site, cannot_go_on
 from d2flops.recording.capacity.placeholders import (
     Placeholders,
@@ -20,14 +22,13 @@ from d2flops.recording.capacity.placeholders import (
 )
 from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
-from d2flops.recording.capacity.threshold_rules import ORDERINGS, Ranked, cap_at
-from d2flops.recording.hidden_filters import kept_next_to_nothing
-from d2flops.recording.marks import HOLDS_VALUES, Mark
 from d2flops.recording.measured import Measured
-from d2flops.runtime import private
-from d2flops.runtime.objects import memory_of
-from d2flops.runtime.operators import Operator, flat_tensors
-from d2flops.runtime.source_lines import running_line
+from d2flops.recording.taint.table import HOLDS_VALUES, Mark
+from d2flops.recording.uncounted.hidden_filters import kept_next_to_nothing
+from d2flops.torch_utils import private
+from d2flops.torch_utils.objects import memory_of
+from d2flops.torch_utils.operators import Operator, flat_tensors
+from d2flops.torch_utils.source_lines import running_line
 
 # Arithmetic on this few elements is done for real, on stand-in values. Python that reads a box's
 # corners and then its width gets numbers that agree.

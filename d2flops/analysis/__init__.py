@@ -1,1 +1,0 @@
-"""The analyses: cost of one input or of a dataset, and unused parameters."""

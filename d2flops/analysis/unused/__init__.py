@@ -1,1 +1,0 @@
-"""Finding the parameters that do not train."""

@@ -1,0 +1,1 @@
+"""Reading a checkpoint file of any library, and loading it into a model."""

@@ -1,0 +1,47 @@
+"""What detectron2's two kinds of config have in common."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch import nn
+
+from d2flops.data.dataset import Dataset
+from d2flops.errors import UnknownNameError, suggestion
+from d2flops.families.recipe import Recipe
+from d2flops.families.subject import ProjectConfig
+
+SUFFIXES = (".yaml", ".yml", ".py")
+
+
+class Config(Protocol):
+    """A loaded config, with the user's overrides applied."""
+
+    #: The key that names the checkpoint, and its value.
+    weights_key: str
+    weights: str
+    seed: int | None
+    device: str | None
+    image_format: str
+    #: How many proposals a model without a proposal generator expects.
+    proposals: int
+    #: Stock keys that its setup changed, as text for the report.
+    changed_defaults: Sequence[str]
+    #: Remarks for every report.
+    notes: Sequence[str]
+    augments_at_test_time: bool
+    has_masks: bool
+    #: Its training masks are polygons, which stay on the host.
+    has_polygon_masks: bool
+
+    def build_model(self, device: str) -> nn.Module: ...
+    def augmentations(self) -> list[Any]: ...
+    def recipe(self) -> Recipe: ...
+    def for_project(self) -> ProjectConfig: ...
+    def resizing_notes(self) -> list[str]: ...
+    def dataset(self, training: bool, as_pictures: bool) -> Dataset | None: ...
+
+
+def unknown_key(key: str, known: Any) -> UnknownNameError:
+    return UnknownNameError(
+        f"The config has no key {key}.{suggestion(key, known) or ' Check its spelling.'}"
+    )

@@ -1,0 +1,73 @@
+"""What a config of either kind says about training."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from d2flops.data.dataset import Size
+from d2flops.families.recipe import Recipe, fitted, optimizer_kind, within
+
+
+def yacs_recipe(cfg: Any) -> Recipe:
+    """Projects name their optimizer under SOLVER.OPTIMIZER, and a square crop INPUT.IMAGE_SIZE."""
+    size = within(int(np.max(cfg.INPUT.MIN_SIZE_TRAIN)), cfg.INPUT.MAX_SIZE_TRAIN)
+    crop = cfg.INPUT.CROP.TYPE if cfg.INPUT.CROP.ENABLED else ""
+    if "lsj" in str(cfg.INPUT.get("DATASET_MAPPER_NAME")) and "IMAGE_SIZE" in cfg.INPUT:
+        size = (cfg.INPUT.IMAGE_SIZE, cfg.INPUT.IMAGE_SIZE)
+    elif crop == "absolute" and _crops_last(cfg):
+        size = (cfg.INPUT.CROP.SIZE[0], cfg.INPUT.CROP.SIZE[1])
+    return Recipe(
+        size=size if size[0] else None,
+        mixes_orientations=not cfg.DATALOADER.ASPECT_RATIO_GROUPING or crop == "absolute_range",
+        precision="fp16" if cfg.SOLVER.AMP.ENABLED else "fp32",
+        optimizer=optimizer_kind(cfg.SOLVER.get("OPTIMIZER", "SGD")),
+        keeps_an_average=bool(cfg.get("MODEL_EMA", {}).get("ENABLED")),
+    )
+
+
+def _crops_last(cfg: Any) -> bool:
+    """detectron2's own mapper crops before it resizes. Those for semantic segmentation do not."""
+    return "SINGLE_CATEGORY_MAX_AREA" in cfg.INPUT.CROP
+
+
+def lazy_recipe(get: Callable[[str], Any]) -> Recipe:
+    """`get` gives the value at a key, or None."""
+    from detectron2.config import instantiate
+
+    mapper = "dataloader.train.mapper"
+    listed = get(f"{mapper}.augmentations") or get(f"{mapper}.augmentation")
+    crops = instantiate(get(f"{mapper}.augmentation_with_crop") or [])  # as DETR's mappers have it
+    is_grouped = get("dataloader.train.aspect_ratio_grouping") is not False
+    steps = list(instantiate(listed or []))
+    return Recipe(
+        size=_largest_size(steps),
+        mixes_orientations=not is_grouped or any(map(_may_turn_an_image, [*steps, *crops])),
+        precision="fp16" if get("train.amp.enabled") else "fp32",
+        optimizer=optimizer_kind(get("optimizer._target_")),
+        keeps_an_average=bool(get("train.model_ema.enabled")),
+    )
+
+
+def _may_turn_an_image(step: Any) -> bool:
+    """Batches are grouped by the proportions that their images had before such a crop."""
+    return getattr(step, "crop_type", "") == "absolute_range"
+
+
+def _largest_size(augmentations: Iterable[Any]) -> Size | None:
+    """By the attributes of detectron2's own steps. Any other leaves the size as it is."""
+    size: Size | None = None
+    for step in augmentations:
+        if hasattr(step, "short_edge_length"):
+            size = within(max(step.short_edge_length), step.max_size)
+        elif hasattr(step, "target_height"):
+            sides = (step.target_height, step.target_width)
+            size = (round(sides[0] * step.max_scale), round(sides[1] * step.max_scale))
+        elif hasattr(step, "shape"):
+            size = tuple(step.shape)
+        elif "absolute" in getattr(step, "crop_type", "absolute") and hasattr(step, "crop_size"):
+            height, width = step.crop_size
+            is_a_range = getattr(step, "crop_type", "") == "absolute_range"
+            pads = getattr(step, "pad", False)
+            size = fitted((width if is_a_range else height, width), None if pads else size)
+    return size

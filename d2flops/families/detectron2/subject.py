@@ -1,0 +1,264 @@
+"""Feeding a detectron2 model: its resizing, its list of dicts and its ground truth."""
+
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from d2flops.anatomy import Anatomy
+from d2flops.data.dataset import Dataset, Size, padded
+from d2flops.data.targets import Targets
+from d2flops.families.checkpoints.loading import load_checkpoint
+from d2flops.families.checkpoints.reading import Checkpoint
+from d2flops.families.detectron2.checkpoints import converter
+from d2flops.families.detectron2.config import Config
+from d2flops.families.detectron2.yacs_config import YacsConfig
+from d2flops.families.family import BuildOptions
+from d2flops.families.layouts import Layout, anatomy_by_names
+from d2flops.families.proposals import DEFAULT_PROPOSALS, made_up_boxes, note_on_proposals
+from d2flops.families.recipe import Recipe
+from d2flops.families.stock import Library, treats_sides_alike
+from d2flops.families.subject import LabelRanges, ProjectConfig, Subject
+from d2flops.recording.events import Entry, InputSize
+from d2flops.results.cost_data import ReportData
+from d2flops.torch_utils.call import Call, first_float_weight
+
+# The feature pyramid is built around the backbone, and takes its name.
+LAYOUTS = [Layout(backbone=r"backbone\.(bottom_up|net|body)", neck="backbone")]
+GROUND_TRUTH = ("instances", "sem_seg")
+_STOCK = Library(
+    "detectron2.modeling", "detectron2.layers", "detectron2.structures", "torchvision.ops"
+)
+_DETECTORS = ("GeneralizedRCNN", "ProposalNetwork", "RetinaNet", "FCOS")
+# An outline takes no tensor memory, and a large one is slow to draw into a made-up box.
+_SPECK = [1.0, 1.0, 1.1, 1.0, 1.0, 1.1]
+_PASTED_OFF_THE_CPU = (
+    "On this device detectron2 pastes each mask over the whole image, and on a CPU only within its "
+    "box. So the fvcore metric is higher than on a CPU. No other metric differs."
+)
+_ONE_PASS = (
+    "The config turns on test-time augmentation (TEST.AUG.ENABLED), which the project's script "
+    "wraps around the model. These figures are for the model without it: to include it, count a "
+    "function that returns the wrapper."
+)
+
+
+class Detectron2Subject(Subject):
+    """A model that takes `batched_inputs`. Without a config, detectron2's defaults apply."""
+
+    pixel_type = torch.uint8
+    takes_targets = True
+
+    def __init__(self, model: nn.Module, config: Config | None) -> None:
+        super().__init__(model)
+        if config is not None:
+            self._config = config
+            self.seed, self.device = config.seed, config.device
+            self.notes, self.changed_defaults = config.notes, config.changed_defaults
+        else:
+            self.assumed_resizing = "detectron2's default, as the model came without a config"
+        self._lacks_its_augmentation = config is not None and config.augments_at_test_time
+        #: How many proposals it must be given, if it makes none itself.
+        self._proposals = 0
+        if getattr(model, "proposal_generator", ...) is None:
+            self._proposals = config.proposals if config else DEFAULT_PROPOSALS
+            self.notes = [*self.notes, note_on_proposals(self._proposals)]
+
+    @cached_property
+    def _config(self) -> Config:
+        return YacsConfig(None, BuildOptions(keeps_stock_defaults=True))
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """The pyramid is the neck, and the proposal generator is part of the head."""
+        return anatomy_by_names(self.model, LAYOUTS, GROUND_TRUTH)
+
+    @cached_property
+    def _augmentations(self) -> list[Any]:
+        return self._config.augmentations()
+
+    def resizing_notes(self) -> list[str]:
+        if self._augmentations:
+            return self._config.resizing_notes()
+        keeps_sizes = "The config has no test-time resizing, so images keep their own size."
+        return [keeps_sizes, *self._config.resizing_notes()]
+
+    def own_dataset(self, training: bool, as_pictures: bool) -> Dataset | None:
+        return self._config.dataset(training, as_pictures)
+
+    def project_config(self) -> ProjectConfig:
+        return self._config.for_project()
+
+    def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
+        if not isinstance(mapped, Mapping):
+            return super().call_mapped(mapped, call_on)
+        if self._proposals and "proposals" not in mapped:
+            made_up = _proposals(tuple(mapped["image"].shape[1:]), self._proposals)
+            mapped = {**mapped, "proposals": made_up}
+        return Call([mapped])
+
+    def _augmented(self, image: np.ndarray, sizes_only: bool = False) -> np.ndarray:
+        from detectron2.data.transforms import AugInput, Augmentation, ResizeTransform
+
+        for step in self._augmentations:
+            if (
+                sizes_only
+                and isinstance(step, Augmentation)
+                and step.input_args in (None, ("image",))
+            ):
+                try:
+                    transform = step.get_transform(image)
+                except (NotImplementedError, TypeError):
+                    transform = None
+                if isinstance(transform, ResizeTransform):
+                    image = _blank((int(transform.new_h), int(transform.new_w)))
+                    continue
+            given = AugInput(np.ascontiguousarray(image))
+            given.apply_augmentations([step])
+            image = given.image
+        return image
+
+    def input_size(self, original: Size) -> Size:
+        height, width = self._augmented(_blank(original), sizes_only=True).shape[:2]
+        return height, width
+
+    @cached_property
+    def _only_rescales_instances(self) -> bool:
+        """Whether the image's original size is used for nothing but the final boxes and masks."""
+        return type(self.model).__name__ in _DETECTORS and _STOCK.made(self.model)
+
+    @cached_property
+    def capacity_is_a_bound(self) -> bool:
+        """It is for detectron2's own models, if they are made of its own layers."""
+        return _STOCK.made_all_of(self.model)
+
+    @property
+    def _sees_only_the_padded_size(self) -> bool:
+        return self._only_rescales_instances and self.capacity_is_a_bound
+
+    @cached_property
+    def _treats_sides_alike(self) -> bool:
+        return treats_sides_alike(self.model)
+
+    def _padded(self, original: Size) -> Size:
+        backbone: Any = self.model.backbone
+        constraints = getattr(backbone, "padding_constraints", {})
+        side = constraints.get("square_size", 0)
+        size = (side, side) if side > 0 else self.input_size(original)
+        return padded(size, constraints.get("size_divisibility", backbone.size_divisibility))
+
+    def cost_key(self, original: Size) -> Hashable:
+        """Stock layers see only the padded image. The size before padding just clips boxes."""
+        if self._sees_only_the_padded_size:
+            size = self._padded(original)
+            return tuple(sorted(size)) if self._treats_sides_alike else size
+        return self.input_size(original) if self._only_rescales_instances else original
+
+    def size_entries(self, original: Size) -> tuple[Entry, ...]:
+        return (InputSize(*self._padded(original)),) if self._sees_only_the_padded_size else ()
+
+    def adjust(self, mode: str, shape: Size | None) -> None:
+        """At capacity, masks are not pasted into the image.
+
+        That step holds no contraction, and its size follows from the boxes, which are unknown.
+        """
+        model: Any = self.model
+        is_stock = self._only_rescales_instances  # asked now, before the model is wrapped
+        if mode == "capacity" and is_stock and hasattr(model, "roi_heads"):
+            vars(model)["inference"] = partial(model.inference, do_postprocess=False)
+
+    def notes_on(self, data: ReportData) -> list[str]:
+        has_masks = any(name.endswith("mask_head") for name in data.modules)
+        pasted = has_masks and not data.training and "grid_sampler" in data.operators
+        notes = [_PASTED_OFF_THE_CPU] * (pasted and not first_float_weight(self.model).is_cpu)
+        return notes + [_ONE_PASS] * (self._lacks_its_augmentation and not data.training)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.weights = load_checkpoint(self.model, checkpoint, converter(self.model, checkpoint))
+
+    @property
+    def channels(self) -> int:
+        """One for a config that reads images in grey."""
+        return 1 if self._config.image_format == "L" else 3
+
+    def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
+        from detectron2.data.detection_utils import convert_PIL_to_numpy
+
+        pixels = convert_PIL_to_numpy(image, self._config.image_format)
+        pixels = self._augmented(pixels) if resize else pixels
+        return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+
+    def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
+        sample: dict[str, Any] = {"image": image, "height": original[0], "width": original[1]}
+        if self._proposals:
+            sample["proposals"] = _proposals((image.shape[1], image.shape[2]), self._proposals)
+        if targets is not None:
+            sample["instances"] = self._instances(targets)
+            if self.label_ranges.pixel_classes:
+                sample["sem_seg"] = targets.label_map(self.label_ranges.pixel_classes)
+        return Call([sample])
+
+    @cached_property
+    def label_ranges(self) -> LabelRanges:  # type: ignore[override]
+        """By the attributes that detectron2's heads have, and that projects copy."""
+        modules = dict(self.model.named_modules())
+        stated = (getattr(module, "num_classes", None) for module in modules.values())
+        classes = min((count for count in stated if isinstance(count, int)), default=1)
+        keypoints = getattr(modules.get("roi_heads.keypoint_head"), "num_keypoints", 0)
+        pixel_classes = getattr(modules.get("sem_seg_head.predictor"), "out_channels", 1)
+        return LabelRanges(classes, keypoints, pixel_classes * ("sem_seg_head" in modules))
+
+    def _masks(self, targets: Targets, modules: dict[str, nn.Module]) -> Any:
+        """A count gives bitmaps to any model that may want them. They would distort its memory."""
+        from detectron2.modeling import BaseMaskRCNNHead
+        from detectron2.structures import BitMasks, PolygonMasks
+
+        head, config = modules.get("roi_heads.mask_head"), self._config
+        if head is None and self._only_rescales_instances:
+            return None
+        if targets.purpose == "count":
+            return BitMasks(targets.masks())
+        if isinstance(head, BaseMaskRCNNHead) and config.has_polygon_masks:
+            is_timed = targets.purpose == "time"
+            return PolygonMasks(
+                targets.outlines() if is_timed else [[_SPECK]] * len(targets.things)
+            )
+        has_masks = config.has_masks or any("mask" in name for name in modules)
+        return BitMasks(targets.masks()) if has_masks else None
+
+    def recipe(self) -> Recipe:
+        if self.assumed_resizing:  # it has no config, and the optimizer could be any
+            return self._config.recipe()._replace(precision=None, optimizer=None)
+        return self._config.recipe()
+
+    def _instances(self, targets: Targets) -> Any:
+        from detectron2 import structures
+
+        modules = dict(self.model.named_modules())
+        instances = structures.Instances(targets.size)
+        instances.gt_classes = targets.labels(self.label_ranges.classes)
+        if any(getattr(module, "box_dim", 4) == 5 for module in modules.values()):
+            upright = nn.functional.pad(targets.centred_boxes(), (0, 1))
+            instances.gt_boxes = structures.RotatedBoxes(upright)
+        else:
+            instances.gt_boxes = structures.Boxes(targets.boxes())
+        if (masks := self._masks(targets, modules)) is not None:
+            instances.gt_masks = masks
+        if keypoints := self.label_ranges.keypoints:
+            instances.gt_keypoints = structures.Keypoints(targets.keypoints(keypoints))
+        return instances
+
+
+def _blank(size: Size) -> np.ndarray:
+    return np.broadcast_to(np.uint8(0), (*size, 3))
+
+
+def _proposals(size: Size, count: int) -> Any:
+    from detectron2.structures import Boxes, Instances
+
+    boxes = Boxes(made_up_boxes(size, count))
+    return Instances(size, proposal_boxes=boxes, objectness_logits=torch.zeros(count))

@@ -1,0 +1,1 @@
+"""Importing the user's own code, with stubs for the extensions that are not built."""

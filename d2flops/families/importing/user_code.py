@@ -1,0 +1,118 @@
+"""Importing the user's code: `file.py:function` and `package.module:Class.method`."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from d2flops.anatomy import ancestors
+from d2flops.errors import InputError, UnknownNameError, suggestion
+from d2flops.families.importing.stubs import standing_in
+
+_LONGEST_QUOTE = 400
+
+
+def import_from_working_folder() -> None:
+    """As `python train_net.py` would. An installed script starts without it on the path."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Check the path.")
+    path, name = path.resolve(), path.stem
+    folder = path.parent
+    if name == "__init__":  # it stands for its package
+        folder, name = folder.parent, folder.name
+    while name in sys.modules:  # once only: a second import would register its classes twice
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    sys.path.insert(0, str(folder))  # for the files beside it
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]  # or the next import would find half of it
+        raise
+    return module
+
+
+def import_place(place: str) -> ModuleType:
+    """A file or a module, by its name."""
+    import_from_working_folder()
+    # PointRend and DeepLab import OpenCV, which only a colour augmentation for training uses.
+    lacks_opencv = place.startswith("detectron2.projects") and not importlib.util.find_spec("cv2")
+    try:
+        if place.endswith(".py"):
+            return _import_file(Path(place).expanduser())
+        with standing_in(["cv2"] * lacks_opencv):
+            return importlib.import_module(place)
+    except ImportError as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in ancestors(place):
+            raise InputError(
+                f"Cannot import {place}: there is no module {error.name}. "
+                "Install it, or run from the folder that holds it, or name its .py file."
+                + " If it is meant as a family's prefix, check its spelling."
+                * (error.name == place)
+            ) from error
+        raise InputError(f"Cannot import {place}: {import_failure(error)}") from error
+
+
+def import_failure(error: ImportError) -> str:
+    """The project's own words, which may say how to build what is missing, and what else helps."""
+    text = " ".join(str(error).split())[:_LONGEST_QUOTE].rstrip(".")
+    files = [at for at in traceback.extract_tb(error.__traceback__) if at.name == "<module>"]
+    place = f" at {files[-1].filename}:{files[-1].lineno}" if files else ""
+    advice = ""
+    if missing := _missing_module(error):
+        advice = f' Install it, or if counting needs nothing from it, pass `stubs=["{missing}"]`.'
+    return f"{type(error).__name__}{place}: {text}.{advice}"
+
+
+def _missing_module(error: BaseException | None) -> str | None:
+    """A project may catch the first error, and raise one with its own advice."""
+    while isinstance(error, ImportError):
+        if extension := re.match(r"cannot import name '(_\w+)' from", str(error)):
+            return f"{error.name}.{extension[1]}"
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            return error.name
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def find_function(reference: str) -> Callable[..., Any]:
+    place, _, path = reference.rpartition(":")
+    if not place:
+        raise InputError(f"{reference!r} names no function. Write MODULE:NAME or FILE.py:NAME.")
+    found: Any = import_place(place)
+    for name in path.split("."):
+        owner, found = found, getattr(found, name, None)
+        if found is None:
+            break
+    if not callable(found):
+        raise UnknownNameError(f"{place} has no function {path!r}.{suggestion(name, dir(owner))}")
+    return found
+
+
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those that have names of their own. None are known for some compiled functions."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def names_a_config(parameter: inspect.Parameter) -> bool:
+    return parameter.name in ("cfg", "config")

@@ -1,0 +1,5 @@
+"""torchvision's detectors, segmenters and classifiers, named `torchvision:NAME`."""
+
+from d2flops.families.torchvision.family import FAMILY
+
+__all__ = ["FAMILY"]

@@ -1,0 +1,109 @@
+"""Reading a config so that building its model fetches no backbone, nor a backbone's config."""
+
+from pathlib import Path
+from typing import Any
+
+from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
+from d2flops.families.transformers.hub_access import hub_closed
+
+# A config makes its `backbone_config` of these as it is read, and then never looks at them again.
+_BACKBONE_KEYS = ("backbone", "backbone_kwargs", "dilation", "use_timm_backbone")
+
+
+def read_config(source: str, overrides: dict[str, Any]) -> Any:
+    """Of a folder, or of a repository. The keys of `overrides` may have dots."""
+    early = {key: value for key, value in overrides.items() if key in _BACKBONE_KEYS}
+    try:
+        config = _read(source, early)
+        for key in early:
+            _require_an_effect(source, config, early, key)
+    except InputError:
+        raise
+    except Exception as error:  # each version checks a config's values with errors of its own
+        raise InputError(f"Cannot load hf:{source}: {first_line(error)}") from error
+    for key, value in overrides.items():
+        if key not in early:
+            _override(config, key, value)
+    fetch_no_backbone(config)
+    return config
+
+
+def _read(source: str, backbone_overrides: dict[str, Any]) -> Any:
+    import transformers
+
+    values, _ = transformers.PretrainedConfig.get_config_dict(source)
+    values |= backbone_overrides
+    name, kind = values.get("backbone"), values.get("model_type")
+    names_a_backbone = isinstance(name, str) and not values.get("backbone_config")
+    if not (names_a_backbone or backbone_overrides) or kind not in transformers.CONFIG_MAPPING:
+        with hub_closed():  # the file is in the cache by now
+            return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    cls, arguments = transformers.CONFIG_MAPPING[kind], values.get("backbone_kwargs") or {}
+    if "/" in (name or ""):
+        backbone = _backbone_config(name, source, arguments)
+    else:
+        try:
+            with hub_closed():
+                return cls.from_dict(dict(values))
+        except ConnectionError:  # it asked the hub whether a name of timm's is a repository
+            backbone = transformers.TimmBackboneConfig(backbone=name, **arguments)
+    unnamed = {"backbone": None, "backbone_kwargs": None, "use_pretrained_backbone": False}
+    return cls.from_dict(
+        values | unnamed | {"use_timm_backbone": False, "backbone_config": backbone.to_dict()}
+    )
+
+
+def _require_an_effect(source: str, config: Any, overrides: dict[str, Any], key: str) -> None:
+    """A saved `backbone_config`, or another of those keys, may take precedence over this one."""
+    without = _read(source, {other: overrides[other] for other in overrides.keys() - {key}})
+    backbones = [getattr(one, "backbone_config", None) for one in (config, without)]
+    if backbones[0] is None or backbones[1] is None:  # transformers 4 reads the keys as it builds
+        _existing(without, key, key)
+    elif backbones[0].to_dict() == backbones[1].to_dict():
+        raise InputError(
+            f"Overriding {key} does not change the backbone of hf:{source}. Leave it out, or "
+            "override a key under backbone_config, such as backbone_config.output_stride."
+        )
+
+
+def _backbone_config(name: str, source: str, arguments: dict[str, Any]) -> Any:
+    """A repository's own config is incomplete without it. For a folder it must be at hand."""
+    import transformers
+
+    try:
+        return transformers.AutoConfig.from_pretrained(
+            name, local_files_only=Path(source).is_dir(), trust_remote_code=False, **arguments
+        )
+    except OSError as error:
+        raise InputError(
+            f"Cannot load hf:{source}: its backbone is the repository {name}, whose config is not "
+            f"on this machine. Run `hf download {name} config.json`, or write it under "
+            '"backbone_config".'
+        ) from error
+
+
+def _override(config: Any, key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        config = _existing(config, parent, key)
+    _existing(config, last, key)
+    try:
+        setattr(config, last, value)
+    except Exception as error:  # a config checks the type of each value
+        raise InputError(f"The config's {key} cannot be {value!r}. Use another value.") from error
+
+
+def _existing(config: Any, name: str, key: str) -> Any:
+    if not hasattr(config, name):
+        hint = suggestion(name, getattr(config, "__dict__", ()))
+        raise UnknownNameError(f"The config has no key {key}.{hint}")
+    return getattr(config, name)
+
+
+def fetch_no_backbone(config: Any) -> None:
+    """transformers 4 downloads the weights of a backbone as it builds the model."""
+    if getattr(config, "use_pretrained_backbone", False):
+        config.use_pretrained_backbone = False
+    for value in vars(config).values():
+        if hasattr(value, "model_type"):
+            fetch_no_backbone(value)

@@ -1,0 +1,89 @@
+"""Building a model of transformers, and choosing the subject that knows its inputs."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from d2flops.errors import InputError, first_line, require
+from d2flops.families.building import building
+from d2flops.families.checkpoints.loading import judge
+from d2flops.families.family import BuildOptions, Family
+from d2flops.families.subject import Subject
+from d2flops.families.transformers import segmenters, text_models
+from d2flops.families.transformers.architectures import library_class, model_class
+from d2flops.families.transformers.config import read_config
+from d2flops.families.transformers.hub_access import hub_closed
+from d2flops.families.transformers.repositories import Repository, pretrained
+from d2flops.families.transformers.subject import TransformersSubject, arguments_of
+
+
+def _subject(model: Any, repository: Repository) -> TransformersSubject:
+    """By the arguments that it takes, so that a new model of a known kind needs no entry here."""
+    arguments, config = arguments_of(model), model.config
+    reads_text = {"pixel_values", "input_ids"} <= arguments
+    kinds = {
+        text_models.GroundingDinoSubject: reads_text and hasattr(config, "max_text_len"),
+        text_models.OwlSubject: reads_text and config.model_type.startswith("owl"),
+        text_models.Sam3Subject: reads_text and {"vision_embeds", "input_boxes"} <= arguments,
+        text_models.OmDetSubject: "classes_input_ids" in arguments,
+        segmenters.OneFormerSubject: "task_inputs" in arguments,
+        segmenters.SamSubject: "input_points" in arguments,
+        segmenters.EomtSubject: {"pixel_values", "patch_offsets"} <= arguments,
+    }
+    cls = next((cls for cls, fits in kinds.items() if fits), TransformersSubject)
+    return cls(model, repository)
+
+
+class Transformers(Family):
+    """The image models of Hugging Face's hub, or of a folder in its layout."""
+
+    prefix = "hf"
+    libraries = ("transformers",)
+
+    def owns(self, name: str) -> bool:
+        return os.path.isfile(os.path.join(os.path.expanduser(name), "config.json"))
+
+    def build(self, name: str, options: BuildOptions) -> Subject:
+        require("transformers", f"hf:{name}", "Run `pip install transformers timm`.")
+        folder = Path(name).expanduser()
+        if not folder.is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+            raise InputError(f"There is no folder {name}. Check the path after hf:.")
+        source = str(folder) if folder.is_dir() else name
+        config = read_config(source, options.keywords())
+        cls, repository = model_class(config), Repository(source, may_download=not folder.is_dir())
+        has_weights = not folder.is_dir() or [*folder.glob("*.safetensors"), *folder.glob("*.bin")]
+        # EoMT's weights say whether it still masks its attention, which changes its cost.
+        decide_the_cost = config.model_type.startswith("eomt") and not options.structure_only
+        needs_weights = options.needs_values or options.pretrained or decide_the_cost
+        if not has_weights or options.weights or not needs_weights:
+            subject = _subject(_from_config(cls, config, source, options), repository)
+        else:
+            try:
+                model, missing, left_over = pretrained(cls, source, config)
+            except (OSError, ValueError, RuntimeError) as error:
+                cause = first_line(error)
+                raise InputError(f"Cannot load the weights of hf:{source}: {cause}") from error
+            subject = _subject(model, repository)
+            subject.weights = judge(model, source, missing, left_over)
+        if config.architectures and cls.__name__ not in config.architectures:
+            named = config.architectures[0]
+            subject.notes = [f"The config names {named}, but {cls.__name__} is what was counted."]
+        return subject
+
+    def adopt(self, model: nn.Module) -> Subject | None:
+        if library_class(model) is None or not hasattr(getattr(model, "config", 0), "model_type"):
+            return None
+        return _subject(model, Repository(getattr(model.config, "name_or_path", "") or ""))
+
+
+def _from_config(cls: Any, config: Any, source: str, options: BuildOptions) -> nn.Module:
+    try:
+        with building(options), hub_closed():
+            return cls(config)
+    except Exception as error:
+        raise InputError(
+            f"Cannot build hf:{source}: {cls.__name__} fails on this config with "
+            f"{type(error).__name__}: {first_line(error).rstrip('.')}. Check its values."
+        ) from error

@@ -1,0 +1,106 @@
+"""From an image to `pixel_values`, at a size that the model can run at."""
+
+from typing import Any
+
+import torch
+from PIL import Image
+
+from d2flops.data.dataset import Size, padded
+from d2flops.families.subject import unit_tensor
+from d2flops.families.transformers.config_sizes import ConfigSize
+from d2flops.families.transformers.repositories import without_class_names
+
+_RESIZING_STEPS = ("do_resize", "do_center_crop", "do_pad")
+# Their published models use another type's processor, but transformers lists none for them.
+_BORROWED_PROCESSORS = {"d_fine": "rt_detr", "rt_detr_v2": "rt_detr", "dab-detr": "detr"}
+_WIDE_AND_TALL = ((48, 64), (64, 48))
+
+
+class ImageProcessing:
+    """The model's own processor, or else its type's, at the config's size where it must be."""
+
+    def __init__(self, config: Any, own_processor: Any, wanted: ConfigSize | None) -> None:
+        self._processor = own_processor or _default_processor(config)
+        self._sizes: dict[Size, Size] = {}
+        #: EoMT's may cut an image into overlapping squares. `prepare` leaves that to the subject.
+        self.splits = bool(getattr(self._processor, "do_split_image", False))
+        self._whole = {"do_split_image": False} if self.splits else {}
+        #: The size of every image, where the processor's own resizing will not do.
+        self._forced: Size | None = None
+        #: How images are resized, if that is not by the model's own processor.
+        self.assumed = ""
+        if wanted and not (own_processor and self._suits(wanted)):
+            self._forced = wanted.size
+            why = "the processor's does not fit" if own_processor else "the model has no processor"
+            self.assumed = f"to the config's size, {wanted.size[0]}x{wanted.size[1]}, as {why}"
+        elif self._processor is not None and own_processor is None:
+            name = type(self._processor).__name__.removesuffix("Pil").removesuffix("Fast")
+            self.assumed = f"by {name}'s defaults, as the model has no processor"
+
+    def _suits(self, wanted: ConfigSize) -> bool:
+        sizes = list(map(self._processed_size, _WIDE_AND_TALL))
+        if self.splits:
+            return all(min(size) == min(wanted.size) for size in sizes)
+        return all(
+            size == (wanted.size if wanted.is_fixed else padded(size, wanted.multiple))
+            for size in sizes
+        )
+
+    @property
+    def resizes(self) -> bool:
+        """False if images keep their own size."""
+        return self._processor is not None or self._forced is not None
+
+    def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
+        if resize and self._forced:
+            image, resize = image.resize(self._forced[::-1], Image.Resampling.BILINEAR), False
+        if self._processor is None:
+            return unit_tensor(image)
+        steps = () if resize else _RESIZING_STEPS
+        skipped = {step: False for step in steps if getattr(self._processor, step, None)}
+        return self._processed(image, **skipped)
+
+    def _processed(self, image: Any, **settings: Any) -> torch.Tensor:
+        made = self._processor(images=image, return_tensors="pt", **self._whole, **settings)
+        return made["pixel_values"][0]
+
+    def input_size(self, original: Size) -> Size:
+        if self._forced or self._processor is None:
+            return self._forced or original
+        if original not in self._sizes:
+            self._sizes[original] = self._processed_size(original)
+        return self._sizes[original]
+
+    def _processed_size(self, original: Size) -> Size:
+        image = self._without_pixels(original)
+        if image is None:
+            image = self._processed(Image.new("RGB", original[::-1]))
+        return image.shape[-2], image.shape[-1]
+
+    def _without_pixels(self, original: Size) -> torch.Tensor | None:
+        """A processor that works on tensors can resize one on the meta device, which is quick."""
+        if getattr(self._processor, "backend", None) != "torchvision":
+            return None
+        image = torch.empty(3, *original, dtype=torch.uint8, device="meta")
+        try:
+            return self._processed(
+                image, do_rescale=False, do_normalize=False, input_data_format="channels_first"
+            )
+        except (RuntimeError, TypeError):  # it looks at the pixels
+            return None
+
+
+def _default_processor(config: Any) -> Any:
+    """The image processor of the model's type, with its default sizes."""
+    import transformers
+
+    mapping, kind = transformers.IMAGE_PROCESSOR_MAPPING, type(config)
+    if kind not in mapping and config.model_type in _BORROWED_PROCESSORS:
+        kind = transformers.CONFIG_MAPPING[_BORROWED_PROCESSORS[config.model_type]]
+    if kind not in mapping:
+        return None
+    classes = mapping[kind]
+    choices = classes.values() if isinstance(classes, dict) else classes
+    choices = [choices] if isinstance(choices, type) else choices
+    with without_class_names(config) as arguments:
+        return next(filter(None, choices))(**arguments)

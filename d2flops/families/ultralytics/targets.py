@@ -1,0 +1,63 @@
+"""Ground truth in the form that Ultralytics' losses take."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from d2flops.data.dataset import Size
+from d2flops.data.targets import Targets
+from d2flops.families.ultralytics.forms import arguments_of
+from d2flops.families.ultralytics.preprocessing import margins
+
+#: The keys of a training batch that hold no pixels.
+NOT_PIXELS = """batch_idx cls bboxes resized_shape keypoints masks sem_masks semantic_mask depth
+    txt_feats""".split()
+_MASK_STRIDE = 4
+
+
+def labels_for(task: str, network: Any, targets: Targets, size: Size) -> dict[str, torch.Tensor]:
+    """For one image of `size`, in whose middle `targets` lie."""
+    if task == "classify":
+        return {"cls": torch.zeros(1, dtype=torch.int64)}
+    if task == "depth":
+        return {"depth": torch.linspace(1, 10, size[0])[None, :, None].repeat(1, 1, size[1])}
+    head, padding = network.model[-1], margins(targets.size, size)
+    if task == "semantic":
+        return {"semantic_mask": functional.pad(targets.label_map(head.nc), padding)[None]}
+
+    corner, sides = torch.tensor(padding[::2]), torch.tensor(size[::-1])
+    centres, extents = targets.centred_boxes().split(2, dim=1)
+    columns = [(centres + corner) / sides, extents / sides]
+    if task == "obb":
+        columns.append(torch.zeros(len(centres), 1))  # upright
+    labels = {
+        "batch_idx": torch.zeros(len(centres)),
+        "cls": targets.labels(head.nc).float()[:, None],
+        "bboxes": torch.cat(columns, dim=1),
+        "resized_shape": torch.tensor([size]),
+    }
+    if task == "pose":
+        keypoints = targets.keypoints(head.kpt_shape[0])
+        keypoints[..., :2] = (keypoints[..., :2] + corner) / sides
+        labels["keypoints"] = keypoints
+    if task == "segment":
+        masks = (
+            _numbered(targets)[None] if arguments_of(network)["overlap_mask"] else targets.masks()
+        )
+        for key, full in {"masks": masks, "sem_masks": targets.label_map(head.nc)[None]}.items():
+            labels[key] = functional.pad(full, padding)[:, ::_MASK_STRIDE, ::_MASK_STRIDE]
+    return labels
+
+
+def _numbered(targets: Targets) -> torch.Tensor:
+    """One map, in which each object has its number from 1, and small ones lie on top."""
+    numbers, masks = torch.zeros(targets.size, dtype=torch.int64), targets.masks()
+    for index in masks.sum((1, 2)).argsort(descending=True).tolist():
+        numbers[masks[index]] = index + 1
+    return numbers
+
+
+def numbered(batch: dict[str, torch.Tensor], number: int) -> dict[str, torch.Tensor]:
+    """One image's labels, for its place in a batch."""
+    return batch | {key: batch[key] + number for key in batch.keys() & {"batch_idx"}}

@@ -1,0 +1,144 @@
+"""Borrowing a model: whatever happens meanwhile, it and the process are left as found."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from d2flops.guard.randomness import FirstStates, Generators, same_randomness_after
+from d2flops.guard.sharding import has_other_ranks, refuse_if_sharded
+from d2flops.guard.shared_caches import SharedCaches
+from d2flops.guard.snapshot import Snapshot, WriteWatch
+from d2flops.guard.train_mode import notes_on_skipped_methods, set_mode
+from d2flops.torch_utils import private
+from d2flops.torch_utils.call import first_float_weight, require_module
+from d2flops.torch_utils.cuda_calls import cuda_on_cpu, needs_no_gpu
+from d2flops.torch_utils.devices import made_current
+from d2flops.torch_utils.interrupts import SafeInterrupts
+from d2flops.torch_utils.objects import map_tensors
+from d2flops.torch_utils.wrappers import PARALLEL_WRAPPERS, is_a_deepspeed_engine, is_compiled
+
+#: Gives a context in which a run cannot reach the state that libraries keep, such as their logs.
+Isolation = Callable[[], AbstractContextManager[Any]]
+
+# Random generators and the wrapped autograd functions belong to the whole process.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+class Loan:
+    """A borrowed model, with all that must be put back when it is returned."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        #: Whatever runs the model must report writes to this or to a later snapshot.
+        self.snapshot = Snapshot(model, copy_buffers=True)
+        self.caches = SharedCaches(model)
+        #: Those that the model may draw from. They go on from one run to the next.
+        self.generators = Generators([*self.snapshot.held_objects, *self.caches.held_objects])
+        self._first_states = FirstStates()
+        self._first_states.remember(self.generators.own)
+
+    def end(self) -> None:
+        self._first_states.restore()
+        self.snapshot.restore()
+
+    @contextmanager
+    def run(self, inputs: Any, libraries: Isolation, adds_mode: bool = True) -> Iterator[bool]:
+        """One run: eager, in this process alone, and logging to no one.
+
+        The caller gives the model copies of the tensors. The rest of `inputs` is restored here.
+        Yields whether the CPU stands in for a GPU; `cuda_on_cpu` describes `adds_mode`.
+        """
+        with ExitStack() as stack:
+            stack.enter_context(SafeInterrupts())
+            given = Snapshot(inputs, copy_buffers=True)
+            stack.callback(given.restore)
+            self._first_states.remember(given.held_objects)
+            stack.enter_context(self.caches.rolled_back())
+            stack.enter_context(libraries())
+            stack.enter_context(_plain_torch())
+            if is_on_cpu := needs_no_gpu(self.model, inputs):
+                stack.enter_context(cuda_on_cpu(adds_mode))
+            yield is_on_cpu
+
+    @contextmanager
+    def undisturbed(self, libraries: Isolation) -> Iterator[None]:
+        """For any number of runs that nothing listens to, with torch's settings as they are."""
+        self.snapshot.copy_everything()  # as no one will report a write
+        with self.caches.rolled_back(), libraries(), _alone():
+            yield
+
+
+@contextmanager
+def borrowed(model: nn.Module, training: bool | None, is_eager: bool = True) -> Iterator[Loan]:
+    """The model in train or eval mode, or as it is for None, until the block ends."""
+    require_module(model)
+    refuse_if_sharded(model)
+    device = first_float_weight(model).device
+    with _ONE_AT_A_TIME, SafeInterrupts(), same_randomness_after(), made_current(device):
+        loan = Loan(model)
+        try:
+            if training is not None:
+                with WriteWatch(loan.snapshot):  # `train()` may be overridden to merge weights
+                    set_mode(model, training, loan.snapshot.modules)
+            for module in model.modules():
+                if isinstance(module, PARALLEL_WRAPPERS):
+                    vars(module)["forward"] = partial(_forward_alone, module)
+                elif (is_eager and is_compiled(module)) or is_a_deepspeed_engine(module):
+                    vars(module)["forward"] = next(module.children()).__call__
+            yield loan
+        finally:
+            loan.end()
+
+
+def borrowed_for_inference(model: nn.Module) -> AbstractContextManager[Loan]:
+    """For a counter that has no report to hold a note. It warns of a skipped `train` or `eval`."""
+    for note in notes_on_skipped_methods(model, training=False):
+        warnings.warn(note, stacklevel=2)
+    return borrowed(model, training=False)
+
+
+def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """A parallel wrapper's forward without its threads and collectives."""
+    if wrapper.device_ids:
+        device = next(wrapper.module.parameters(), torch.empty(0)).device
+        args, kwargs = map_tensors((args, kwargs), lambda tensor, _: tensor.to(device))
+    return wrapper.module(*args, **kwargs)
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Without the process group, synchronised norms and losses take their single-process path."""
+    with ExitStack() as stack:
+        if has_other_ranks():
+            stack.callback(setattr, dist.GroupMember, "WORLD", dist.GroupMember.WORLD)
+            dist.GroupMember.WORLD = None
+        yield
+
+
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """torch without the settings that would hide operators from us, or change them."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.enter_context(private.eager_only())
+        # A backward pass in a device's own thread would run outside our modes.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        # On a GPU, deterministic ROI Align is a function that needs compiling to fit in memory.
+        stack.enter_context(private.nondeterministic_kernels())
+        stack.enter_context(_alone())
+        # The encoder's fast path drops padded tokens, so a count would vary with grad mode.
+        attention = torch.backends.mha
+        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)
+        # Autocast's cached weights would outlive the run, with or without the wrong graph.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        yield

@@ -1,0 +1,110 @@
+"""Finding all that a model's attributes, or its inputs, lead to and that a run could change."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from d2flops.torch_utils.objects import SCALARS, slots_of
+
+# Objects of these packages belong to the process, not to the model that refers to them.
+_FOREIGN = frozenset(
+    """asyncio builtins concurrent lightning lightning_fabric logging mlflow multiprocessing queue
+    pytorch_lightning rich tensorboardX threading torch tqdm unittest wandb""".split()
+)
+_SAMPLERS = ("torch.quasirandom", "torch.utils.data.sampler")
+_LONGEST_CONTAINER = 100_000
+# A cache or a sampler is near its module. Further out come the trainer and the dataset.
+_REACH_FROM_A_MODULE = 3
+_REACH_FROM_INPUTS = 16
+
+
+def _package_of(item: Any) -> str:
+    return str(type(item).__module__).partition(".")[0]
+
+
+def _is_foreign(item: Any) -> bool:
+    is_a_sampler = type(item).__module__ in _SAMPLERS
+    return isinstance(item, type) or (_package_of(item) in _FOREIGN and not is_a_sampler)
+
+
+def _is_plain_data(item: Any) -> bool:
+    """Configs and other records, which are followed to any depth."""
+    return (
+        isinstance(item, Mapping | SimpleNamespace)
+        or dataclasses.is_dataclass(item)
+        or _package_of(item) in ("argparse", "omegaconf")
+        or "Config" in type(item).__name__
+    )
+
+
+class Survey:
+    """What can be reached from `root`."""
+
+    def __init__(self, root: Any) -> None:
+        self.modules: list[nn.Module] = []
+        #: Dicts, lists, sets and deques. An object's attributes are one of the dicts.
+        self.containers: list[Any] = []
+        self.tensors: list[torch.Tensor] = []
+        self.arrays: list[np.ndarray] = []
+        #: Objects that keep attributes in `__slots__`.
+        self.slotted: list[Any] = []
+        #: Every object that was met.
+        self.objects: dict[int, Any] = {}
+        # The number is how many more helper objects may be entered. The nearest come first, so
+        # that an object is met with the most reach that it can have.
+        self._pending = deque([(root, _REACH_FROM_INPUTS)])
+        while self._pending:
+            item, reach = self._pending.popleft()
+            if id(item) not in self.objects:
+                self.objects[id(item)] = item
+                self._visit(item, reach)
+
+    def _follow(self, values: Any, reach: int) -> None:
+        self._pending += [(value, reach) for value in values if type(value) not in SCALARS]
+
+    def _visit(self, item: Any, reach: int) -> None:
+        if isinstance(item, nn.Module):
+            self._visit_module(item)
+        elif isinstance(item, torch.Tensor):
+            self.tensors.append(item)
+            self._follow([vars(item)], 0)
+        elif isinstance(item, np.ndarray):
+            self.arrays.append(item)
+        elif isinstance(item, dict | list | set | deque | tuple):
+            if len(item) <= _LONGEST_CONTAINER:
+                if not isinstance(item, tuple):
+                    self.containers.append(item)
+                self._follow(dict.values(item) if isinstance(item, dict) else item, reach)
+            if _package_of(item) not in ("builtins", "collections"):
+                self._visit_attributes(item, reach)
+        elif reach and not _is_foreign(item):
+            self._visit_attributes(item, reach - (not _is_plain_data(item)))
+
+    def _visit_module(self, module: nn.Module) -> None:
+        self.modules.append(module)
+        self.containers.append(vars(module))
+        # A hook's own state is its owner's, who may want to have seen the run.
+        self._pending += [
+            (value, 0 if name.endswith("_hooks") else _REACH_FROM_A_MODULE)
+            for name, value in vars(module).items()
+            if type(value) not in SCALARS
+        ]
+        self._visit_slots(module, _REACH_FROM_A_MODULE)
+        if isinstance(module, torch.jit.ScriptModule):
+            self._follow([*module.children(), *module.parameters(False), *module.buffers(False)], 0)
+
+    def _visit_attributes(self, item: Any, reach: int) -> None:
+        if type(item).__dictoffset__:
+            self._follow([object.__getattribute__(item, "__dict__")], reach)
+        self._visit_slots(item, reach)
+
+    def _visit_slots(self, item: Any, reach: int) -> None:
+        if slots := slots_of(item):
+            self.slotted.append(item)
+            self._follow(slots.values(), reach)

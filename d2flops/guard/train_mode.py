@@ -1,0 +1,129 @@
+"""Putting a model in train or eval mode, without calling a `train` that does something else.
+
+Some libraries give that name to the method that starts their trainer.
+"""
+
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from d2flops.torch_utils.wrappers import unwrapped
+
+_NAME_OF_THE_MODE = re.compile(r"(\w+_)?mode|(is_)?train(ing)?|flag")
+_PARENTS = {"super", "Module"}
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def set_mode(model: nn.Module, training: bool, reachable: Iterable[nn.Module]) -> None:
+    """`reachable` are all the modules that the model's own `train` might go on to."""
+    # A model that is already training keeps the layers that its owner put in eval mode.
+    if training and getattr(unwrapped(model), "training", False):
+        return
+    # Any parent may call its children's methods, so the others are hidden behind torch's own.
+    with ExitStack() as stack:
+        for module in reachable:
+            has_another_train = not _only_switches(module, "train") or _is_exported(module)
+            if has_another_train:
+                stack.enter_context(_as_in_torch(module, "train"))
+            if has_another_train or not _only_switches(module, "eval"):
+                stack.enter_context(_as_in_torch(module, "eval"))
+        if training:
+            model.train(True)
+        else:
+            model.eval()
+
+
+@contextmanager
+def _as_in_torch(module: nn.Module, name: str) -> Iterator[None]:
+    attributes = vars(module)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = partial(getattr(nn.Module, name), module)
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(own)
+
+
+def notes_on_skipped_methods(model: nn.Module, training: bool) -> list[str]:
+    """A sentence for each method that torch would call, and `set_mode` does not."""
+    others = (module for module in model.modules() if not _only_switches(module, "train"))
+    skipped = {f"{type(module).__name__}.train" for module in others}
+    if not training and _only_switches(model, "train") and not _only_switches(model, "eval"):
+        skipped.add(f"{type(model).__name__}.eval")
+    return [
+        f"{name} is not like nn.Module's, and may start a trainer, so it was not called. Only the "
+        "module's `training` flag was set. If it changes the model, call it yourself first."
+        for name in sorted(skipped)
+    ]
+
+
+def _is_exported(module: nn.Module) -> bool:
+    """An exported graph has its mode built in, and its `train` raises or rewrites it."""
+    return isinstance(module, torch.fx.GraphModule) and "train" in vars(module)
+
+
+def _only_switches(module: nn.Module, name: str) -> bool:
+    """Whether its method keeps to `nn.Module`'s contract, with all that `super()` leads to."""
+    methods = [
+        MethodType(vars(cls)[name], module) if callable(vars(cls)[name]) else None
+        for cls in type(module).__mro__
+        if name in vars(cls) and vars(cls)[name] is not getattr(nn.Module, name)
+    ]
+    methods += [vars(module)[name]] if name in vars(module) else []
+    return all(map(_is_a_plain_train if name == "train" else _is_a_plain_eval, methods))
+
+
+def _parameters_of(method: Any) -> list[inspect.Parameter] | None:
+    try:
+        return list(inspect.signature(method).parameters.values())
+    except (TypeError, ValueError):
+        return None
+
+
+def _names_in(method: Any) -> set[str]:
+    """The globals and attributes that its code uses."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return set(code.co_names) if code else set()
+
+
+def _is_a_plain_train(method: Any) -> bool:
+    if not (parameters := _parameters_of(method)):
+        return False
+    first, *rest = parameters
+    if first.kind is first.VAR_POSITIONAL:
+        return {"super", "train"} <= _names_in(method)  # it hands them on
+    # In `train(self, train, val=None)` the first is a dataset.
+    is_in_doubt = bool(rest) and "mode" not in first.name and not isinstance(first.default, bool)
+    return _is_the_mode(first) and not is_in_doubt and all(map(_is_optional, rest))
+
+
+def _is_a_plain_eval(method: Any) -> bool:
+    """A method that evaluates the model may take no arguments either, so its code must tell."""
+    parameters, names = _parameters_of(method), _names_in(method)
+    hands_on = "train" in names or ("eval" in names and bool(names & _PARENTS))
+    return parameters is not None and all(map(_is_variadic, parameters)) and hands_on
+
+
+def _is_the_mode(parameter: inspect.Parameter) -> bool:
+    return (
+        parameter.kind in _POSITIONAL
+        and _NAME_OF_THE_MODE.fullmatch(parameter.name) is not None
+        and (parameter.default in (None, parameter.empty) or isinstance(parameter.default, bool))
+        and parameter.annotation not in (str, "str")
+    )
+
+
+def _is_variadic(parameter: inspect.Parameter) -> bool:
+    return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+
+
+def _is_optional(parameter: inspect.Parameter) -> bool:
+    return _is_variadic(parameter) or parameter.default is not parameter.empty

@@ -1,0 +1,1 @@
+"""Sharing samples among processes: forked workers, `torch.distributed`, and launching its ranks."""

@@ -1,0 +1,132 @@
+"""Starting this machine's processes of a run, and seeing that they end together."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from d2flops.errors import WorkerError
+from d2flops.parallel.distributed import DistributedTeam, Team
+from d2flops.parallel.processes import end_with_parent
+
+INTERRUPTED = 130
+# What stands for a member's exit status until it has one.
+_STARTING, _WORKING = -1, -2
+_POLL_SECONDS = 0.1
+# Once one process has failed, the others get this long to hear of it and say so.
+_GRACE_SECONDS = 15
+# Two Ctrl-Cs closer than this are one, which a wrapper script has passed on.
+_DOUBLE_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The processes that share one run. The default is this process alone."""
+
+    processes_each: int = 1
+    machines: int = 1
+    machine_rank: int = 0
+    #: Where the processes meet. On one machine, None picks a free port.
+    url: str | None = None
+
+
+#: Called in each process as `work(join)`, and returns an exit status. `join()` gives the team.
+Work = Callable[[Callable[[], Team]], int]
+
+
+def _free_local_url() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
+def launch(work: Work, cluster: Cluster) -> int:
+    """Run `work` here, as torchrun's worker, or in this machine's share of the cluster."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        return work(partial(DistributedTeam, "env://", rank, size, local_rank))
+    if cluster.processes_each * cluster.machines == 1:
+        return work(Team)
+    url = cluster.url or _free_local_url()
+    threads = max(1, (os.cpu_count() or 1) // cluster.processes_each)
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    spawn = multiprocessing.get_context("spawn")
+    # A member that ends without writing its status here has died, whatever its exit code.
+    statuses = spawn.RawArray("i", [_STARTING] * cluster.processes_each)
+    members = [
+        spawn.Process(target=_member, args=(work, cluster, url, local_rank, statuses))
+        for local_rank in range(cluster.processes_each)
+    ]
+    presses: list[float] = []
+    # The members inherit this, so Ctrl-C cannot end one that is still starting.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        for member in members:
+            member.start()
+        signal.signal(signal.SIGINT, lambda *_: presses.append(time.monotonic()))
+        return _supervise(members, statuses, presses)
+    finally:
+        for member in members:
+            if member.is_alive():
+                member.kill()
+                member.join()
+        signal.signal(signal.SIGINT, handler)
+
+
+def _member(work: Work, cluster: Cluster, url: str, local_rank: int, statuses: Any) -> None:
+    end_with_parent()
+    if sys.platform != "win32":
+        os.setpgid(0, 0)  # out of the terminal's reach, even if a library resets our handlers
+    rank = cluster.machine_rank * cluster.processes_each + local_rank
+    size = cluster.machines * cluster.processes_each
+    try:
+        if local_rank == 0:  # it tells the others to stop
+            signal.signal(signal.SIGINT, _interrupt_once)
+        statuses[local_rank] = _WORKING
+        statuses[local_rank] = work(partial(DistributedTeam, url, rank, size, local_rank))
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    except KeyboardInterrupt:
+        statuses[local_rank] = INTERRUPTED
+
+
+def _interrupt_once(number: int, frame: Any) -> None:
+    """A scheduler may send it to us and to the parent, and the second would lose the report."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _supervise(members: list[Any], statuses: Any, presses: list[float]) -> int:
+    """Wait for the members. `presses` grows by the time of each Ctrl-C."""
+    deadline, passed_on = None, False
+    while True:
+        ended = [at for at, member in enumerate(members) if not member.is_alive()]
+        for at in ended:
+            if statuses[at] in (_STARTING, _WORKING):
+                raise _died(at, members[at].exitcode)
+        failures = [statuses[at] for at in ended if statuses[at]]
+        if failures and deadline is None:
+            deadline = time.monotonic() + _GRACE_SECONDS
+        if len(ended) == len(members) or (0 in ended and statuses[0] == INTERRUPTED):
+            return next(iter(failures), 0)
+        if deadline and time.monotonic() > deadline and failures[0] != INTERRUPTED:
+            return failures[0]
+        if presses and presses[-1] - presses[0] > _DOUBLE_SECONDS:
+            return INTERRUPTED
+        if presses and statuses[0] == _WORKING and not passed_on:
+            os.kill(members[0].pid, signal.SIGINT)
+            passed_on = True
+        time.sleep(_POLL_SECONDS)
+
+
+def _died(local_rank: int, exit_code: int) -> WorkerError:
+    cause = f"it ended with status {exit_code} in the middle of its work"
+    if exit_code < 0:
+        cause = f"it was killed by {signal.Signals(-exit_code).name}, perhaps for lack of memory"
+    return WorkerError(f"Process {local_rank} of this machine has died: {cause}.")

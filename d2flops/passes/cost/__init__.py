@@ -1,0 +1,1 @@
+"""The cost pass: MACs, FLOPs, activations and parameters, by module, part and operator."""

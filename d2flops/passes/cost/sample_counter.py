@@ -1,0 +1,102 @@
+"""Counting many samples on one borrowed model."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+from d2flops.anatomy import Anatomy
+from d2flops.guard.model_guard import Isolation, Loan
+from d2flops.passes.cost.figures import Samples, figures_of
+from d2flops.passes.cost.structure import Structure
+from d2flops.passes.cost.totals import Totals
+from d2flops.recording.capacity.bound.recorder import BoundedRecorder, Recording
+from d2flops.recording.capacity.signature import signature_of
+from d2flops.recording.events import Entry
+from d2flops.recording.recorder import Recorder
+from d2flops.recording.tracker import Run
+from d2flops.results.cost_data import ReportData
+from d2flops.torch_utils.call import Call
+
+_MOST_REMEMBERED = 256
+
+
+class SampleCounter:
+    """Turns samples into figures."""
+
+    def __init__(
+        self,
+        loan: Loan,
+        mode: str,
+        training: bool,
+        anatomy: Anatomy,
+        libraries: Isolation,
+        needs_trials: bool,
+        kind_of_run: type[Run] = Run,
+    ) -> None:
+        self._mode, self._training = mode, training
+        self._structure = Structure(loan.model, anatomy)
+        self._recorder = Recorder(
+            loan,
+            training,
+            anatomy,
+            libraries,
+            after_run=self._structure.count_parameters,
+            kind_of_run=kind_of_run,
+        )
+        self._recorder.lists_outputs = True
+        self.generators = loan.generators
+        self._at_capacity = None
+        if mode == "capacity":
+            self._at_capacity = BoundedRecorder(self._recorder, loan, needs_trials)
+        self._by_signature: dict[Hashable, Recording] = {}
+
+    def record(self, call: Call) -> Recording:
+        recording = self._recording_of(call)
+        self._recorder.lists_outputs = False  # a report has the first sample's alone
+        return recording
+
+    def _recording_of(self, call: Call) -> Recording:
+        if self._at_capacity is None:
+            return Recording(self._recorder.record(call), is_repeatable=False)
+        signature = signature_of(call, self._recorder.pixels)
+        if signature in self._by_signature:
+            return self._by_signature[signature]
+        recording = self._at_capacity.record(call)
+        if signature is not None and recording.is_repeatable:
+            if len(self._by_signature) >= _MOST_REMEMBERED:
+                del self._by_signature[next(iter(self._by_signature))]
+            self._by_signature[signature] = recording
+        return recording
+
+    def one_sample(self, recording: Recording) -> Samples:
+        return Samples(figures_of(recording.entries, self._structure))
+
+    def like_samples(
+        self, first: Recording, own_entries: list[tuple[Entry, ...]]
+    ) -> Samples | None:
+        """Samples whose runs differ only in their `own_entries`, from the first one's recording.
+
+        None if the recording does not bear that out, and each must be run.
+        """
+        common = _without(first.entries, own_entries[0]) if first.is_repeatable else None
+        if common is None:
+            return None
+        variants = [
+            (figures_of(own, self._structure), n) for own, n in Counter(own_entries).items()
+        ]
+        return Samples(figures_of(common, self._structure), variants)
+
+    def report(self, totals: Totals) -> ReportData:
+        data = totals.to_data(self._structure, self._mode, self._training)
+        if self._at_capacity is not None:
+            data.notes += self._at_capacity.finish()
+        return data
+
+
+def _without(entries: list[Entry], unwanted: Iterable[Entry]) -> list[Entry] | None:
+    """None if one of the unwanted is not there."""
+    rest = entries.copy()
+    for entry in unwanted:
+        if entry not in rest:
+            return None
+        rest.remove(entry)
+    return rest

@@ -1,0 +1,54 @@
+"""The counts that `tools/analyze_model.py` prints."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import nn
+
+from d2flops.families.importing.stubs import standing_in
+from d2flops.passes.cost.notes import RANDOM_HEADS
+from d2flops.passes.cost_report import cost_report
+from d2flops.passes.pipeline import Tally
+from d2flops.planning.plan import Plan, planned
+from d2flops.planning.subjects import load_subject
+from d2flops.results.cost_data import ReportData
+from d2flops.settings import Model, Settings
+from d2flops.torch_utils.devices import DeviceChoice
+
+_RANDOM_BUT_HARMLESS = "The heads have random weights; this model's MACs do not depend on them."
+
+
+class ToolCounts(NamedTuple):
+    """The built model, and whichever counts were needed."""
+
+    model: nn.Module
+    report: ReportData | None = None
+    #: Given where random weights make the measured figure doubtful.
+    at_capacity: ReportData | None = None
+
+
+def structure_only(model: Model, settings: Settings) -> ToolCounts:
+    """Needs neither data nor weights."""
+    with standing_in(model.stubs):
+        subject = load_subject(model, settings, DeviceChoice("cpu"), structure_only=True)
+    return ToolCounts(subject.model)
+
+
+def count_on_own_data(
+    model: Model, settings: Settings, tally: Tally, adds_capacity: bool
+) -> ToolCounts:
+    """Unlike `count`, this fails if the config's dataset is missing, as detectron2's tool does."""
+    with planned([model], settings, tally.team, needs_own_data=True) as (plan,):
+        return _count(plan, tally, adds_capacity)
+
+
+def _count(plan: Plan, tally: Tally, adds_capacity: bool) -> ToolCounts:
+    if plan.mode == "measured":
+        plan = replace(plan, reason="by default")
+    data, at_capacity = cost_report(plan, tally), None
+    if plan.mode == "measured" and not plan.subject.weights.trained and not data.partial:
+        if RANDOM_HEADS not in data.notes:
+            data.notes.append(_RANDOM_BUT_HARMLESS)
+        if adds_capacity and not tally.interrupted:
+            at_capacity = tally.try_count(replace(plan, mode="capacity"), "Counting at capacity")
+    return ToolCounts(plan.subject.model, data, at_capacity)

@@ -1,0 +1,197 @@
+"""`fit`: whether training fits in a GPU's memory, and the largest batch that does."""
+
+from dataclasses import replace
+from typing import Any, TextIO
+
+from torch import nn
+
+from d2flops.data import synthetic
+from d2flops.errors import InputError, ModelError
+from d2flops.families.recipe import Recipe
+from d2flops.guard.randomness import same_randomness_after
+from d2flops.parallel.distributed import Team
+from d2flops.passes.cost.notes import annotate, memory_method, shape_notes
+from d2flops.passes.cost.totals import TOO_MANY_TARGETS
+from d2flops.passes.cost_report import for_memory
+from d2flops.passes.fit import training_memory
+from d2flops.passes.fit.batch_search import extrapolated, largest_batch
+from d2flops.passes.fit.training_memory import Need, Trainer, need_of
+from d2flops.passes.fit.worst_batch import MADE_UP_OBJECTS, WorstBatches, worst_batches
+from d2flops.passes.pipeline import Tally
+from d2flops.planning.failures import NEEDS_TWO_IMAGES
+from d2flops.planning.plan import Plan, planned
+from d2flops.planning.saved import is_saved_report
+from d2flops.render.document import listed
+from d2flops.reports import FitReport
+from d2flops.results.cost_data import ReportData
+from d2flops.results.fit_data import FitData
+from d2flops.settings import (
+    LARGEST_BATCH,
+    FitSettings,
+    Model,
+    PathName,
+    Precision,
+    Settings,
+    as_model,
+)
+from d2flops.torch_utils.precision import precision_of
+
+_MOST_NAMED = 16
+
+
+def fit(
+    model: PathName | Model | nn.Module,
+    data: PathName | None = None,
+    *,
+    gpu_memory: str | int,
+    batch_size: int | None = None,
+    ddp: bool = False,
+    optimizer: str | None = None,
+    precision: Precision | None = None,
+    shape: tuple[int, int] | None = None,
+    images: PathName | None = None,
+    num_inputs: int | None = None,
+    skip_unreadable: bool = False,
+    seed: int | None = None,
+    prompt: str | list[str] | None = None,
+) -> FitReport:
+    """Whether training fits on one GPU, as `d2flops fit` reports it. It needs no GPU.
+
+    Args:
+        gpu_memory: Such as "16GiB", or a number of bytes.
+        batch_size: The images on one GPU. By default, the most that fit.
+        ddp: Count DistributedDataParallel's buckets.
+        optimizer: "sgd" or "adam". By default the config's.
+        precision: By default the config's.
+        shape: The size of every image. By default the largest that training makes.
+
+    The images of `data` with the most objects make the batch. `count` describes the rest.
+    """
+    asked = FitSettings(gpu_memory, batch_size, ddp, optimizer, precision)
+    settings = Settings.among(locals() | {"batch_size": 1, "precision": "fp32"})
+    return FitReport(fit_model(as_model(model), settings, asked))
+
+
+@same_randomness_after()
+def fit_model(
+    model: Model, settings: Settings, asked: FitSettings, terminal: TextIO | None = None
+) -> FitData:
+    if model.loader is not None:
+        raise InputError("A loader's batches have one size, so `fit` cannot vary it. Use `data=`.")
+    if is_saved_report(model.source):
+        raise InputError("A saved report does not say whether training fits. Name the model.")
+    # Only data that the user names is read, so a config's own stays unopened.
+    for_planning = replace(settings, mode="capacity", training=True, workers=1)
+    if settings.data is None and settings.shape is None and settings.images is None:
+        for_planning = replace(for_planning, data=synthetic.NAME)
+    with planned([model], for_planning, Team()) as (plan,):
+        recipe = plan.subject.recipe()
+        precision: Any = asked.precision or recipe.precision or "fp32"
+        settings = replace(plan.settings, data=settings.data, precision=precision)
+        plan = for_memory(replace(plan, settings=settings))
+        trainer = Trainer(
+            asked.optimizer or recipe.optimizer or "adam", asked.ddp, recipe.keeps_an_average
+        )
+        steps = _Steps(plan, worst_batches(plan, recipe), trainer, Tally(terminal=terminal))
+        return _answer(steps, recipe, asked)
+
+
+class _Steps:
+    """Counts the worst batch of any size, once."""
+
+    def __init__(self, plan: Plan, batches: WorstBatches, trainer: Trainer, tally: Tally) -> None:
+        self.plan, self.batches, self.trainer, self._tally = plan, batches, trainer, tally
+        self._counted: dict[int, ReportData] = {}
+
+    def counted(self, batch_size: int) -> ReportData:
+        if batch_size not in self._counted:
+            plan = self.batches.plan_for(self.plan, batch_size)
+            self._counted[batch_size] = self._tally.count(plan, f"A batch of {batch_size}")
+            if self._tally.interrupted:
+                raise KeyboardInterrupt
+        return self._counted[batch_size]
+
+    def need(self, batch_size: int) -> Need:
+        return need_of(self.counted(batch_size), self.trainer)
+
+    def notes_on_dropped_targets(self, sizes: set[int], available: int) -> list[str]:
+        """If the count of one of these sizes may be too high, say what the exact ones suggest."""
+        exact = [n for n, data in self._counted.items() if TOO_MANY_TARGETS not in data.notes]
+        if sizes & self._counted.keys() <= set(exact):
+            return []
+        if len(exact) < 2:
+            return [TOO_MANY_TARGETS]
+        guess = extrapolated({size: self.need(size).total for size in exact}, available)
+        return [f"{TOO_MANY_TARGETS} Going by smaller batches, about {guess:,} images would fit."]
+
+    def can_train_on_one_image(self) -> bool:
+        try:
+            self.counted(1)
+        except ModelError as error:
+            if NEEDS_TWO_IMAGES not in str(error):
+                raise
+            return False
+        return True
+
+
+def _answer(steps: _Steps, recipe: Recipe, asked: FitSettings) -> FitData:
+    def total(size: int) -> int:
+        is_possible = size > 1 or steps.can_train_on_one_image()
+        return steps.need(size if is_possible else 2).total
+
+    first = max(asked.batch_size or 2, 2)
+    largest = largest_batch(total, asked.gpu_bytes, first, LARGEST_BATCH)
+    size = asked.batch_size or largest or (1 if steps.can_train_on_one_image() else 2)
+    need, data, batches = steps.need(size), steps.counted(size), steps.batches
+    plan = batches.plan_for(steps.plan, size)
+    annotate(data, plan.subject)
+    notes = [*plan.subject.notes, *plan.dataset.notes, *shape_notes(data, plan)]
+    if data.uncounted:
+        notes.append(f"The memory that {', '.join(data.uncounted)} keeps to itself is not seen.")
+    notes += steps.notes_on_dropped_targets({size, largest + 1}, asked.gpu_bytes)
+    if largest == LARGEST_BATCH:
+        notes.append(f"Batches over {LARGEST_BATCH:,} are not tried.")
+    return FitData(
+        fits=need.total <= asked.gpu_bytes,
+        batch_size=size,
+        largest_batch_size=largest,
+        gpu_memory=asked.gpu_bytes,
+        split=need.split,
+        allowance=need.allowance,
+        reserve=need.reserve,
+        largest_consumers=need.largest_consumers,
+        images=[]
+        if batches.is_made_up
+        else [picture.name for picture in batches.pictures_of(size)],
+        method=_method(steps, plan, recipe, asked),
+        versions=data.versions,
+        notes=notes,
+    )
+
+
+def _method(steps: _Steps, plan: Plan, recipe: Recipe, asked: FitSettings) -> dict[str, str]:
+    def source(by_the_user: object, by_the_recipe: object) -> str:
+        return "as asked" if by_the_user else "as it is trained" if by_the_recipe else "assumed"
+
+    batches, batch_size = steps.batches, plan.settings.batch_size
+    size = "x".join(map(str, batches.size_for(batch_size)))
+    size += f", {batches.size_source}"
+    if batches.size_for(batch_size) != batches.size:
+        size += ", as a batch may hold both wide and tall images"
+    named = [f"{p.name} ({len(p.things()):,})" for p in batches.pictures_of(batch_size) if p.things]
+    objects = f"those of the data's most crowded images: {listed(named, _MOST_NAMED)}"
+    objects = MADE_UP_OBJECTS if batches.is_made_up else objects
+    if recipe.images_in_one > 1:
+        objects += f". Training makes one image of {recipe.images_in_one}, with all their objects."
+    precision = precision_of(plan.subject.model, plan.settings.precision)
+    method = {key: text for key, text in plan.method().items() if key not in ("data", "weights")}
+    return method | {
+        **({"data": plan.dataset.description} if plan.settings.data else {}),
+        "size": size,
+        **({"objects": objects} if plan.subject.takes_targets or plan.mapper else {}),
+        "precision": f"{precision}, {source(asked.precision, recipe.precision)}",
+        "optimizer": f"{steps.trainer.optimizer}, {source(asked.optimizer, recipe.optimizer)}",
+        "tensors": f"counted at capacity: {memory_method(plan.settings.precision)}",
+        "allowance": training_memory.ALLOWANCE_RULE,
+        "reserve": training_memory.RESERVE_RULE,
+    }

@@ -1,0 +1,107 @@
+"""The images and the size that make training need the most memory."""
+
+import heapq
+from dataclasses import replace
+from itertools import chain, cycle, islice
+from typing import NamedTuple
+
+from d2flops.data import synthetic
+from d2flops.data.dataset import Picture, Size, Thing, UnreadableImage
+from d2flops.data.targets import Targets
+from d2flops.errors import InputError
+from d2flops.families.recipe import Recipe
+from d2flops.planning.plan import Plan
+from d2flops.planning.samples import raise_unless_skipped
+from d2flops.settings import LARGEST_BATCH
+
+# COCO's most crowded image has 93.
+_CROWD = 100
+MADE_UP_OBJECTS = f"made up, for want of labels: {_CROWD} in one image, and 3 to 6 in each other"
+# A photograph, and the proportions at which the usual 800 by 1333 are both reached.
+_PROBES = ((480, 640), (600, 1000), (1000, 600), (640, 640))
+
+
+class WorstBatches(NamedTuple):
+    """A batch of any size takes the first of the pictures, again and again if they are few."""
+
+    pictures: list[Picture]
+    size: Size
+    mixes_orientations: bool
+    #: For the report.
+    size_source: str
+    is_made_up: bool
+    images_in_one: int
+
+    def pictures_of(self, batch_size: int) -> list[Picture]:
+        return self.pictures[: batch_size * self.images_in_one]
+
+    def size_for(self, batch_size: int) -> Size:
+        is_padded = self.mixes_orientations and batch_size > 1
+        return (max(self.size), max(self.size)) if is_padded else self.size
+
+    def plan_for(self, plan: Plan, batch_size: int) -> Plan:
+        shape = self.size_for(batch_size)
+        settings = replace(plan.settings, shape=shape, batch_size=batch_size, num_inputs=batch_size)
+        pictures = self.pictures_of(batch_size)
+        if (count := self.images_in_one) > 1:
+            every = cycle([_things_at(picture, shape) for picture in pictures])
+            mosaics = [list(chain.from_iterable(islice(every, count))) for _ in range(batch_size)]
+            pictures = [Picture("a mosaic", shape, things=things.copy) for things in mosaics]
+        return replace(plan, settings=settings, dataset=replace(plan.dataset, pictures=pictures))
+
+
+def _things_at(picture: Picture, size: Size) -> list[Thing]:
+    """Each object keeps its place and its share of the image, so none is lost to a crop."""
+    return Targets.scaled(picture.things() if picture.things else [], picture.size(), size).things
+
+
+def worst_batches(plan: Plan, recipe: Recipe) -> WorstBatches:
+    given = plan.dataset.pictures[: plan.settings.num_inputs] if plan.settings.data else []
+    if plan.settings.shape is not None:
+        size, mixes, source = plan.settings.shape, False, "as asked"
+    elif recipe.size is not None:
+        size, mixes, source = recipe.size, recipe.mixes_orientations, "the largest in training"
+    else:
+        size, mixes = _largest_input(plan, given), False
+        source = "the largest at test time, as the training sizes are not known"
+    if crowded := _most_crowded(plan, given):
+        return WorstBatches(crowded, size, mixes, source, False, recipe.images_in_one)
+    scenes = [synthetic.scene(size, seed) for seed in range(1, LARGEST_BATCH)]
+    scenes.insert(0, synthetic.crowd(size, _CROWD))
+    return WorstBatches(scenes, size, mixes, source, True, recipe.images_in_one)
+
+
+def _largest_input(plan: Plan, pictures: list[Picture]) -> Size:
+    subject = plan.subject
+    if pictures:
+        originals = {picture.size() for picture in _readable(plan, pictures)}
+        heights, widths = zip(*map(subject.input_size, originals), strict=True)
+        return max(heights), max(widths)
+    sizes = list(map(subject.input_size, _PROBES))
+    if sizes[0] == _PROBES[0] and sizes[1] == _PROBES[1]:
+        raise InputError(
+            "This model does not say what size its images have. Pass `shape=`, or `data=`."
+        )
+    return max(sizes, key=lambda size: size[0] * size[1])
+
+
+def _readable(plan: Plan, pictures: list[Picture]) -> list[Picture]:
+    readable = []
+    for picture in pictures:
+        try:
+            picture.size()
+            readable.append(picture)
+        except UnreadableImage as error:
+            raise_unless_skipped(error, plan)
+    if not readable:
+        raise InputError(f"All the images in {plan.dataset.description} are unreadable.")
+    return readable
+
+
+def _most_crowded(plan: Plan, pictures: list[Picture]) -> list[Picture]:
+    """Empty if none has any object."""
+    counts = [len(picture.things()) if picture.things else 0 for picture in pictures]
+    if not any(counts):
+        return []
+    most = heapq.nlargest(LARGEST_BATCH, range(len(pictures)), key=counts.__getitem__)
+    return _readable(plan, [pictures[position] for position in most if counts[position]])

@@ -1,0 +1,57 @@
+"""Counting one model after another, as a comparison, a sweep and a table do."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from typing import TextIO
+
+from d2flops.guard.randomness import same_randomness_after
+from d2flops.parallel.distributed import Team
+from d2flops.passes.cost_report import cost_report, require_images
+from d2flops.passes.latency.latency_pass import add_latencies
+from d2flops.passes.pipeline import Tally
+from d2flops.planning.plan import Plan, planned
+from d2flops.planning.rows import TableRow, naming_row
+from d2flops.planning.saved import Reports
+from d2flops.results.cost_data import ReportData
+
+
+@contextmanager
+def each_planned_alone(rows: list[TableRow], team: Team) -> Iterator[list[Plan]]:
+    """Each row gets its own data and mode. All are built before any is counted."""
+    with ExitStack() as stack:
+        plans = []
+        for row in rows:
+            with naming_row(row.place):
+                planning = planned(
+                    [row.model], row.settings, team, is_a_comparison=row.shares_its_setup
+                )
+                (plan,) = stack.enter_context(planning)
+                require_images(plan)
+            plans.append(replace(plan, place=row.place))
+        yield plans
+
+
+def count_plans(
+    planning: AbstractContextManager[list[Plan]],
+    team: Team,
+    terminal: TextIO | None,
+    after_each: Callable[[ReportData], None] = lambda _: None,
+) -> Reports:
+    """Latencies are added last, so that the models can take turns."""
+    reports, tally = [], Tally(team, terminal)
+    try:
+        with same_randomness_after(), planning as plans:
+            for plan in plans:
+                with naming_row(plan.place):
+                    reports.append(cost_report(plan, tally))
+                if tally.interrupted:
+                    break
+                after_each(reports[-1])
+            if not tally.interrupted:
+                add_latencies(reports, plans, tally)
+    except KeyboardInterrupt:
+        if not reports:
+            raise
+        return Reports(reports, interrupted=True)
+    return Reports(reports, tally.interrupted)

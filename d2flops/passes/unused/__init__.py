@@ -1,0 +1,1 @@
+"""The pass that finds the parameters which never train, and says why."""

@@ -1,0 +1,124 @@
+"""One training step without the update, and what each parameter saw of it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from d2flops.anatomy import ancestors
+from d2flops.errors import InputError
+from d2flops.guard.gradients import losses_in, substitute_parameters
+from d2flops.guard.interception import intercept_modules
+from d2flops.guard.model_guard import Isolation, Loan
+from d2flops.guard.snapshot import Snapshot, WriteWatch
+from d2flops.passes.unused.cuts import Cut, CutTracer
+from d2flops.torch_utils import private
+from d2flops.torch_utils.call import Call
+from d2flops.torch_utils.objects import map_tensors, private_copy
+
+
+@dataclass
+class Outcome:
+    """One trainable parameter on one batch."""
+
+    #: How often its gradient accumulator ran. DDP waits for exactly one run, gradient or not.
+    arrivals: int = 0
+    has_gradient: bool = False
+    is_nonzero: bool = False
+    took_part: bool = False
+    module_ran: bool = False
+    cut: Cut | None = None
+
+
+class Probe:
+    """Runs training steps. The end of the loan undoes its changes to the model."""
+
+    def __init__(self, loan: Loan, loss: Callable[[Any], Any] | None, libraries: Isolation) -> None:
+        self._model = model = loan.model
+        self._loan, self._loss, self._libraries = loan, loss, libraries
+        self._leaves = substitute_parameters(model)
+        self._ran: dict[str, bool] = {}
+        intercept_modules(model, self._module)
+        self._snapshot = Snapshot(model)
+
+    def _module(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        self._ran[name] = isinstance(module, torch.jit.ScriptModule)
+        return forward(*args, **kwargs)
+
+    def step(self, call: Call, batch: str, require_finite: bool = True) -> dict[str, Outcome]:
+        """`batch` is how to refer to this batch in an error."""
+        outcomes = {name: Outcome() for name in self._leaves}
+        tracer = CutTracer(leaf for leaves in self._leaves.values() for leaf in leaves)
+        self._ran.clear()
+        with ExitStack() as stack:
+            stack.callback(self._snapshot.restore)
+            stack.enter_context(self._loan.run(call, self._libraries))
+            stack.enter_context(torch.enable_grad())
+            for name, leaves in self._leaves.items():
+                for leaf in leaves:
+                    stack.enter_context(_watching(leaf, outcomes[name]))
+            args, kwargs = map_tensors((call.args, call.kwargs), private_copy)
+            with WriteWatch(self._snapshot), tracer:
+                output = self._model(*args, **kwargs)
+                output = output if self._loss is None else self._loss(output)
+            losses = self._checked_losses(output, batch, require_finite)
+            roots = [term for term in losses if term.requires_grad]
+            seeds = [torch.ones_like(term) for term in roots]
+            tracer.in_backward = True
+            with WriteWatch(self._snapshot), tracer:
+                private.run_backward(roots, seeds)
+            self._explain(outcomes, tracer, losses)
+        return outcomes
+
+    def _checked_losses(self, output: Any, batch: str, require_finite: bool) -> list[Tensor]:
+        losses = losses_in(output)
+        if not losses:
+            source = "The model" if self._loss is None else "The `loss=` function"
+            shape = f" of shape {tuple(output.shape)}" if isinstance(output, Tensor) else ""
+            raise InputError(
+                f"{source} returned no loss on {batch}, but a {type(output).__name__}{shape}. "
+                "Give the model its targets, or give diagnose_parameters a `loss=` function from "
+                "output to scalar."
+            )
+        for name, term in losses.items() if require_finite else ():
+            if not torch.isfinite(term).all():
+                raise InputError(
+                    f"The loss is not finite on {batch}: {name} is {term.sum().item()}, and its "
+                    "gradients mean nothing. Check the batch, or load trained weights."
+                )
+        if not any(term.requires_grad for term in losses.values()):
+            raise InputError(
+                f"The loss has no graph on {batch}: it does not require a gradient. Every "
+                "parameter is frozen, or the loss was detached or computed under no_grad."
+            )
+        return list(losses.values())
+
+    def _explain(self, outcomes: dict[str, Outcome], tracer: CutTracer, losses: Any) -> None:
+        missed = {name: self._leaves[name] for name, seen in outcomes.items() if not seen.arrivals}
+        blamed = tracer.blame(losses, {id(leaf) for leaves in missed.values() for leaf in leaves})
+        for name, leaves in missed.items():
+            outcome, above = outcomes[name], ancestors(name)[1:]
+            outcome.module_ran = above[0] in self._ran
+            # No function mode sees into a script, so its having run is all the evidence.
+            in_script = any(self._ran.get(module) for module in above)
+            outcome.took_part = in_script or not tracer.used.isdisjoint(map(id, leaves))
+            outcome.cut = next((blamed[id(leaf)] for leaf in leaves if id(leaf) in blamed), None)
+
+
+@contextmanager
+def _watching(leaf: Tensor, outcome: Outcome) -> Iterator[None]:
+    accumulator = torch.autograd.graph.get_gradient_edge(leaf).node  # it lives only while held
+    with accumulator.register_prehook(partial(_arrived, outcome)):
+        yield
+
+
+def _arrived(outcome: Outcome, gradients: tuple[Tensor | None, ...]) -> None:
+    outcome.arrivals += 1
+    if (gradient := gradients[0]) is not None:
+        values = gradient.coalesce().values() if gradient.is_sparse else gradient
+        outcome.has_gradient = True
+        outcome.is_nonzero |= bool(values.any())

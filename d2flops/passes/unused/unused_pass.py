@@ -1,0 +1,99 @@
+"""Running a diagnosis on training batches that are made from the planned data."""
+
+from dataclasses import dataclass, field
+from typing import TextIO
+
+from d2flops.data.dataset import Picture, UnreadableImage
+from d2flops.errors import InputError, ModelError, StandInError
+from d2flops.passes.progress import progress
+from d2flops.passes.unused.examiner import Examiner
+from d2flops.planning.failures import explain, naming
+from d2flops.planning.plan import Plan
+from d2flops.planning.samples import loader_samples, raise_unless_skipped, sample_for
+from d2flops.results.diagnosis_data import Finding
+from d2flops.torch_utils.source_lines import failing_line
+
+_MOST_FROM_A_LOADER = 100  # a training loader never ends
+_IF_EMPTY = (
+    "Make it handle an image with no objects, or keep such images out of training. A random crop "
+    "can make one too."
+)
+
+
+@dataclass
+class Batches:
+    """Runs the planned images one by one, then one of them again with no ground truth."""
+
+    plan: Plan
+    examiner: Examiner
+    #: What to call each batch that has run.
+    names: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    #: Steps with no ground truth that raised. The verdict on the others still holds.
+    failures: list[Finding] = field(default_factory=list)
+
+    def run(self, terminal: TextIO | None) -> None:
+        if self.plan.dataset.loader is None:
+            self._run_pictures(terminal)
+        else:
+            self._run_loader()
+
+    def _run_loader(self) -> None:
+        limit = self.plan.settings.num_inputs or _MOST_FROM_A_LOADER
+        with naming(lambda: f"batch {len(self.names)}", we_made_it=False):
+            for call in loader_samples(self.plan, limit):
+                self.examiner.step(call)
+                self.names.append(f"batch {len(self.names)}")
+        if not self.names:
+            raise InputError(f"Nothing to run in {self.plan.dataset.description}: it is empty.")
+        self.notes.append("No batch without ground truth was tried: a loader made the batches.")
+
+    def _run_pictures(self, terminal: TextIO | None) -> None:
+        plan = self.plan
+        pictures = plan.dataset.pictures[: plan.settings.num_inputs]
+        takes_targets = plan.subject.takes_targets or plan.mapper is not None
+        readable: list[Picture] = []
+        with progress("Diagnosing", len(pictures), terminal) as advance:
+            for index, picture in enumerate(pictures):
+                is_empty = takes_targets and picture.things is not None and not picture.things()
+                try:
+                    self._step(picture, index, picture.name, is_empty)
+                    readable.append(picture)
+                except UnreadableImage as error:
+                    raise_unless_skipped(error, plan)
+                advance(1)
+        if not readable:
+            raise InputError(f"All the images in {plan.dataset.description} are unreadable.")
+        if not self.names:
+            raise ModelError(f"No batch ran: {self.failures[0].cause}. Use images with objects.")
+        if skipped := len(pictures) - len(readable):
+            self.notes.append(f"Skipped {skipped} unreadable image{'s' * (skipped > 1)}.")
+        if takes_targets:
+            number = len(self.names)
+            self._step(readable[0], 0, f"{readable[0].name} with no ground truth", is_empty=True)
+            if len(self.names) > number:
+                self.notes.append(f"Also tried a batch with no ground truth: batch {number}.")
+
+    def _step(self, picture: Picture, index: int, name: str, is_empty: bool) -> None:
+        plan = self.plan
+        try:
+            with naming(lambda: name, we_made_it=plan.mapper is None):
+                self.examiner.step(sample_for(plan, picture, index, is_empty, may_pair=True))
+        except UnreadableImage:
+            raise
+        except (InputError, StandInError) as error:
+            if not is_empty:
+                raise
+            self._add_failure(error, picture)
+        else:
+            self.names.append(name)
+
+    def _add_failure(self, error: Exception, picture: Picture) -> None:
+        """Only the first, since every empty image will fail as it does."""
+        if self.failures:
+            return
+        raised = error.__cause__ or error
+        line = failing_line(raised) if error.__cause__ else None
+        cause = f"the step failed on {picture.name} with no ground truth. {explain(raised)}"
+        source = str(line) if line and line.number else None
+        self.failures.append(Finding(None, [], [], cause.rstrip("."), _IF_EMPTY, False, [], source))

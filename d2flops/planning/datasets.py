@@ -1,0 +1,97 @@
+"""Which data each model of a run gets: what was named, its own loader, or a default."""
+
+import os
+from pathlib import Path
+
+from d2flops.data import synthetic
+from d2flops.data.catalog import DatasetNotHere
+from d2flops.data.dataset import Dataset, check_size
+from d2flops.data.formats import load_dataset
+from d2flops.errors import InputError
+from d2flops.families.subject import Subject
+from d2flops.planning.mappers import loader_dataset
+from d2flops.settings import Model, Settings
+
+
+def dataset_before_building(
+    models: list[Model], settings: Settings, has_hooks: bool
+) -> Dataset | None:
+    """Reading it first fails early, and takes less memory.
+
+    But a setup function that takes the config runs only as its model is built, and may be what
+    registers the dataset. `has_hooks` says that there is one.
+    """
+    if all(model.loader is not None for model in models):
+        _refuse_other_data(settings)
+    may_be_registered = settings.data and not os.path.exists(os.path.expanduser(settings.data))
+    return None if has_hooks and may_be_registered else _named_dataset(settings)
+
+
+def datasets_for(
+    models: list[Model],
+    subjects: list[Subject],
+    settings: Settings,
+    shared: Dataset | None,
+    needs_own_data: bool,
+) -> list[Dataset]:
+    """A model's own loader, or else the one dataset that the others share, if not yet read."""
+    datasets, as_pictures = [], any(model.mapper is not None for model in models)
+    for model, subject in zip(models, subjects, strict=True):
+        if model.loader is not None:
+            config = subject.project_config()
+            datasets.append(loader_dataset(model.loader, config, settings.training))
+            continue
+        shared = shared or _named_dataset(settings)
+        shared = shared or _default_dataset(subject, settings.training, as_pictures, needs_own_data)
+        if shared.loader is not None and len(models) > 1:
+            raise InputError(
+                f"{model.name} has its own data loader. Pass `data=` or `shape=` to compare."
+            )
+        datasets.append(shared)
+    if settings.batch_size > 1 and any(dataset.loader is not None for dataset in datasets):
+        raise InputError(
+            "A loader makes its own batches, so `batch_size=` has no effect. Set it in the loader, "
+            "or pass `data=` or `shape=`."
+        )
+    return datasets
+
+
+def _refuse_other_data(settings: Settings) -> None:
+    for name in ("data", "images", "shape"):
+        if getattr(settings, name) is not None:
+            raise InputError(
+                f"`loader=` brings its own images, so `{name}=` has no effect. Leave it out, or "
+                "use `mapper=` to run the project's pipeline on other images."
+            )
+
+
+def _named_dataset(settings: Settings) -> Dataset | None:
+    data = None if settings.data is None else os.fspath(settings.data)
+    images = None if settings.images is None else Path(settings.images).expanduser()
+    if settings.shape:
+        check_size(settings.shape, "`shape=`")
+    if images and data is None:
+        raise InputError("`images=` goes with a dataset. Pass a folder of images as `data=`.")
+    if data is not None:
+        return load_dataset(data, images, wants_targets=settings.training)
+    if settings.shape:
+        return synthetic.one_scene(settings.shape)
+    return None
+
+
+def _default_dataset(
+    subject: Subject, training: bool, as_pictures: bool, needs_own_data: bool
+) -> Dataset:
+    why = "no data was given"
+    try:
+        if (dataset := subject.own_dataset(training, as_pictures)) is not None:
+            return dataset
+        if needs_own_data:
+            raise InputError("The config names no test dataset. Set one in it, or pass `data=`.")
+    except DatasetNotHere:
+        if needs_own_data:
+            raise
+        why = "the config's dataset is not here"
+    dataset = synthetic.builtin_dataset()
+    dataset.description += f", as {why}"
+    return dataset

@@ -1,0 +1,121 @@
+"""Building a project's own mapper or loader, as its training script would."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from d2flops.data.dataset import Dataset
+from d2flops.errors import Error, InputError, ModelError
+from d2flops.families.importing.user_code import find_function, names_a_config, parameters_of
+from d2flops.families.registry import libraries_as_set_up_by
+from d2flops.families.subject import ProjectConfig
+from d2flops.planning.failures import explain
+from d2flops.settings import Code, name_of
+
+_MEANS_TRAINING = re.compile(r"(is_)?train(ing)?")
+
+
+def build_mapper(code: Code, config: ProjectConfig, training: bool) -> Callable[[Any], Any]:
+    """A class, or a function of a config, is built first. Any other function is the mapper."""
+    with _building("mapper", code, config):
+        if _is_a_key(code, config):
+            mapper = _at_key(code, config)
+        else:
+            mapper = _found(code)
+            first = next(iter(parameters_of(mapper)), None)
+            takes_a_record = first is None or not (names_a_config(first) or _is_the_mode(first))
+            if inspect.isclass(mapper) or not takes_a_record:
+                mapper = _built(mapper, config.cfg, second=training, training=training)
+    if not callable(mapper):
+        raise InputError(
+            f"The mapper {name_of(code)} gave a {type(mapper).__name__} for the config, and not a "
+            "function of a record. A function that returns ready inputs goes in `loader=`."
+        )
+    return mapper
+
+
+def loader_dataset(code: Code, config: ProjectConfig, training: bool) -> Dataset:
+    return Dataset(
+        f"the loader {name_of(code)}", has_pixels=True, loader=_Loader(code, config, training)
+    )
+
+
+class _Loader:
+    """Starts again for each pass, as a generator could not, and after the seed has been set."""
+
+    def __init__(self, code: Code, config: ProjectConfig, training: bool) -> None:
+        self._code, self._config, self._training = code, config, training
+        with _building("loader", code, config):
+            self._function = None if _is_a_key(code, config) else _found(code)
+
+    def __iter__(self) -> Iterator[Any]:
+        code, config = self._code, self._config
+        with _building("loader", code, config):
+            if self._function is None:
+                batches = _at_key(code, config)
+            else:
+                batches = _built(self._function, config.cfg, config.test_dataset, self._training)
+        is_a_stream = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+        if not is_a_stream or isinstance(batches, str | Mapping) or hasattr(batches, "ndim"):
+            raise InputError(
+                f"The loader {name_of(code)} returned a {type(batches).__name__}. Return a list, "
+                "a data loader or a generator, each item of which is the model's input."
+            )
+        with _blaming(f"The loader {name_of(code)} failed"):
+            yield from batches
+
+
+@contextmanager
+def _blaming(what: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise ModelError(f"{what}: {explain(error)}{advice}") from error
+
+
+@contextmanager
+def _building(kind: str, code: Code, config: ProjectConfig) -> Iterator[None]:
+    advice = " The model has no config, so any `cfg` was None." * (config.cfg is None)
+    with _blaming(f"Cannot build the {kind} {name_of(code)}", advice):
+        with libraries_as_set_up_by([code]):
+            yield
+
+
+def _is_a_key(code: Code, config: ProjectConfig) -> bool:
+    return isinstance(code, str) and ":" not in code and config.instantiate is not None
+
+
+def _at_key(code: Code, config: ProjectConfig) -> Any:
+    assert config.instantiate is not None
+    return config.instantiate(name_of(code))
+
+
+def _found(code: Code) -> Callable[..., Any]:
+    return find_function(code) if isinstance(code, str) else code
+
+
+def _is_the_mode(parameter: inspect.Parameter) -> bool:
+    return bool(_MEANS_TRAINING.fullmatch(parameter.name))
+
+
+def _built(function: Any, cfg: Any, second: Any, training: bool) -> Any:
+    """Call it with what it asks for, of the config, the mode and one `second` argument."""
+    parameters = parameters_of(function)
+    constructor = function.__init__ if inspect.isclass(function) else function
+    # detectron2's `@configurable` shows the signature that takes no config.
+    if hasattr(function, "from_config") and (hasattr(constructor, "__wrapped__") or not parameters):
+        parameters = parameters_of(function.from_config)
+    mode = {parameter.name: training for parameter in parameters if _is_the_mode(parameter)}
+    others = [parameter for parameter in parameters if not _is_the_mode(parameter)]
+    args, kwargs = [], {}
+    for parameter, value in zip(others, (cfg, second), strict=False):
+        if parameter.default is parameter.empty or (value is cfg and names_a_config(parameter)):
+            if parameter is parameters[0] and parameter.kind is not parameter.KEYWORD_ONLY:
+                args.append(value)
+            else:
+                kwargs[parameter.name] = value
+    return function(*args, **kwargs, **mode)

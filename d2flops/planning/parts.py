@@ -1,0 +1,58 @@
+"""The parts that the user names, laid over those that the models' families found."""
+
+from collections.abc import Mapping, Sequence
+
+from d2flops.errors import InputError, UnknownNameError, suggestion
+from d2flops.families.subject import Subject
+from d2flops.settings import Parts
+from d2flops.torch_utils.wrappers import bare_names
+
+
+def choose_parts(subjects: Sequence[Subject], parts: Parts | None) -> None:
+    """Each model takes the modules that it has. A module that none has is a mistake."""
+    if parts is None:
+        return
+    part_of = _part_of_each_module(parts)
+    spellings = [_spellings(subject) for subject in subjects]
+    known = {name for names in spellings for name in names}
+    for module in sorted(part_of.keys() - known):
+        hint = suggestion(module, known) or " A report's table of modules has the names."
+        raise UnknownNameError(f"`parts=` names {module!r}, but there is no such module.{hint}")
+    for subject, names in zip(subjects, spellings, strict=True):
+        own: dict[str, list[str]] = {}
+        for module, part in part_of.items():
+            if module in names:
+                own.setdefault(part, []).extend(names[module])
+        subject.anatomy = subject.anatomy.with_parts(own)
+
+
+def describe_parts(parts: Parts) -> str:
+    return ", ".join(
+        f"{module or 'the rest'} in {part}" for module, part in _part_of_each_module(parts).items()
+    )
+
+
+def _part_of_each_module(parts: Parts) -> dict[str, str]:
+    wrong_form = InputError('`parts=` takes a dict, such as {"neck": ["fpn", "encoder"]}.')
+    if not isinstance(parts, Mapping):
+        raise wrong_form
+    part_of: dict[str, str] = {}
+    for part, given in parts.items():
+        for module in given if isinstance(given, list | tuple | set) else [given]:
+            if not (part and isinstance(part, str) and isinstance(module, str)):
+                raise wrong_form
+            if part_of.setdefault(module, part) != part:
+                raise InputError(f"`parts=` puts {module!r} in two parts. Choose one of them.")
+    return part_of
+
+
+def _spellings(subject: Subject) -> dict[str, list[str]]:
+    """From any name of a module to all of its names without wrappers: it may have two parents."""
+    bare = bare_names(subject.runnable)
+    by_module: dict[int, list[str]] = {}
+    spellings = {}
+    for name, module in subject.runnable.named_modules(remove_duplicate=False):
+        names = spellings[name] = by_module.setdefault(id(module), [])
+        names.append(bare[name])
+        spellings[bare[name]] = names
+    return spellings

@@ -1,0 +1,76 @@
+"""Running a model's setup functions, so that they change no other model."""
+
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from d2flops.errors import InputError
+from d2flops.families.importing.user_code import (
+    find_function,
+    import_place,
+    names_a_config,
+    parameters_of,
+)
+from d2flops.families.registry import libraries_as_set_up_by
+from d2flops.settings import Code, Model, name_of
+
+# What each has returned. One that registers names would fail on registering them a second time.
+_already_run: dict[Callable[..., Any], Any] = {}
+
+
+@dataclass
+class Setups:
+    """What a model's setup functions have left for its family."""
+
+    #: To be given a config. Each edits it, or returns one to take values from.
+    config_hooks: list[Callable[[Any], Any]] = field(default_factory=list)
+    #: The packages and functions whose changes to a library's defaults apply to this model.
+    owners: list[Hashable] = field(default_factory=list)
+
+
+def run_setups(model: Model) -> Setups:
+    """Import each project, and call each function that takes no config, once in this process."""
+    setups = Setups()
+    for setup in model.setup:
+        setups.owners.append(_package_of(setup))
+        with libraries_as_set_up_by(setups.owners):
+            function = _imported(setup)
+        if function is not None:
+            setups.owners.append(function)
+            _call_or_keep(function, setups)
+    return setups
+
+
+def _package_of(setup: Code) -> str:
+    if not isinstance(setup, str):
+        return str(getattr(setup, "__module__", "")).partition(".")[0]
+    place = setup.rpartition(":")[0] or setup
+    return os.path.realpath(place) if place.endswith(".py") else place.partition(".")[0]
+
+
+def _imported(setup: Code) -> Callable[..., Any] | None:
+    """None for a name that is only a module's."""
+    if not isinstance(setup, str):
+        return setup
+    if ":" in setup:
+        return find_function(setup)
+    import_place(setup)
+    return None
+
+
+def _call_or_keep(function: Callable[..., Any], setups: Setups) -> None:
+    first = next(iter(parameters_of(function)), None)
+    if first is not None and first.name == "args" and first.default is first.empty:
+        raise InputError(
+            f"The setup {name_of(function)} takes a script's arguments. Name each function that "
+            "it calls on the config, such as add_ours_config, in `setup=`."
+        )
+    if first is not None and (names_a_config(first) or first.default is first.empty):
+        setups.config_hooks.append(function)
+        return
+    if function not in _already_run:
+        with libraries_as_set_up_by(setups.owners):
+            _already_run[function] = function()
+    if (returned := _already_run[function]) is not None:  # as a project's own `get_cfg` does
+        setups.config_hooks.append(lambda _: returned)

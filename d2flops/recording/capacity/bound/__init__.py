@@ -1,0 +1,1 @@
+"""Checking that a count at capacity is an upper bound."""

@@ -1,0 +1,1 @@
+"""Following the limits that a model puts on its filters, such as a top-k, through other tensors."""

@@ -1,0 +1,105 @@
+"""What is known of unknown tensors, beyond their shapes. It lets a cap survive a mask.
+
+A rule looks at an operator's arguments, and gives the facts that hold for its first result.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from d2flops.recording.capacity.placeholders import is_plain
+from d2flops.recording.taint.storage_table import MemoryTable
+from d2flops.recording.taint.table import Mark, Marks
+from d2flops.torch_utils.objects import memory_of
+
+Fact = TypeVar("Fact")
+#: Called as `rule(facts, name, args)`, with the arguments in the order of the schema.
+Rule = Callable[["Facts", str, list[Any]], Iterable[Any]]
+
+#: By operator name.
+RULES: dict[str, list[Rule]] = {}
+
+
+def rule_for(names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        for name in names.split():
+            RULES.setdefault(f"aten::{name}", []).append(rule)
+        return rule
+
+    return register
+
+
+class Cap(NamedTuple):
+    """No more than this many of its elements are other than zero."""
+
+    most: int
+
+
+class CopyOf(NamedTuple):
+    """It holds the same values as the tensor with this identity."""
+
+    source: Hashable
+
+
+class _Contents:
+    """Stands for what a storage holds, until it is written to."""
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether it is all of its storage, in order."""
+    size = tensor.numel() * tensor.element_size()
+    return is_plain(tensor) and tensor.is_contiguous() and size == memory_of(tensor).nbytes()
+
+
+def _repeats_elements(tensor: Tensor) -> bool:
+    """As an expanded view does, or one of overlapping windows."""
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
+
+
+class Facts:
+    """The facts of one run. Each sits on a storage, and holds for the views that repeat nothing."""
+
+    def __init__(self, marks: Marks) -> None:
+        self.marks = marks
+        self._table = MemoryTable[dict[type, Any]]()
+
+    def get(self, tensor: Any, kind: type[Fact]) -> Fact | None:
+        known = self._table.of(tensor) if isinstance(tensor, Tensor) else None
+        if known is None or kind not in known or _repeats_elements(tensor):
+            return None
+        return known[kind]
+
+    def add(self, tensor: Tensor, fact: Any) -> None:
+        if not is_plain(tensor):
+            return
+        known = self._table.of(tensor) or {}
+        if isinstance(fact, Cap) and Cap in known:
+            fact = min(fact, known[Cap])
+        self._table.set(tensor, known | {type(fact): fact})
+
+    def forget(self, tensor: Tensor) -> None:
+        """It is being written to."""
+        self._table.forget(id(memory_of(tensor)))
+
+    def identity(self, tensor: Tensor) -> Hashable:
+        """Equal for two tensors only if they hold the same values in the same order."""
+        if (copy := self.get(tensor, CopyOf)) and is_whole(tensor):
+            return copy.source
+        contents = self.get(tensor, _Contents) or _Contents()
+        self.add(tensor, contents)
+        if not is_plain(tensor):
+            return contents
+        layout = tensor.numel() if tensor.is_contiguous() else (tensor.shape, tensor.stride())
+        return contents, tensor.storage_offset(), layout
+
+    def most_true(self, mask: Tensor) -> int:
+        """The most elements of a tensor that can be other than zero."""
+        holds_a_limit = self.marks.of(mask) in (None, Mark.LIMITED)
+        most = int(mask.count_nonzero()) if holds_a_limit else mask.numel()
+        return min(most, cap.most) if (cap := self.get(mask, Cap)) else most

@@ -1,0 +1,111 @@
+"""A threshold at the k-th best score keeps k elements, as a top-k does. Ties are left out."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from d2flops.recording.capacity.caps.facts import Cap, Facts, is_whole, rule_for
+from d2flops.recording.capacity.caps.masks import keeps_its_values
+
+
+class Ranked(NamedTuple):
+    """Its values were picked from each row of some scores, by rank. The largest has rank 1."""
+
+    scores: Hashable
+    rows: int
+    row_length: int
+    #: The ranks that each row holds, in order.
+    ranks: range
+    #: False for an unsorted top-k, where any place may hold any of the ranks.
+    in_order: bool = True
+
+    def at(self, view: Tensor) -> "Ranked | None":
+        """The same fact for a view that takes one column."""
+        width = len(self.ranks)
+        steps = [step for size, step in zip(view.shape, view.stride(), strict=True) if size > 1]
+        if not width or view.numel() != self.rows or any(step % width for step in steps):
+            return None
+        column = view.storage_offset() % width
+        return self._replace(ranks=self.ranks[column : column + 1]) if self.in_order else self
+
+
+def _picked(facts: Facts, scores: Tensor, dim: int | None, ranks: Any) -> Iterator[Ranked]:
+    """`ranks` gives the range of ranks for a row's length. A `dim` of None is one long row."""
+    if scores.ndim and scores.numel() and dim in (None, -1, scores.ndim - 1):
+        length = scores.numel() if dim is None else scores.shape[-1]
+        yield Ranked(facts.identity(scores), scores.numel() // length, length, ranks(length))
+
+
+def _from_the_smallest(k: int, length: int) -> range:
+    return range(length - k + 1, length - k + 2)
+
+
+@rule_for("kthvalue")
+def _kth(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
+    return _picked(facts, args[0], args[2], lambda length: _from_the_smallest(args[1], length))
+
+
+@rule_for("median")
+def _median(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
+    dim = args[1] if len(args) > 1 else None
+    return _picked(
+        facts, args[0], dim, lambda length: _from_the_smallest((length + 1) // 2, length)
+    )
+
+
+def _in_order(length: int, descending: bool) -> range:
+    return range(1, length + 1) if descending else range(length, 0, -1)
+
+
+@rule_for("topk")
+def _top(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
+    scores, k, dim, largest, is_sorted = args[:5]
+    for fact in _picked(facts, scores, dim, lambda length: _in_order(length, largest)[:k]):
+        yield fact._replace(in_order=is_sorted)
+
+
+@rule_for("sort")
+def _sorted(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
+    dim, descending = args[-2:]  # the stable overload has one more argument before them
+    if len(args) <= 4:
+        yield from _picked(facts, args[0], dim, lambda length: _in_order(length, descending))
+
+
+@rule_for("min max")
+def _extreme(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
+    fact = facts.get(args[0], Ranked)
+    if fact and fact.ranks and fact.rows == 1 and len(args) == 1 and is_whole(args[0]):
+        rank = (max if name == "aten::min" else min)(fact.ranks[0], fact.ranks[-1])
+        yield fact._replace(ranks=range(rank, rank + 1), in_order=True)
+
+
+@rule_for("clone _to_copy")
+def _copy(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
+    fact = facts.get(args[0], Ranked)
+    if fact and keeps_its_values(name, args):
+        yield from filter(None, [fact if is_whole(args[0]) else fact.at(args[0])])
+
+
+def cap_at(facts: Facts, comparison: str, scores: Tensor, threshold: Ranked) -> Cap | None:
+    """How many scores can compare so with a threshold, if it was picked from those scores."""
+    if facts.identity(scores) != threshold.scores:
+        return None
+    best, worst = sorted((threshold.ranks[0], threshold.ranks[-1]))
+    each = worst if comparison in ("aten::ge", "aten::gt") else threshold.row_length - best + 1
+    return Cap(threshold.rows * (each - (comparison in ("aten::gt", "aten::lt"))))
+
+
+_MIRRORED = {"aten::ge": "aten::le", "aten::gt": "aten::lt"}
+_MIRRORED |= {right: left for left, right in _MIRRORED.items()}
+ORDERINGS = frozenset(_MIRRORED)
+
+
+@rule_for("ge gt le lt")
+def _against_a_tensor(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
+    left, right = args[:2]
+    for comparison, scores, threshold in ((name, left, right), (_MIRRORED[name], right, left)):
+        fact = facts.get(threshold, Ranked)
+        column = fact.at(threshold) if fact and isinstance(scores, Tensor) else None
+        if column and (column.rows == 1 or threshold.shape == (*scores.shape[:-1], 1)):
+            yield from filter(None, [cap_at(facts, comparison, scores, column)])

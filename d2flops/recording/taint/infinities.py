@@ -1,0 +1,52 @@
+"""Following the infinities that a model writes on purpose, to mask scores out.
+
+A test for infinity or NaN is otherwise a check for divergence, which decides nothing.
+"""
+
+import math
+import re
+from typing import Any
+
+from torch import Tensor
+
+from d2flops.recording.taint.storage_table import MemoryTable
+from d2flops.recording.taint.table import Marks
+from d2flops.torch_utils import private
+from d2flops.torch_utils.operators import Operator, flat_tensors
+
+_WRITES = {
+    f"aten::{name}{suffix}"
+    for name in ("masked_fill", "index_fill", "index_put", "scatter", "where")
+    for suffix in ("", "_")
+}
+_MAKES_FINITE = re.compile(r"aten::\w*(softmax|sigmoid|exp|tanh|clamp|nan_to_num)\w*")
+
+
+class Infinities:
+    """The marked tensors that may hold one."""
+
+    def __init__(self, marks: Marks) -> None:
+        self._marks, self._holders = marks, MemoryTable[bool]()
+
+    def are_in(self, tensor: Tensor) -> bool:
+        return bool(self._holders.of(tensor))
+
+    def saw_kernel(self, operator: Operator, args: Any, keys: list[int], result: Any) -> None:
+        if self._holders.has_any(keys):
+            holds_one = operator.formula is None and not _MAKES_FINITE.fullmatch(operator.name)
+        else:
+            holds_one = operator.name in _WRITES and any(map(self._is_infinite, args[1:]))
+        for output in flat_tensors([result]) if holds_one else ():
+            if output.is_floating_point() and self._marks.of(output):
+                self._holders.set(output, True)
+
+    def _is_infinite(self, value: Any) -> bool:
+        if (
+            isinstance(value, Tensor)
+            and value.ndim == 0
+            and value.is_cpu
+            and not self._marks.of(value)
+        ):
+            with private.no_dispatch():
+                value = None if private.under_vmap() else value.item()
+        return type(value) is float and not math.isfinite(value)

@@ -1,0 +1,52 @@
+"""Telling the inputs that are image content from sizes, padding masks and ground truth."""
+
+import re
+
+import torch
+from torch import nn
+
+from d2flops.anatomy import Anatomy
+from d2flops.torch_utils.call import argument_names
+from d2flops.torch_utils.objects import Path
+from d2flops.torch_utils.wrappers import unwrapped
+
+_DESCRIBES_THE_INPUT = re.compile(
+    r"(.*_)?(sizes?|shapes?|scales?|factors?|info|len(gth)?s?|masks?|height|width|hw|wh)"
+)
+_GROUND_TRUTH = re.compile(r"targets?|(.*_)?labels?|gt_.*|annotations")
+_LEAST_SIDE = 8
+
+
+class PixelInputs:
+    """Says which of a model's input tensors hold pixels."""
+
+    def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
+        self._argument_names = argument_names(unwrapped(model))
+        self._known_inputs = frozenset(anatomy.known_inputs)
+
+    def holds_pixels(self, tensor: torch.Tensor, path: Path) -> bool:
+        """`path` leads to the tensor from the pair of a call's arguments and keywords."""
+        if path[0] == 0 and path[1] < len(self._argument_names):
+            path = (self._argument_names[path[1]], *path[2:])
+        if tensor.dtype is torch.bool or not self._known_inputs.isdisjoint(path):
+            return False
+        names = [part.lower() for part in path if isinstance(part, str)] or [""]
+        if _is_an_image(tensor, is_named_mask="mask" in names[-1]):
+            return True
+        if _DESCRIBES_THE_INPUT.fullmatch(names[-1]) or any(map(_GROUND_TRUTH.fullmatch, names)):
+            return False
+        least_dimensions = 2 if tensor.dtype is torch.uint8 else 3
+        return tensor.is_floating_point() or tensor.is_complex() or tensor.ndim >= least_dimensions
+
+
+def _is_an_image(tensor: torch.Tensor, is_named_mask: bool) -> bool:
+    """By its type and shape, whatever its name. Only a batch in colour cannot be a mask."""
+    if tensor.is_nested or tensor.ndim < 3:
+        return False
+    channels, *sides = tensor.shape[-3:]
+    if not (tensor.is_floating_point() or tensor.dtype is torch.uint8):
+        return False
+    if is_named_mask and (channels != 3 or tensor.ndim == 3):
+        return False
+    # A few boxes for each of 1 or 3 images have a short last side.
+    return min(sides) > 1 if tensor.ndim > 3 else channels in (1, 3) and min(sides) >= _LEAST_SIDE

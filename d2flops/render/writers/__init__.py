@@ -1,0 +1,1 @@
+"""From a `Document` to text, CSV, Markdown, LaTeX or HTML."""

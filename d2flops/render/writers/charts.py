@@ -1,0 +1,129 @@
+"""The HTML report's figures, as plotly's JSON. A colour always stands for one model."""
+
+import colorsys
+import json
+from collections import Counter
+from html import escape
+from typing import Any
+
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from d2flops.render.document import abbreviated, unit_for
+from d2flops.render.tables.bounds import AT_LEAST, modules_lacking_work
+from d2flops.render.tables.columns import TableColumn
+from d2flops.render.tables.paper import as_number
+from d2flops.results.cost_data import ReportData
+from d2flops.results.metrics import COUNT
+
+_COLOURS = ["#3b6ea5", "#d9822b", "#4f9d69", "#b5495b", "#7b61a8", "#8a7a5c"]
+_GREY = "#8b95a3"
+_GOLDEN_TURN = 0.381966
+_BINS = 30
+
+
+def colour_of(position: int) -> str:
+    """Past the list, each hue is as far as it can be from those before it."""
+    if position < len(_COLOURS):
+        return _COLOURS[position]
+    channels = colorsys.hls_to_rgb(position * _GOLDEN_TURN % 1, 0.3 + position % 3 * 0.14, 0.7)
+    return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
+
+
+def _finished(figure: go.Figure, height: int) -> Any:
+    figure.update_layout(
+        template="simple_white",
+        height=height,
+        margin={"l": 10, "r": 10, "t": 30, "b": 10},
+        showlegend=False,
+        font={"family": "system-ui, sans-serif"},
+    )
+    return json.loads(figure.to_json())
+
+
+def _text(name: str) -> str:
+    return escape(name, quote=False)  # plotly reads a subset of HTML in its labels
+
+
+def module_tree(data: ReportData, name: str, colour: str) -> Any:
+    macs = {
+        key: row["macs"].mean for key, row in data.modules.items() if row["macs"].max or not key
+    }
+    own, lacking = dict(macs), modules_lacking_work(data)
+    for key in filter(None, macs):
+        own[key.rpartition(".")[0]] = own.get(key.rpartition(".")[0], 0) - macs[key]
+    ids = {key: f"m{number}" for number, key in enumerate(macs)}
+    tree = go.Treemap(
+        ids=list(ids.values()),
+        parents=[ids.get(key.rpartition(".")[0], "m0") if key else "" for key in macs],
+        labels=[_text(key.rpartition(".")[2] or name) for key in macs],
+        values=[max(own[key], 0) for key in macs],  # plotly adds the children's
+        text=[AT_LEAST * (key in lacking) + abbreviated(value) for key, value in macs.items()],
+        hovertext=[_text(key) for key in macs],
+        hovertemplate="%{hovertext}<br>%{text} MACs, %{percentRoot:.1%}<extra></extra>",
+        maxdepth=4,
+        root={"color": "#eef1f5"},
+    )
+    figure = go.Figure(tree, {"treemapcolorway": [colour], "extendtreemapcolors": False})
+    return _finished(figure, 440)
+
+
+def distribution(reports: list[ReportData], names: list[str]) -> Any:
+    """A panel for each model, over the same bins. One with a single cost is a line at that."""
+    costs = [macs for data in reports for macs in data.distribution]
+    low, high = min(costs), max(costs)
+    (suffix, size), width = unit_for(high, COUNT), (high - low) / _BINS
+    titles = list(map(_text, names)) if len(reports) > 1 else None
+    figure = make_subplots(len(reports), 1, shared_xaxes=True, subplot_titles=titles)
+    for at, data in enumerate(reports):
+        if len(data.distribution) > 1:
+            samples: Counter[float] = Counter()
+            for macs, count in data.distribution.items():
+                samples[low + (min(int((macs - low) / width), _BINS - 1) + 0.5) * width] += count
+            bar_width, near = 0.95 * width, "about "
+        else:
+            samples, bar_width, near = Counter(data.distribution), width / 8, ""
+        bars = go.Bar(
+            x=[macs / size for macs in samples],
+            y=list(samples.values()),
+            width=bar_width / size,
+            marker={"color": colour_of(at), "line": {"width": 0}},
+            hovertemplate=f"{near}%{{x:,.2f}} {suffix}MACs: %{{y}} samples<extra></extra>",
+        )
+        figure.add_trace(bars, at + 1, 1)
+        figure.update_yaxes(dtick=1 if max(samples.values(), default=0) < 4 else None, row=at + 1)
+    figure.update_annotations(font_size=13, x=0, xanchor="left")
+    figure.update_xaxes(title_text=f"{suffix}MACs", row=len(reports))
+    figure.update_yaxes(title_text="Samples", tickformat=",d", nticks=4)
+    return _finished(figure, 280 if len(reports) == 1 else 70 + 130 * len(reports))
+
+
+def against_swept_key(
+    reports: list[ReportData], column: TableColumn, key: str, values: list[str]
+) -> Any:
+    """Numbers lie on a scale. Any other values are evenly spaced, in the order given."""
+    numbers = list(map(as_number, values))
+    places = [float(n) for n in numbers if n is not None]
+    if len(places) < len(values):
+        places = list(range(len(values)))
+    figures = list(map(column.of, reports))
+    suffix, size = unit_for(max(filter(None, figures), default=0), column.unit)
+    order = sorted(range(len(values)), key=places.__getitem__)
+    heights = [None if figure is None else figure / size for figure in figures]
+    signs = [AT_LEAST * column.is_a_bound(data) for data in reports]
+    points = go.Scatter(
+        x=[places[at] for at in order],
+        y=[heights[at] for at in order],
+        text=[signs[at] for at in order],
+        hovertext=[_text(values[at]) for at in order],
+        hovertemplate=f"%{{hovertext}}: %{{text}}%{{y:,.2f}} {suffix}<extra></extra>",
+        mode="lines+markers+text",
+        textposition="top center",
+        line={"color": _GREY},
+        marker={"color": list(map(colour_of, order)), "size": 11},
+    )
+    figure = go.Figure(points)
+    figure.update_xaxes(title_text=_text(key), tickvals=places, ticktext=list(map(_text, values)))
+    title = _text(column.heading) + f" ({suffix})" * bool(suffix)
+    figure.update_yaxes(title_text=title, rangemode="tozero")
+    return _finished(figure, 340)

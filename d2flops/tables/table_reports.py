@@ -1,0 +1,133 @@
+"""From a table's file to its reports. Every mistake is found before any row is counted."""
+
+import os
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TextIO
+
+from d2flops.anatomy import OTHER
+from d2flops.errors import InputError, UnknownNameError, suggestion
+from d2flops.passes.progress import progress
+from d2flops.planning.rows import naming_row
+from d2flops.planning.saved import Reports, is_saved_report, saved_reports
+from d2flops.render.tables.columns import whole_model_columns
+from d2flops.render.tables.paper import counted_columns
+from d2flops.results.cost_data import ReportData
+from d2flops.tables.row_processes import RowProcess, code_of
+from d2flops.tables.table_file import TableFile
+
+_MOST_PROCESSES = 24
+_MOST_STARTING = 4
+
+#: By the position of their row. A saved comparison gives one row several.
+Found = dict[int, list[ReportData]]
+
+
+def files_read(table: TableFile) -> list[Path]:
+    """Those that the rows name, which the output must not replace."""
+    names = [(row.model.name, row.model.weights, row.settings.data) for row in table.rows]
+    return [_beside(table, name) for own in names for name in own if name]
+
+
+def _beside(table: TableFile, name: str | os.PathLike[str]) -> Path:
+    return table.path.parent / Path(name).expanduser()
+
+
+def table_reports(table: TableFile, terminal: TextIO) -> Reports:
+    """After Ctrl-C the table has the rows that were finished."""
+    found, interrupted = _saved(table), False
+    saved_rows = len(found)
+    try:
+        _count_the_rest(table, found, terminal)
+    except KeyboardInterrupt:
+        if len(found) == saved_rows:
+            raise
+        interrupted = True
+    layout = table.layout.only_rows([at for at in sorted(found) for _ in found[at]])
+    return Reports([data for at in sorted(found) for data in found[at]], interrupted, layout)
+
+
+def _saved(table: TableFile) -> Found:
+    found = {}
+    for at, row in enumerate(table.rows):
+        if is_saved_report(row.model.source):
+            with naming_row(row.place):
+                model = replace(row.model, source=_beside(table, row.model.name))
+                found[at] = saved_reports(model).reports
+                if len(found[at]) > 1 and (model.label or table.layout.values[at]):
+                    raise InputError(
+                        f"{row.model.name} holds {len(found[at])} reports, which cannot share a "
+                        "`label` or `values`. Leave those out, or save each model by itself."
+                    )
+    return found
+
+
+def _groups(table: TableFile, done: Found) -> list[list[int]]:
+    """The positions of the rows that share a process."""
+    groups: dict[Hashable, list[int]] = {}
+    for at, row in enumerate(table.rows):
+        if at not in done:
+            groups.setdefault(code_of(row.model), []).append(at)
+    if len(groups) > _MOST_PROCESSES:
+        raise InputError(
+            f"{table.path} needs a process for each of {len(groups)} projects or Python configs, "
+            f"and the limit is {_MOST_PROCESSES}. Save some rows' reports, and name those."
+        )
+    return list(groups.values())
+
+
+def _count_the_rest(table: TableFile, found: Found, terminal: TextIO) -> None:
+    groups = _groups(table, found)
+    parts = {part for reports in found.values() for data in reports for part in data.parts}
+    with ExitStack() as stack:
+        processes: list[RowProcess] = []
+        stack.callback(_end_all, processes)
+        with progress("Building", sum(map(len, groups)), terminal) as advance:
+            ahead = min(os.cpu_count() or 1, _MOST_STARTING)
+            for turn, group in enumerate(groups):
+                for later in groups[len(processes) : turn + ahead]:
+                    processes.append(
+                        RowProcess([table.rows[at] for at in later], table.path.parent)
+                    )
+                parts |= processes[turn].parts_once_built()
+                advance(len(group))
+        _check_columns(table, parts)
+        with progress("Counting rows", sum(map(len, groups)), terminal) as advance:
+            for group, process in zip(groups, processes, strict=True):
+                _count_group(process, group, found, advance)
+
+
+def _count_group(
+    process: RowProcess, group: list[int], found: Found, advance: Callable[[int], None]
+) -> None:
+    waiting = iter(group)
+
+    def keep(data: ReportData) -> None:
+        found[next(waiting)] = [data]
+        advance(1)
+
+    found.update((at, [data]) for at, data in zip(group, process.count(keep), strict=True))
+    process.end()  # so that nothing runs beside the next one's timing
+
+
+def _end_all(processes: list[RowProcess]) -> None:
+    for process in processes:
+        process.release()
+    for process in processes:
+        process.end()
+
+
+def _check_columns(table: TableFile, parts: set[str]) -> None:
+    for name, column in counted_columns(table.layout).items():
+        if column.part and column.part not in parts | ({OTHER} if parts else set()):
+            figures = list(whole_model_columns())
+            given = [key for values in table.layout.values for key in values]
+            known = [*figures, *sorted(parts), *given]
+            hint = suggestion(name, known) or suggestion(name.lower(), known)
+            hint = hint or f" The figures are: {', '.join(figures)}."
+            raise UnknownNameError(
+                f"{table.path}: The column {name!r} is no figure, no part of any model, and in no "
+                f"row's `values`.{hint}"
+            )

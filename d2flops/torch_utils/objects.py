@@ -1,0 +1,165 @@
+"""Finding and replacing the tensors in any Python object, registered or not."""
+
+import copy
+import enum
+import types
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from d2flops.torch_utils import private
+
+Path = tuple[Any, ...]
+
+SCALARS = frozenset(
+    {int, float, bool, complex, str, bytes, type(None), type(...), range}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
+)
+_NOT_DATA = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
+EMPTY_SLOT = object()
+
+
+def slots_of(value: Any) -> dict[Any, Any]:
+    """The descriptor of each of an object's `__slots__`, with its value or `EMPTY_SLOT`."""
+    found = {}
+    for cls in type(value).__mro__:
+        for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                try:
+                    found[slot] = slot.__get__(value)
+                except AttributeError:
+                    found[slot] = EMPTY_SLOT
+    return found
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """An object's instance attributes, slots included."""
+    if isinstance(value, _NOT_DATA):
+        return {}
+    filled = {s.__name__: item for s, item in slots_of(value).items() if item is not EMPTY_SLOT}
+    return dict(getattr(value, "__dict__", ())) | filled
+
+
+def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        yield from value.items()
+    elif isinstance(value, list | tuple | deque):
+        yield from zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    if type(value) not in (dict, list, tuple):
+        yield from attributes(value).items()
+
+
+def tensors_in(value: Any, kinds: Any = torch.Tensor) -> list[Any]:
+    """Every tensor that `value` holds, at any depth, once and in order."""
+    found, seen, pending = [], set(), [value]
+    while pending:
+        item = pending.pop()
+        if type(item) in SCALARS or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, kinds):
+            found.append(item)
+        else:
+            pending.extend(reversed([child for _, child in _children(item)]))
+    return found
+
+
+def map_tensors(value: Any, convert: Callable[[torch.Tensor, Path], Any]) -> Any:
+    """A copy of `value` with each tensor converted. Nothing that holds data stays shared."""
+    copies: dict[int, Any] = {}
+
+    def visit(item: Any, path: Path) -> Any:
+        if type(item) in SCALARS:
+            return item
+        if id(item) not in copies:
+            copies[id(item)] = item  # a cycle leads back to the original
+            copies[id(item)] = rebuild(item, path)
+        return copies[id(item)]
+
+    def rebuild(item: Any, path: Path) -> Any:
+        if isinstance(item, torch.Tensor):
+            return convert(item, path)
+        if isinstance(item, np.ndarray):
+            return item.copy()
+        if isinstance(item, tuple):
+            names = getattr(item, "_fields", range(len(item)))
+            parts = [visit(part, (*path, name)) for name, part in zip(names, item, strict=True)]
+            return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
+        container = isinstance(item, dict | list | deque)
+        if not container and not tensors_in(item, (torch.Tensor, np.ndarray)):
+            return item
+        twin = copy.copy(item)
+        if container:
+            for key, part in list(item.items() if isinstance(item, dict) else enumerate(item)):
+                twin[key] = visit(part, (*path, key))
+        if type(item) not in (dict, list):
+            for name, part in attributes(item).items():
+                object.__setattr__(twin, name, visit(part, (*path, name)))
+        return twin
+
+    try:
+        return visit(value, ())
+    finally:
+        copies.clear()  # the two closures form a cycle, which would keep the tensors alive
+
+
+def private_copy(tensor: torch.Tensor, _path: Path = ()) -> torch.Tensor:
+    """A copy that a model may overwrite, and through which no gradient reaches the caller."""
+    with torch.inference_mode(False), torch.enable_grad():
+        twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        twin = twin if tensor.is_leaf else twin.clone()
+    if not private.has_own_dispatch(tensor):  # whose attributes are its data, and are copies by now
+        vars(twin).update(vars(tensor))
+    return twin
+
+
+class Indescribable(Exception):  # noqa: N818
+    """An object whose effect on a call cannot be summed up in a key."""
+
+
+def describe(
+    value: Any,
+    of_tensor: Callable[[torch.Tensor], Hashable],
+    ignored_keys: frozenset[str] = frozenset(),
+    depth: int = 0,
+) -> Any:
+    """A key that is equal for two objects only if they hold the same."""
+    kind = type(value)
+    if kind in SCALARS or isinstance(value, np.generic | enum.Enum):
+        return kind, value
+    if isinstance(value, torch.Tensor):
+        return of_tensor(value)
+    if isinstance(value, np.ndarray) and value.size <= 4096 and value.dtype != object:
+        return value.shape, value.dtype, value.tobytes()
+    parts = list(_children(value))
+    if depth > 16 or not (parts or isinstance(value, dict | list | tuple)):
+        raise Indescribable
+    return kind, tuple(
+        [
+            (key, describe(part, of_tensor, ignored_keys, depth + 1))
+            for key, part in parts
+            if key not in ignored_keys
+        ]
+    )
+
+
+def memory_of(tensor: torch.Tensor) -> Any:
+    """An object that a tensor shares with its views, and that lives as long as they do."""
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError, ValueError):
+        return tensor  # sparse, opaque and uninitialised tensors have no single storage
+
+
+def stored_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors that hold a tensor's data: itself, unless it is sparse or a wrapper."""
+    if tensor.layout is torch.sparse_coo:
+        with private.no_dispatch():
+            return list(private.sparse_parts(tensor))
+    if type(tensor) is not torch.Tensor and private.is_a_wrapper(tensor):
+        return [part for inner in tensors_in(vars(tensor)) for part in stored_tensors(inner)]
+    return [tensor]
