@@ -21,7 +21,7 @@ test: $(ENV_DIR)/.test
 
 test-mmdet: $(MMDET_DIR)/.test
 	OMP_NUM_THREADS=1 $(MMDET_PYTHON) -m pytest -q --numprocesses 2 --dist loadfile --mmdet \
-		tests/test_mmdet*.py
+		tests/families/mmdet
 
 lint: $(ENV_DIR)/.lint
 	$(BIN)/ruff check .

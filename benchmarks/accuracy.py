@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import d2flops
 from d2flops.cli.console import quiet
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 from counting_cases import CASES  # noqa: E402
 
 

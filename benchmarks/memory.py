@@ -13,7 +13,7 @@ from d2flops.data.targets import Targets
 from d2flops.families import BuildOptions
 from d2flops.families.registry import build
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from real_memory import real_peak  # noqa: E402
 
 SIZE = (800, 1216)

@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import sys
 from typing import NamedTuple
 
 import accelerator
@@ -43,6 +44,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Naming a model's file puts its folder on the path, which must not reach the next test."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 class Finished(NamedTuple):

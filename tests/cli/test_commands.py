@@ -8,11 +8,11 @@ import statistics
 import numpy as np
 import pytest
 import torch
-from helpers import SIZES, TESTS, TINY, python, tiny_macs, torchrun, write_coco
+from helpers import SIZES, SUPPORT, TINY, python, tiny_macs, torchrun, write_coco
 from PIL import Image
 from user_models import filtering, tiny
 
-MODELS = TESTS / "user_models.py"
+MODELS = SUPPORT / "user_models.py"
 
 
 @pytest.fixture

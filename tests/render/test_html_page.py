@@ -3,11 +3,11 @@
 import re
 
 import pytest
-from helpers import TESTS, TINY, program, text_of_pdf, write_coco
+from helpers import SUPPORT, TESTS, TINY, program, text_of_pdf, write_coco
 
 playwright = pytest.importorskip("playwright.sync_api")
 
-MODELS = TESTS / "user_models.py"
+MODELS = SUPPORT / "user_models.py"
 RESNET = ("analyze", "torchvision:resnet50", "--shape=64x64")
 # The stem has 4 modules, each of 16 blocks 8, each of 4 stages 4, and 2 come after them.
 RESNET_MODULES = 4 + 16 * 8 + 4 * 4 + 2

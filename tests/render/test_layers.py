@@ -4,7 +4,7 @@ import csv
 import io
 
 import pytest
-from helpers import CONFIGS, TESTS, TINY, write_coco
+from helpers import CONFIGS, SUPPORT, TESTS, TINY, write_coco
 
 
 def section(cli, name, *words):
@@ -14,7 +14,7 @@ def section(cli, name, *words):
 
 
 def test_operators(cli):
-    words = (f"{TESTS / 'user_models.py'}:two_stage", "--shape=2x5")
+    words = (f"{SUPPORT / 'user_models.py'}:two_stage", "--shape=2x5")
     _, operators = section(cli, "operator", *words)
     assert {row["name"]: row["macs"] for row in operators} == {"linear": "360", "conv": "120"}
     assert "\nlinear     360  75.0%" in cli("analyze", *words, "--by-operator").out

@@ -6,7 +6,7 @@ import json
 import shutil
 
 import pytest
-from helpers import CONFIGS, SIZES, TESTS, tiny_macs, write_coco
+from helpers import CONFIGS, SIZES, SUPPORT, TESTS, tiny_macs, write_coco
 
 import d2flops
 
@@ -28,7 +28,7 @@ rows:
 
 def write_table(folder, text):
     write_coco(folder / "data")
-    shutil.copy(TESTS / "user_models.py", folder / "models.py")
+    shutil.copy(SUPPORT / "user_models.py", folder / "models.py")
     shutil.copy(TESTS / "reports" / "schema_1.json", folder)
     (folder / "table.yaml").write_text(text, "utf-8")
     return folder / "table.yaml"
@@ -159,7 +159,7 @@ def test_the_caption_gives_the_size_that_a_mapper_really_made(cli, tmp_path):
 
 
 def test_the_caption_qualifies_times_that_should_not_be_quoted(cli, tmp_path):
-    report = d2flops.count(f"{TESTS / 'user_models.py'}:filtering", shape=(4, 4), latency=True)
+    report = d2flops.count(f"{SUPPORT / 'user_models.py'}:filtering", shape=(4, 4), latency=True)
     unsteady = report.to_dict()
     unsteady["latency"]["spread"] = 0.5
     (tmp_path / "timed.json").write_text(json.dumps(unsteady))

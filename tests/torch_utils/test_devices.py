@@ -8,7 +8,7 @@ import torch
 from counting_cases import CASES, Net
 from helpers import (
     CONFIGS,
-    TESTS,
+    SUPPORT,
     TINY,
     detectron2_model,
     image_inputs,
@@ -111,7 +111,7 @@ def test_a_model_that_stores_its_configs_device(device, cli, tmp_path, mode, is_
     config = tmp_path / "stores.yaml"
     wanted = "cpu" if is_asked_for else device
     config.write_text(f"MODEL:\n  META_ARCHITECTURE: StoresDevice\n  DEVICE: {wanted}\n")
-    words = [config, f"--setup={TESTS / 'user_detectron2.py'}:register", "--shape=8x8"]
+    words = [config, f"--setup={SUPPORT / 'user_detectron2.py'}:register", "--shape=8x8"]
     words += [f"--mode={mode}", "--format=json", *[f"--device={device}"] * is_asked_for]
     result = cli("analyze", *words).json
     assert result["macs"]["mean"] == tiny_macs(8, 8)

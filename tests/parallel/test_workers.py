@@ -7,13 +7,13 @@ import sys
 
 import pytest
 import torch
-from helpers import TESTS, python, tiny_macs, write_coco
+from helpers import SUPPORT, python, tiny_macs, write_coco
 
 import d2flops
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux only")
 
-SIGNING = f"{TESTS / 'user_models.py'}:signing"
+SIGNING = f"{SUPPORT / 'user_models.py'}:signing"
 SIZES = [(height, 5) for height in range(1, 41)]
 
 
@@ -62,7 +62,7 @@ def test_the_command_uses_the_cores_that_it_has(cli, coco, log):
 
 
 def test_a_dead_worker_is_reported(cli, coco):
-    words = ("analyze", f"{TESTS / 'user_models.py'}:dying", "--set=height=30", "--data", coco)
+    words = ("analyze", f"{SUPPORT / 'user_models.py'}:dying", "--set=height=30", "--data", coco)
     assert cli(*words, "--workers=2").is_refusal("has died", "--workers 1")
 
 

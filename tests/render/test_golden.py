@@ -9,7 +9,7 @@ import re
 import shutil
 
 import pytest
-from helpers import TESTS, write_coco
+from helpers import SUPPORT, TESTS, write_coco
 
 DATA = ("--data", "instances.json")
 
@@ -25,7 +25,7 @@ DATA = ("--data", "instances.json")
 )
 def test_text_reports(cli, tmp_path, monkeypatch, name, words):
     write_coco(tmp_path)
-    shutil.copy(TESTS / "user_models.py", tmp_path / "models.py")
+    shutil.copy(SUPPORT / "user_models.py", tmp_path / "models.py")
     monkeypatch.chdir(tmp_path)
     printed = re.sub(r"(?m)^(Versions +)d2flops .*, torch .*$", r"\1...", cli(*words).out)
     printed = re.sub(r"\S*models\.py:\d+", "models.py:LINE", printed)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import yaml
-from helpers import CONFIGS, TINY, python, tiny_macs
+from helpers import CONFIGS, SUPPORT, TINY, python, tiny_macs
 
 import d2flops
 from d2flops import Model
@@ -203,7 +203,7 @@ def test_a_lazy_config_imports_from_the_working_folder(project, tmp_path):
     )
     script = "import sys; del sys.path[0]; from d2flops.cli.main import run; run()"
     words = ("analyze", "configs/ours.py", "--shape=8x8", "--format=csv", "--stub=fast_op")
-    done = python("-c", script, *words, env={"PYTHONPATH": str(CONFIGS.parent / "tests")})
+    done = python("-c", script, *words, env={"PYTHONPATH": str(SUPPORT)})
     assert f",total,,{tiny_macs(8, 8)}," in done.stdout, done.stderr
 
 

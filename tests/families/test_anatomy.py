@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import CONFIGS, TESTS
+from helpers import CONFIGS
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -97,7 +97,7 @@ def test_a_shared_module_goes_by_either_name():
 
 
 def test_each_model_of_a_comparison_takes_the_modules_that_it_has(cli):
-    models = [f"{TESTS / 'test_parts.py'}:{name}" for name in ("detr", "with_fusion")]
+    models = [f"{__file__}:{name}" for name in ("detr", "with_fusion")]
     words = ("compare", *models, "--shape=4x4")
     first, second = cli(*words, "--part=neck=fusion.a,fusion.b", "--format=json").json["reports"]
     assert (first["parts"]["neck"]["macs"], second["parts"]["neck"]["macs"]) == (18, 14)

@@ -6,14 +6,22 @@ import statistics
 
 import pytest
 import torch
-from helpers import CONFIGS, SIZES, TESTS, TINY, small_torchvision_mask_rcnn, tiny_macs, write_coco
+from helpers import (
+    CONFIGS,
+    SIZES,
+    SUPPORT,
+    TINY,
+    small_torchvision_mask_rcnn,
+    tiny_macs,
+    write_coco,
+)
 from torch import nn
 from user_models import filtering, tiny
 
 import d2flops
 from d2flops import Model
 
-MODELS = TESTS / "user_models.py"
+MODELS = SUPPORT / "user_models.py"
 MEAN = statistics.mean(tiny_macs(*size) for size in SIZES)
 
 

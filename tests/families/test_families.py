@@ -5,7 +5,6 @@ import torch
 import transformers
 from helpers import (
     CONFIGS,
-    TESTS,
     TINY,
     detectron2_model,
     detr_config,
@@ -158,7 +157,7 @@ def built_by_hand(family):
     [pytest.param("detectron2", marks=pytest.mark.detectron2), "torchvision", "transformers"],
 )
 def test_analyze_finds_the_family_that_the_command_does(cli, family):
-    name = f"{TESTS / 'test_families.py'}:built_by_hand"
+    name = f"{__file__}:built_by_hand"
     command = cli("analyze", name, f"--set=family={family}", "--shape=64x96", "--format=json").json
     own = d2flops.analyze(*BUILT_BY_HAND[family](), mode="capacity").to_dict()
     assert own | {"method": None} == command | {"method": None}

@@ -9,7 +9,7 @@ import unused_cases
 from counting_cases import Net
 from helpers import (
     CONFIGS,
-    TESTS,
+    SUPPORT,
     TINY,
     edit_json,
     small_torchvision_mask_rcnn,
@@ -29,7 +29,7 @@ B = ["b.weight", "b.bias"]
 @pytest.fixture(scope="module")
 def real_ddp(tmp_path_factory):
     result = tmp_path_factory.mktemp("ddp") / "result.json"
-    done = torchrun(TESTS / "unused_cases.py", result)
+    done = torchrun(SUPPORT / "unused_cases.py", result)
     assert result.exists(), done.stderr
     return json.loads(result.read_text())
 
@@ -140,7 +140,7 @@ def test_batch_norm_on_one_position(cli):
 
 
 def test_exit_statuses(cli):
-    dead = f"{TESTS / 'user_models.py'}:dead_branch"
+    dead = f"{SUPPORT / 'user_models.py'}:dead_branch"
     failing = cli("unused", dead, "--shape=8x8", "--format=json", "--indices", "2,", "3")
     assert (failing.status, failing.json["breaks_ddp"]) == (1, ["dead.weight", "dead.bias"])
     assert failing.json["indices"] == {"2": "dead.weight", "3": "dead.bias"}

@@ -9,7 +9,7 @@ import sys
 import time
 
 import torch
-from test_state import Untidy, fingerprint
+from untidy import Untidy, fingerprint
 
 import d2flops
 

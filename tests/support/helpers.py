@@ -17,9 +17,10 @@ from PIL import Image
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
 CONFIGS = TESTS.parent / "configs"
-TINY = f"{TESTS / 'user_models.py'}:tiny"
+TINY = f"{SUPPORT / 'user_models.py'}:tiny"
 SIZES = [(20, 30), (32, 24), (16, 16), (20, 30), (40, 10)]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from counting_cases import Net
-from helpers import TESTS, python, write_coco
+from helpers import SUPPORT, python, write_coco
 
 import d2flops
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they use /proc 
 
 
 def test_a_thousand_interrupts_leave_torch_and_the_model_as_they_were():
-    done = python(TESTS / "interrupted_runs.py", 1000)
+    done = python(SUPPORT / "interrupted_runs.py", 1000)
     assert done.stdout == "1000\n", done.stderr
 
 
@@ -93,7 +93,7 @@ class Running:
         self._log = folder / "processes.txt"
         self._log.touch()
         coco = write_coco(folder, [(height, 5) for height in range(1, 200)], with_files=False)
-        words = ["analyze", f"{TESTS / 'user_models.py'}:signing", f"--data={coco}", flag]
+        words = ["analyze", f"{SUPPORT / 'user_models.py'}:signing", f"--data={coco}", flag]
         words += [f"--set=log={self._log}", "--set=seconds=0.2", f"--set=hangs_from={hangs_from}"]
         self.command = subprocess.Popen(
             [sys.executable, "-m", "d2flops", *words],

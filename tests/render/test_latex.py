@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from helpers import TESTS, program, text_of_pdf
+from helpers import SUPPORT, TESTS, program, text_of_pdf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -51,7 +51,7 @@ def test_a_table_stays_within_the_page(cli, tmp_path, packages, columns):
 @pytest.mark.parametrize(
     "words",
     [
-        ("analyze", f"{TESTS / 'user_models.py'}:hostile_names", "--shape=2x2", "--by-layer"),
+        ("analyze", f"{SUPPORT / 'user_models.py'}:hostile_names", "--shape=2x2", "--by-layer"),
         ("compare", SAVED, SAVED),
     ],
 )

@@ -5,14 +5,14 @@ import statistics
 import numpy as np
 import pytest
 import torch
-from helpers import CONFIGS, SIZES, TESTS, TINY, small_torchvision_mask_rcnn, tiny_macs, write_coco
+from helpers import CONFIGS, SIZES, TINY, small_torchvision_mask_rcnn, tiny_macs, write_coco
 from PIL import Image
 from torch import nn
 
 import d2flops
 from d2flops import Model
 
-HERE = TESTS / "test_pipelines.py"
+HERE = __file__
 RETINANET, MASK_RCNN = CONFIGS / "retinanet_small.yaml", CONFIGS / "mask_rcnn_small.yaml"
 DOUBLED = statistics.mean(tiny_macs(2 * height, 2 * width) for height, width in SIZES)
 

@@ -5,11 +5,11 @@ import io
 import json
 
 import pytest
-from helpers import TESTS, TINY, tiny_macs
+from helpers import SUPPORT, TESTS, TINY, tiny_macs
 
 import d2flops
 
-HOSTILE = f"{TESTS / 'user_models.py'}:hostile_names"
+HOSTILE = f"{SUPPORT / 'user_models.py'}:hostile_names"
 
 
 def test_csv_holds_exact_numbers_that_sum(cli):

@@ -5,11 +5,11 @@ import io
 import json
 
 import pytest
-from helpers import TESTS, TINY
+from helpers import SUPPORT, TESTS, TINY
 
 import d2flops
 
-WITH_GAP = f"{TESTS / 'user_models.py'}:with_gap"
+WITH_GAP = f"{SUPPORT / 'user_models.py'}:with_gap"
 LACKING = d2flops.Model(WITH_GAP)
 WHOLE = d2flops.Model(WITH_GAP, overrides={"transforms": False})
 

@@ -4,13 +4,13 @@ import json
 
 import pytest
 from entry_points import ENTRY_POINTS
-from helpers import TESTS, torchrun
+from helpers import SUPPORT, torchrun
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     result = tmp_path_factory.mktemp("sharded") / "result.json"
-    done = torchrun(TESTS / "sharded_training.py", result)
+    done = torchrun(SUPPORT / "sharded_training.py", result)
     assert result.exists(), done.stderr
     return json.loads(result.read_text()).values()
 
