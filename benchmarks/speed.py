@@ -44,9 +44,9 @@ def trace_with_fvcore(name: str, annotations: str) -> None:
     from d2flops.families.registry import build
 
     subject = build(name, BuildOptions())
-    pictures = load_dataset(annotations).pictures[:TRACED_IMAGES]
+    images = load_dataset(annotations).images[:TRACED_IMAGES]
     start = time.perf_counter()
-    for picture in pictures:
+    for picture in images:
         image = torch.randint(256, (3, *subject.input_size(picture.size())), dtype=torch.uint8)
         call = subject.call(image, picture.size(), None)
         adapter = TracingAdapter(subject.model.eval(), call.args, allow_non_tensor=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 from d2flops.errors import InputError, Interrupted
-from d2flops.parallel.distributed import Team
+from d2flops.parallel.distributed import World
 from d2flops.planning.saved import Reports, is_saved_report, refuse_counting_settings, saved_reports
 from d2flops.reports import Comparison, CostReport, DatasetReport
 from d2flops.results.cost_data import ReportData
@@ -123,7 +123,7 @@ def require_several(models: Sequence[Any]) -> None:
 def cost_reports(
     given: Sequence[Any],
     settings: Settings,
-    team: Team | None = None,
+    world: World | None = None,
     terminal: TextIO | None = None,
 ) -> Reports:
     """A report for each model, read or counted. `terminal` is where progress shows."""
@@ -134,9 +134,9 @@ def cost_reports(
         from d2flops.passes.several import count_plans
         from d2flops.planning.plan import planned
 
-        team = team or Team()
-        planning = planned(to_count, settings, team, is_a_comparison=len(given) > 1)
-        counted = count_plans(planning, team, terminal)
+        world = world or World()
+        planning = planned(to_count, settings, world, is_a_comparison=len(given) > 1)
+        counted = count_plans(planning, world, terminal)
     else:
         refuse_counting_settings(settings)
     if len(finished) == 1 and finished[0]:

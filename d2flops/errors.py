@@ -38,7 +38,7 @@ class CapacityError(Error, RuntimeError):
     """Capacity mode cannot go on without real values."""
 
 
-class StandInError(Error, RuntimeError):
+class StubError(Error, RuntimeError):
     """The model called into a module that is only an empty stand-in."""
 
 

@@ -11,7 +11,7 @@ from d2flops.cli.arguments import Parser
 from d2flops.cli.commands import Result
 from d2flops.cli.main import execute
 from d2flops.cli.requests import models_of, settings_of
-from d2flops.parallel.distributed import Team
+from d2flops.parallel.distributed import World
 from d2flops.parallel.launching import INTERRUPTED
 from d2flops.render.tables import cost as cost_tables
 from d2flops.render.tables import remarks
@@ -110,16 +110,16 @@ def _activation_lines(data: ReportData) -> list[str]:
     ]
 
 
-def _run_tasks(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
+def _run_tasks(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
     from d2flops.passes.detectron2_tool import count_on_own_data, structure_only
-    from d2flops.passes.pipeline import Tally
+    from d2flops.passes.pipeline import Pipeline
     from d2flops.render.writers.text import draw, fact_grid
     from d2flops.tracing.parameters import parameter_count_table
 
     (named,), settings, tasks = models_of(arguments), settings_of(arguments), arguments.tasks
-    tally = Tally(team, messages)
+    pipeline = Pipeline(world, messages)
     if "flop" in tasks or "activation" in tasks:
-        counts = count_on_own_data(named, settings, tally, "flop" in tasks)
+        counts = count_on_own_data(named, settings, pipeline, "flop" in tasks)
     else:
         counts = structure_only(named, settings)
     model, data, at_capacity = counts
@@ -144,7 +144,7 @@ def _run_tasks(arguments: argparse.Namespace, team: Team, messages: TextIO) -> R
     if at_capacity is not None and at_capacity.unknown_branches:
         warnings += remarks.warnings(replace(at_capacity, uncounted={}, skipped_images=0, notes=[]))
     lines += [f"! {warning}" for warning in warnings]
-    return Result("\n".join(lines).rstrip() + "\n", warnings, INTERRUPTED * tally.interrupted)
+    return Result("\n".join(lines).rstrip() + "\n", warnings, INTERRUPTED * pipeline.interrupted)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,7 +10,7 @@ from d2flops.cli.arguments import output_format
 from d2flops.cli.requests import given_settings, models_of, settings_of
 from d2flops.errors import InputError
 from d2flops.files import check_is_no_input
-from d2flops.parallel.distributed import Team
+from d2flops.parallel.distributed import World
 from d2flops.parallel.launching import INTERRUPTED
 from d2flops.planning.saved import Reports
 from d2flops.render import (
@@ -34,7 +34,7 @@ class Result(NamedTuple):
     status: int = 0
 
 
-def cost(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
+def cost(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
     """`analyze` and `compare`."""
     models, settings = models_of(arguments), settings_of(arguments)
     if arguments.command == "compare":
@@ -46,15 +46,15 @@ def cost(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
             )
         _refuse_detail(arguments)
         key, values = sweeps[0]
-        found = sweep_reports(models[0], settings, key, values, team, messages)
+        found = sweep_reports(models[0], settings, key, values, world, messages)
     else:
-        found = cost_reports(models, settings, team, messages)
+        found = cost_reports(models, settings, world, messages)
     return (
-        Result("", [], INTERRUPTED * found.interrupted) if team.rank else _shown(found, arguments)
+        Result("", [], INTERRUPTED * found.interrupted) if world.rank else _shown(found, arguments)
     )
 
 
-def table(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
+def table(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
     from d2flops.tables.table_file import read_table_file  # these import parsers
     from d2flops.tables.table_reports import files_read, table_reports
 
@@ -88,7 +88,7 @@ def _refuse_detail(arguments: argparse.Namespace) -> None:
         )
 
 
-def fit(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
+def fit(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
     asked = FitSettings(
         **{field.name: vars(arguments)[field.name] for field in fields(FitSettings)}
     )
@@ -103,7 +103,7 @@ def fit(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
     return Result(text, data.notes, int(not data.fits))
 
 
-def unused(arguments: argparse.Namespace, team: Team, messages: TextIO) -> Result:
+def unused(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
     from d2flops.passes.unused.diagnosis import diagnose_on_data  # it imports torch
 
     (model,) = models_of(arguments)

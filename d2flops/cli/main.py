@@ -16,7 +16,7 @@ from d2flops.cli.console import quiet, streams_are_joined
 from d2flops.cli.requests import cluster_of, with_flags, with_keys
 from d2flops.errors import Error, ModelError, WorkerError
 from d2flops.files import check_is_no_input, check_writable, write_atomically
-from d2flops.parallel.distributed import Team
+from d2flops.parallel.distributed import World
 from d2flops.parallel.garbage import seldom_collected
 from d2flops.parallel.launching import INTERRUPTED, launch
 from d2flops.planning.failures import explain
@@ -24,7 +24,7 @@ from d2flops.render.document import one_line
 
 BAD_INPUT = 2
 
-Command = Callable[[argparse.Namespace, Team, TextIO], commands.Result]
+Command = Callable[[argparse.Namespace, World, TextIO], commands.Result]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,27 +47,27 @@ def execute(command: Command, arguments: argparse.Namespace) -> int:
 
 
 def _in_one_process(
-    command: Command, arguments: argparse.Namespace, join: Callable[[], Team]
+    command: Command, arguments: argparse.Namespace, join: Callable[[], World]
 ) -> int:
     # Asked now, since stdout is about to be redirected.
     on_screen = sys.stdout.isatty() and arguments.output is None
     arguments.columns = shutil.get_terminal_size().columns if on_screen else None
-    team = Team()
+    world = World()
     try:
         with quiet(arguments.verbose) as messages:
-            team = join()
+            world = join()
             try:
-                result = command(arguments, team, messages)
-                team.gather(None)
+                result = command(arguments, world, messages)
+                world.gather(None)
             except WorkerError:
                 raise
             except KeyboardInterrupt:
-                team.call_off()
+                world.call_off()
                 raise
             except (Exception, SystemExit) as error:
-                team.report_failure(explain(error))
+                world.report_failure(explain(error))
                 raise
-        if team.rank == 0:
+        if world.rank == 0:
             _deliver(result, arguments)
         return result.status
     except KeyboardInterrupt:

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.costs import Charge, Cost
+from d2flops.costs import Cost, CountedOp
 from d2flops.families.registry import isolated_libraries
-from d2flops.guard.model_guard import borrowed_for_inference
-from d2flops.recording.event_log import Ledger
-from d2flops.recording.events import Entry, Gap
+from d2flops.guard.model_guard import guarded_for_inference
+from d2flops.recording.event_log import EventLog
+from d2flops.recording.events import Event, UncountedOp
 from d2flops.recording.recorder import Recorder
 from d2flops.recording.scopes import Scope
 from d2flops.recording.tracker import Observer
@@ -55,8 +55,8 @@ class _Walker(Observer):
         self._visit, self._is_opaque, self._watching = visit, is_opaque, watching
         self._opaque_depth = 0
 
-    def around_module(self, scope: Scope, run: Callable[[], Any], ledger: Ledger) -> Any:
-        start, opaque = len(ledger), self._is_opaque(scope.module)
+    def around_module(self, scope: Scope, run: Callable[[], Any], event_log: EventLog) -> Any:
+        start, opaque = len(event_log), self._is_opaque(scope.module)
         self._opaque_depth += opaque
         try:
             with nullcontext() if scope.name else self._watching:
@@ -64,8 +64,10 @@ class _Walker(Observer):
         finally:
             self._opaque_depth -= opaque
         if not self._opaque_depth:
-            taken = ledger.take_back(start, lambda entry: opaque or type(entry) is not Gap)
-            own = [entry.cost for entry in taken if type(entry) is Charge]
+            taken = event_log.take_back(
+                start, lambda event: opaque or type(event) is not UncountedOp
+            )
+            own = [event.cost for event in taken if type(event) is CountedOp]
             args = (*scope.args, *scope.kwargs.values())
             self._visit(Layer(scope.name, scope.module, args, output, own))
         return output
@@ -85,15 +87,15 @@ def walk(
     observe(model, call, _Walker(visit, is_opaque, watching or nullcontext()))
 
 
-def observe(model: nn.Module, call: Call, observer: Observer) -> list[Entry]:
+def observe(model: nn.Module, call: Call, observer: Observer) -> list[Event]:
     """Run the model in eval mode under an observer, and warn of what stays uncounted."""
-    with borrowed_for_inference(model) as loan:
-        recorder = Recorder(loan, False, Anatomy(), isolated_libraries, observer=observer)
-        entries = recorder.record(call)
-    if names := sorted({entry.operator for entry in entries if type(entry) is Gap}):
+    with guarded_for_inference(model) as guard:
+        recorder = Recorder(guard, False, Anatomy(), isolated_libraries, observer=observer)
+        events = recorder.record(call)
+    if names := sorted({event.operator for event in events if type(event) is UncountedOp}):
         message = f"The count is a lower bound: d2flops.register_rule can price {', '.join(names)}."
         warnings.warn(message, stacklevel=4)
-    return entries
+    return events
 
 
 def blank_input(

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from d2flops.compat._layers import observe
-from d2flops.costs import Charge, Cost
-from d2flops.recording.event_log import Ledger
-from d2flops.recording.events import Gap
+from d2flops.costs import Cost, CountedOp
+from d2flops.recording.event_log import EventLog
+from d2flops.recording.events import UncountedOp
 from d2flops.recording.tracker import Observer
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.operators import Operator
@@ -25,12 +25,18 @@ class _ByOperator(Observer):
         self.unpriced: dict[str, None] = {}
 
     def after_kernel(
-        self, operator: Operator, args: Any, result: Any, ledger: Ledger, start: int, module: str
+        self,
+        operator: Operator,
+        args: Any,
+        result: Any,
+        event_log: EventLog,
+        start: int,
+        module: str,
     ) -> None:
         packet = getattr(operator.overload, "overloadpacket", operator.overload)
         is_users = packet in self._ignored or packet in self._hooks
-        taken = ledger.take_back(start, lambda entry: is_users or type(entry) is not Gap)
-        macs = sum(entry.cost.macs + entry.cost.bias for entry in taken if type(entry) is Charge)
+        taken = event_log.take_back(start, lambda event: is_users or type(event) is not UncountedOp)
+        macs = sum(event.cost.macs + event.cost.bias for event in taken if type(event) is CountedOp)
         if packet in self._ignored:
             macs = 0
         elif packet in self._hooks:
@@ -40,7 +46,7 @@ class _ByOperator(Observer):
         elif not macs:
             self.unpriced[str(packet)] = None
         if macs:
-            ledger.add(Charge(module, Cost(str(packet), macs)))
+            event_log.add(CountedOp(module, Cost(str(packet), macs)))
 
 
 def count(
@@ -48,10 +54,10 @@ def count(
 ) -> tuple[dict[str, Counter[str]], list[str]]:
     """Counts by operator for "Global" and each child, and the operators that counted nothing."""
     observer = _ByOperator(ignored, hooks)
-    entries = observe(model, call, observer)
+    events = observe(model, call, observer)
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter, Global=Counter())
-    for entry in entries:
-        if type(entry) is Charge and entry.cost.macs:
-            for name in filter(None, ("Global", entry.module.partition(".")[0])):
-                counts[name][entry.cost.operator] += entry.cost.macs + entry.cost.bias
+    for event in events:
+        if type(event) is CountedOp and event.cost.macs:
+            for name in filter(None, ("Global", event.module.partition(".")[0])):
+                counts[name][event.cost.operator] += event.cost.macs + event.cost.bias
     return counts, list(observer.unpriced)

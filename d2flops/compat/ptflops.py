@@ -13,7 +13,7 @@ from d2flops.anatomy import ancestors
 from d2flops.compat import _ptflops_layers, _ptflops_operators
 from d2flops.compat._layers import blank_input
 from d2flops.errors import InputError
-from d2flops.guard.model_guard import borrowed
+from d2flops.guard.model_guard import guarded
 from d2flops.torch_utils.call import Call, require_module
 
 __all__ = ["FLOPS_BACKEND", "flops_to_string", "get_model_complexity_info", "params_to_string"]
@@ -129,7 +129,7 @@ def _layer_table(
     for name, count in own.items():
         within.update(dict.fromkeys(ancestors(name), count))
     all_parameters = max(_trainable(model), 1)
-    with borrowed(model, training=None):
+    with guarded(model, training=None):
         for name, module in model.named_modules():
             parameters, macs = _trainable(module), within[name] / batch
             text = (

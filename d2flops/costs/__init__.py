@@ -2,12 +2,12 @@
 
 # Importing a module of formulas adds them to the table.
 from d2flops.costs import attention, convolution, einsum, non_contractions, products, recurrent
-from d2flops.costs.record import Charge, Cost, Record, Shape, Unpriceable
+from d2flops.costs.record import Cost, CountedOp, Record, Shape, Unpriceable
 from d2flops.costs.table import FORMULAS, Formula
 
 __all__ = [
     "FORMULAS",
-    "Charge",
+    "CountedOp",
     "Cost",
     "Formula",
     "Record",

@@ -43,7 +43,7 @@ class Cost(NamedTuple):
     backward: int = 0
 
 
-class Charge(NamedTuple):
+class CountedOp(NamedTuple):
     """A cost, with the innermost module that incurred it."""
 
     module: str

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from d2flops.data import synthetic
-from d2flops.data.coco import thing_of
-from d2flops.data.dataset import Dataset, Picture, Thing
+from d2flops.data.coco import annotation_of
+from d2flops.data.dataset import Annotation, Dataset, ImageInfo
 from d2flops.data.fields import category_names, id_order, stated_size
 from d2flops.errors import InputError, first_line, suggestion
 
@@ -69,30 +69,30 @@ def dataset_of_records(records: list[dict[str, Any]], name: str) -> Dataset:
         raise InputError(f"The dataset {name} is empty. Choose one that has images.")
     if not all(isinstance(record, dict) and "file_name" in record for record in records):
         raise InputError(f'Each item of the dataset {name} must be a dict with a "file_name".')
-    pictures = [
-        Picture(
+    images = [
+        ImageInfo(
             str(record["file_name"]),
             stated_size(record, f"Image {record['file_name']}"),
             _local_path(str(record["file_name"])),
-            partial(_things, record) if "annotations" in record else None,
+            partial(_objects, record) if "annotations" in record else None,
             identifier=record.get("image_id"),
             record=record,
         )
         for record in sorted(records, key=lambda record: id_order(record.get("image_id", 0)))
     ]
-    has_pixels = any(picture.path for picture in pictures)
-    return Dataset(name + ("" if has_pixels else " (sizes only)"), pictures, has_pixels)
+    has_pixels = any(image.path for image in images)
+    return Dataset(name + ("" if has_pixels else " (sizes only)"), images, has_pixels)
 
 
 def _local_path(file_name: str) -> str | None:
     return file_name if os.path.isfile(file_name) else None
 
 
-def _things(record: dict[str, Any]) -> list[Thing]:
+def _objects(record: dict[str, Any]) -> list[Annotation]:
     from detectron2.structures import BoxMode
 
     return [
-        thing_of(
+        annotation_of(
             annotation,
             tuple(BoxMode.convert(annotation["bbox"], annotation["bbox_mode"], BoxMode.XYXY_ABS)),
             annotation["category_id"],

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from d2flops.data.dataset import Dataset, Picture, Thing
+from d2flops.data.dataset import Annotation, Dataset, ImageInfo
 from d2flops.data.fields import category_names, finite, id_order, stated_size
 from d2flops.data.finding import ImageFinder
 from d2flops.data.parsers import OtherFormat, skim_json
@@ -50,25 +50,25 @@ class _Ids(msgspec.Struct):
     segments_info: "list[_Ids] | None" = None
 
 
-def read_coco(path: Path, images: Path | None, wants_targets: bool = False) -> Dataset:
+def read_coco(path: Path, image_root: Path | None, wants_targets: bool = False) -> Dataset:
     entries, has_annotations, categories = _image_entries(path)
     ordered = sorted(
         ((id_order(entry.get("id", at)), entry) for at, entry in enumerate(entries)),
         key=lambda pair: pair[0],
     )
     names = [_file_name(entry) for _, entry in ordered]
-    finder = ImageFinder([images] if images else _usual_folders(path))
+    finder = ImageFinder([image_root] if image_root else _usual_folders(path))
     spread = names[:: max(1, len(names) // _TRIED_BEFORE_GIVING_UP)]
     has_pixels = any(map(finder.find, names[:_TRIED_BEFORE_GIVING_UP] + spread))
-    if images and not has_pixels:
-        raise InputError(f"{images} holds none of the images in {path}, such as {names[0]}.")
+    if image_root and not has_pixels:
+        raise InputError(f"{image_root} holds none of the images in {path}, such as {names[0]}.")
     annotations = _Annotations(path, ids_differ=len({key for key, _ in ordered}) == len(ordered))
-    pictures = [
-        Picture(
+    images = [
+        ImageInfo(
             name,
             stated_size(entry, f"Image {name} in {path}"),
             finder.find(name) if has_pixels else None,
-            partial(annotations.things, key) if has_annotations else None,
+            partial(annotations.objects, key) if has_annotations else None,
             identifier=entry.get("id"),
         )
         for name, (key, entry) in zip(names, ordered, strict=True)
@@ -79,7 +79,7 @@ def read_coco(path: Path, images: Path | None, wants_targets: bool = False) -> D
             _ = annotations.index
     description = str(path) + ("" if has_pixels else " (sizes only)")
     return Dataset(
-        description, pictures, has_pixels, read_categories=partial(_names, categories, path)
+        description, images, has_pixels, read_categories=partial(_names, categories, path)
     )
 
 
@@ -151,9 +151,9 @@ class _Annotations:
         stuff = {key for key, category in categories.items() if not _is_set(category, "isthing", 1)}
         return by_image, {key: label for label, key in enumerate(in_order)}, stuff
 
-    def things(self, image: Any) -> list[Thing]:
+    def objects(self, image: Any) -> list[Annotation]:
         by_image, labels, stuff = self.index
-        things = []
+        objects = []
         for text in by_image.get(image, ()):
             try:
                 annotation = json.loads(bytes(text))
@@ -164,10 +164,10 @@ class _Annotations:
                     if one.get("bbox") and not (is_stuff or _is_set(one, "iscrowd", 0)):
                         left, top, width, height = map(finite, one["bbox"][:4])
                         box = (left, top, left + width, top + height)
-                        things.append(thing_of(one, box, labels[category]))
+                        objects.append(annotation_of(one, box, labels[category]))
             except (KeyError, TypeError, ValueError, OverflowError) as error:
                 raise self._malformed(text) from error
-        return things
+        return objects
 
     def _ids_in(self, text: Raw) -> _Ids:
         try:
@@ -192,9 +192,9 @@ def _is_set(entry: dict[str, Any], key: str, default: int) -> bool:
     return str(entry.get(key, default)).lower() in ("1", "1.0", "true")
 
 
-def thing_of(annotation: dict[str, Any], box: Any, label: int) -> Thing:
+def annotation_of(annotation: dict[str, Any], box: Any, label: int) -> Annotation:
     """A run-length mask is left out, and then the box stands in for it."""
     outlines = annotation.get("segmentation")
     outlines = outlines if isinstance(outlines, list) else []
     polygons = [list(map(finite, p)) for p in outlines if hasattr(p, "__len__") and len(p) >= 6]
-    return Thing(box, label, polygons, list(map(finite, annotation.get("keypoints", ()))))
+    return Annotation(box, label, polygons, list(map(finite, annotation.get("keypoints", ()))))

@@ -69,7 +69,7 @@ def _stored_size(image: Image.Image) -> Size:
 
 
 @dataclass(slots=True)
-class Thing:
+class Annotation:
     """An annotated object, in the image's pixels."""
 
     box: tuple[float, float, float, float]  # left, top, right, bottom
@@ -79,7 +79,7 @@ class Thing:
 
 
 @dataclass(slots=True)
-class Picture:
+class ImageInfo:
     """An image: a file, a size alone, or a scene to be drawn."""
 
     name: str
@@ -87,7 +87,7 @@ class Picture:
     stated_size: Size | None = None
     path: str | None = None
     #: Reads the annotations. None where the dataset has none.
-    things: Callable[[], list[Thing]] | None = None
+    objects: Callable[[], list[Annotation]] | None = None
     #: Makes the pixels of a picture that has no file.
     draw: Callable[[], Image.Image] | None = None
     #: Its id in the dataset, if it has one.
@@ -156,7 +156,7 @@ class Dataset:
 
     description: str
     #: In id order.
-    pictures: list[Picture] = field(default_factory=list)
+    images: list[ImageInfo] = field(default_factory=list)
     #: Whether there are photographs, as opposed to sizes or drawn scenes.
     has_pixels: bool = False
     #: In place of pictures: a config's own loader of finished inputs.

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from d2flops.data.dataset import SUFFIXES, Dataset, Picture, is_image
+from d2flops.data.dataset import SUFFIXES, Dataset, ImageInfo, is_image
 from d2flops.data.fields import name_order
 from d2flops.data.parsers import OtherFormat
 
@@ -30,7 +30,7 @@ _LABEL_ENDING = re.compile(r"[_-](mask|seg|label|gt|parts_\d+)\.png$", re.IGNORE
 
 
 def one_image(path: Path) -> Dataset:
-    return Dataset(str(path), [Picture(path.name, path=str(path))], has_pixels=True)
+    return Dataset(str(path), [ImageInfo(path.name, path=str(path))], has_pixels=True)
 
 
 class Folder:
@@ -70,8 +70,8 @@ class Folder:
                 f"Folders or links in {self.root} could not be opened: {len(self._closed):,}, "
                 f"such as {min(self._closed)}."
             )
-        pictures = [Picture(image, path=image) for image in self._images if image not in labels]
-        return Dataset(str(self.root), pictures, has_pixels=True, notes=notes)
+        images = [ImageInfo(image, path=image) for image in self._images if image not in labels]
+        return Dataset(str(self.root), images, has_pixels=True, notes=notes)
 
     def _label_images(self, images: list[str]) -> dict[str, str]:
         """Each with where it is. A JPEG is seldom one, so it must have a photo's name too."""

@@ -26,61 +26,61 @@ _JSON, _YAML = (".json", ".json.gz"), (".yaml", ".yml")
 _COCO_IN_A_FOLDER = ("annotations/instances*", "*.coco.json*", "*/_annotations.coco.json")
 
 
-def load_dataset(name: str, images: Path | None = None, wants_targets: bool = False) -> Dataset:
+def load_dataset(name: str, image_root: Path | None = None, wants_targets: bool = False) -> Dataset:
     path = Path(name).expanduser()
-    if images is not None and not images.is_dir():
-        raise InputError(f"{images} is not a folder. Check the path given to `images=`.")
+    if image_root is not None and not image_root.is_dir():
+        raise InputError(f"{image_root} is not a folder. Check the path given to `images=`.")
     try:
         if path.is_dir():
-            return _read_folder(path, images, wants_targets)
+            return _read_folder(path, image_root, wants_targets)
         if path.is_file():
-            return _read_file(path, images, wants_targets)
+            return _read_file(path, image_root, wants_targets)
     except OtherFormat as error:
         raise InputError(f"{error} {_FORMATS}") from error
     endings = (*_JSON, *_YAML, ".xml", ".txt", *SUFFIXES)
     looks_like_a_path = os.sep in name or name.lower().endswith(endings)
     if name == synthetic.NAME or (not looks_like_a_path and importlib.util.find_spec("detectron2")):
-        _refuse_images(images)
+        _refuse_images(image_root)
         return registered_dataset(name)
     hint = "" if looks_like_a_path else " A registered dataset needs detectron2."
     raise InputError(f"There is no file or folder {name}. Check the path given to `data=`.{hint}")
 
 
-def _refuse_images(images: Path | None) -> None:
+def _refuse_images(image_root: Path | None) -> None:
     """For data that says itself where its images are."""
-    if images is not None:
+    if image_root is not None:
         raise InputError(
             "`images=` goes with a COCO JSON, VOC annotations or a list of images. "
             "Pass a folder of images as `data=`."
         )
 
 
-def _read_file(path: Path, images: Path | None, wants_targets: bool) -> Dataset:
+def _read_file(path: Path, image_root: Path | None, wants_targets: bool) -> Dataset:
     name = path.name.lower()
     if name.endswith(_JSON):
-        return read_coco(path, images, wants_targets)
+        return read_coco(path, image_root, wants_targets)
     if name.endswith(".xml"):
-        return read_voc(path, [str(path)], images, wants_targets)
+        return read_voc(path, [str(path)], image_root, wants_targets)
     if name.endswith(".txt"):
         if root := image_set_root(path):
-            return read_image_set(path, root, images, wants_targets)
-        return _with_labels(read_list(path, images), wants_targets)
+            return read_image_set(path, root, image_root, wants_targets)
+        return _with_labels(read_list(path, image_root), wants_targets)
     if name.endswith(_YAML):
-        _refuse_images(images)
+        _refuse_images(image_root)
         return read_yolo(path, wants_targets)
     if is_image(name):
-        _refuse_images(images)
+        _refuse_images(image_root)
         return _with_labels(one_image(path), wants_targets)
     raise OtherFormat(f"{path} is in no format that we read.")
 
 
-def _read_folder(path: Path, images: Path | None, wants_targets: bool) -> Dataset:
-    if wants_targets and images is None and (described := _described_dataset(path)):
+def _read_folder(path: Path, image_root: Path | None, wants_targets: bool) -> Dataset:
+    if wants_targets and image_root is None and (described := _described_dataset(path)):
         return described
     folder = Folder(path)
-    if (images or not folder.has_photos()) and (xmls := folder.files([".xml"])):
-        return read_voc(path, xmls, images, wants_targets)
-    _refuse_images(images)
+    if (image_root or not folder.has_photos()) and (xmls := folder.files([".xml"])):
+        return read_voc(path, xmls, image_root, wants_targets)
+    _refuse_images(image_root)
     return _with_labels(folder.dataset(), wants_targets)
 
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from d2flops.data.dataset import Dataset, Picture, is_image
+from d2flops.data.dataset import Dataset, ImageInfo, is_image
 from d2flops.data.finding import ImageFinder
 from d2flops.data.parsers import OtherFormat, read_lines
 from d2flops.errors import InputError
@@ -17,14 +17,16 @@ def listed_names(path: Path) -> list[tuple[int, str]]:
     return names
 
 
-def read_list(path: Path, images: Path | None, root: Path | None = None) -> Dataset:
+def read_list(path: Path, image_root: Path | None, root: Path | None = None) -> Dataset:
     """In the list's own order. `root` is one more folder that its names may start from."""
     lines = listed_names(path)
     for number, name in lines:
         if not is_image(name):
             raise OtherFormat(f"Line {number} of {path} names no image that we read: {name!r:.80}.")
-    near = [images] if images else [path.parent, root or path.parent, path.parent / "images"]
-    starts = near if images else [*near, Path()]
+    near = (
+        [image_root] if image_root else [path.parent, root or path.parent, path.parent / "images"]
+    )
+    starts = near if image_root else [*near, Path()]
     files = {name: _as_written(name, starts) for _, name in lines}
     moved = _moved(files, ImageFinder(near), path)
     files |= moved
@@ -33,13 +35,13 @@ def read_list(path: Path, images: Path | None, root: Path | None = None) -> Data
             f"None of the images in {path} was found, such as {lines[0][1]}. "
             "Correct the list, or pass it as `data=` with their folder as `images=`."
         )
-    pictures = [Picture(name, path=files[name]) for _, name in lines]
+    images = [ImageInfo(name, path=files[name]) for _, name in lines]
     notes = [
         f"Images that are not where {path} says were found by name: {len(moved):,}, "
         f"such as {name} at {moved[name]}."
         for name in list(moved)[:1]
     ]
-    return Dataset(str(path), pictures, has_pixels=True, notes=notes)
+    return Dataset(str(path), images, has_pixels=True, notes=notes)
 
 
 def _as_written(name: str, starts: list[Path]) -> str | None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from d2flops.data.dataset import Size, Thing
+from d2flops.data.dataset import Annotation, Size
 
 #: What a run is to find.
 Purpose = Literal["count", "memory", "time"]
@@ -20,12 +20,12 @@ class Targets:
     """One image's objects, in the forms that models take them in."""
 
     size: Size
-    things: list[Thing]
+    objects: list[Annotation]
     #: For memory and time, they should take the form that real training gives them.
     purpose: Purpose = "count"
 
     @classmethod
-    def scaled(cls, things: list[Thing], original: Size, size: Size) -> "Targets":
+    def scaled(cls, objects: list[Annotation], original: Size, size: Size) -> "Targets":
         """Objects that end up outside the image or thinner than a pixel are dropped."""
         factors, limits = np.array(size[::-1]) / original[::-1], np.array(size[::-1])
 
@@ -35,17 +35,17 @@ class Targets:
             return rows
 
         kept = []
-        for thing in things:
-            (left, top), (right, bottom) = points(list(thing.box)).tolist()
+        for obj in objects:
+            (left, top), (right, bottom) = points(list(obj.box)).tolist()
             if min(right - left, bottom - top) >= _LEAST_SIDE:
-                polygons = [points(polygon).ravel().tolist() for polygon in thing.polygons]
-                keypoints = points(thing.keypoints, 3).ravel().tolist() if thing.keypoints else []
-                kept.append(Thing((left, top, right, bottom), thing.label, polygons, keypoints))
+                polygons = [points(polygon).ravel().tolist() for polygon in obj.polygons]
+                keypoints = points(obj.keypoints, 3).ravel().tolist() if obj.keypoints else []
+                kept.append(Annotation((left, top, right, bottom), obj.label, polygons, keypoints))
         return cls(size, kept)
 
     def boxes(self) -> torch.Tensor:
         """(N, 4): left, top, right, bottom."""
-        return torch.tensor([thing.box for thing in self.things], dtype=torch.float32).view(-1, 4)
+        return torch.tensor([obj.box for obj in self.objects], dtype=torch.float32).view(-1, 4)
 
     def centred_boxes(self) -> torch.Tensor:
         """(N, 4): centre x, centre y, width, height."""
@@ -54,17 +54,17 @@ class Targets:
 
     def labels(self, classes: int) -> torch.Tensor:
         """Folded into the model's range, since any dataset may meet any model."""
-        return torch.tensor([thing.label % max(classes, 1) for thing in self.things]).long()
+        return torch.tensor([obj.label % max(classes, 1) for obj in self.objects]).long()
 
     def masks(self) -> torch.Tensor:
         """(N, H, W). An object without an outline fills its box."""
-        masks = torch.zeros(len(self.things), *self.size, dtype=torch.bool)
-        for index, thing in enumerate(self.things):
+        masks = torch.zeros(len(self.objects), *self.size, dtype=torch.bool)
+        for index, obj in enumerate(self.objects):
             canvas = Image.new("1", self.size[::-1])
-            for polygon in thing.polygons:
+            for polygon in obj.polygons:
                 ImageDraw.Draw(canvas).polygon(polygon, fill=1)
-            if not thing.polygons:
-                ImageDraw.Draw(canvas).rectangle(thing.box, fill=1)
+            if not obj.polygons:
+                ImageDraw.Draw(canvas).rectangle(obj.box, fill=1)
             masks[index] = torch.from_numpy(np.array(canvas))
         return masks
 
@@ -75,15 +75,15 @@ class Targets:
             return [left, top, right, top, right, bottom, left, bottom]
 
         return [
-            [polygon for polygon in thing.polygons if len(polygon) >= 6] or [corners(*thing.box)]
-            for thing in self.things
+            [polygon for polygon in obj.polygons if len(polygon) >= 6] or [corners(*obj.box)]
+            for obj in self.objects
         ]
 
     def keypoints(self, count: int) -> torch.Tensor:
         """(N, count, 3). An object without that many gets them all at its centre."""
         rows = [
-            thing.keypoints if len(thing.keypoints) == 3 * count else [x, y, 2] * count
-            for thing, (x, y, _, _) in zip(self.things, self.centred_boxes().tolist(), strict=True)
+            obj.keypoints if len(obj.keypoints) == 3 * count else [x, y, 2] * count
+            for obj, (x, y, _, _) in zip(self.objects, self.centred_boxes().tolist(), strict=True)
         ]
         return torch.tensor(rows, dtype=torch.float32).view(-1, count, 3)
 

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from d2flops.data.dataset import SUFFIXES, Dataset, Picture, Size, Thing, is_image
+from d2flops.data.dataset import SUFFIXES, Annotation, Dataset, ImageInfo, Size, is_image
 from d2flops.data.fields import category_names, finite, id_order, stated_size
 from d2flops.data.finding import by_stem, label_files, parallel_folders, unlabelled_notes
 from d2flops.data.image_lists import listed_names
@@ -22,11 +22,11 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _FILES_TO_JUDGE_BY = 20
 
 
-def read_voc(path: Path, files: list[str], images: Path | None, wants_targets: bool) -> Dataset:
+def read_voc(path: Path, files: list[str], image_root: Path | None, wants_targets: bool) -> Dataset:
     """Some XML files. Where their images are not here, they give the sizes."""
-    photos_for = cache(partial(_photos_for, images=images))
-    pictures = [_picture(file, photos_for(os.path.dirname(file))) for file in files]
-    return _dataset(path, pictures, list(files), images, wants_targets)
+    photos_for = cache(partial(_photos_for, image_root=image_root))
+    images = [_picture(file, photos_for(os.path.dirname(file))) for file in files]
+    return _dataset(path, images, list(files), image_root, wants_targets)
 
 
 def image_set_root(path: Path) -> Path | None:
@@ -36,9 +36,9 @@ def image_set_root(path: Path) -> Path | None:
     return sets[0].parent if sets and not is_image(listed_names(path)[0][1]) else None
 
 
-def read_image_set(path: Path, root: Path, images: Path | None, wants_targets: bool) -> Dataset:
+def read_image_set(path: Path, root: Path, image_root: Path | None, wants_targets: bool) -> Dataset:
     folder = next((f for f in root.iterdir() if f.name.lower() == "annotations"), root)
-    xmls, photos = by_stem(folder, [".xml"]), _photos_for(str(root / "Annotations"), images)
+    xmls, photos = by_stem(folder, [".xml"]), _photos_for(str(root / "Annotations"), image_root)
     ids = set()
     for number, line in listed_names(path):
         # The list for one class has every image too, each followed by 1, 0 or -1.
@@ -50,24 +50,24 @@ def read_image_set(path: Path, root: Path, images: Path | None, wants_targets: b
             )
         ids.add(known[0])
     ordered = sorted(ids, key=lambda name: (id_order(name), name))
-    pictures = [
+    images = [
         _picture(xmls[name], photos)
         if name in xmls
-        else Picture(photos[name], path=photos[name], identifier=name)
+        else ImageInfo(photos[name], path=photos[name], identifier=name)
         for name in ordered
     ]
-    return _dataset(path, pictures, [xmls.get(name) for name in ordered], images, wants_targets)
+    return _dataset(path, images, [xmls.get(name) for name in ordered], image_root, wants_targets)
 
 
 def attach_voc_annotations(dataset: Dataset, wants_targets: bool) -> bool:
     """For images that were named without their XML files. False if they have none."""
-    files = label_files([picture.path for picture in dataset.pictures], "annotations", ".xml")
+    files = label_files([image.path for image in dataset.images], "annotations", ".xml")
     if not any(map(is_voc, islice(filter(None, files), _FILES_TO_JUDGE_BY))):
         return False
-    for picture, file in zip(dataset.pictures, files, strict=True):
-        picture.identifier = Path(picture.name).stem
+    for image, file in zip(dataset.images, files, strict=True):
+        image.identifier = Path(image.name).stem
         if file and wants_targets:  # boxes that were drawn at another size must not pass
-            picture.stated_size = _size(_annotation(file), file)
+            image.stated_size = _size(_annotation(file), file)
     _attach(dataset, files, wants_targets)
     return True
 
@@ -92,34 +92,34 @@ def _size(annotation: Element, file: str) -> Size | None:
     return stated_size({key: _text(annotation, f"size/{key}") for key in ("height", "width")}, file)
 
 
-def _photos_for(folder: str, images: Path | None) -> dict[str, str]:
+def _photos_for(folder: str, image_root: Path | None) -> dict[str, str]:
     """By their stems, for a folder of XML files."""
     beside = parallel_folders(folder, _ANNOTATION_FOLDERS, ("jpegimages", "images"))
-    places = [str(images)] if images else [*beside, folder or "."]
+    places = [str(image_root)] if image_root else [*beside, folder or "."]
     return {stem: file for place in places[::-1] for stem, file in by_stem(place, SUFFIXES).items()}
 
 
-def _picture(file: str, photos: dict[str, str]) -> Picture:
+def _picture(file: str, photos: dict[str, str]) -> ImageInfo:
     """The XML's own name comes first: renaming files leaves the `filename` in them stale."""
     annotation, stem = _annotation(file), Path(file).stem
     stated = Path(_text(annotation, "filename").replace("\\", "/"))
     photo = photos.get(stem) or photos.get(stated.stem)
-    return Picture(photo or stated.name or stem, _size(annotation, file), photo, identifier=stem)
+    return ImageInfo(photo or stated.name or stem, _size(annotation, file), photo, identifier=stem)
 
 
 def _dataset(
     path: Path,
-    pictures: list[Picture],
+    images: list[ImageInfo],
     files: list[str | None],
-    images: Path | None,
+    image_root: Path | None,
     wants_targets: bool,
 ) -> Dataset:
-    has_pixels = any(picture.path for picture in pictures)
-    if images and not has_pixels:
+    has_pixels = any(image.path for image in images)
+    if image_root and not has_pixels:
         raise InputError(
-            f"{images} holds none of the images in {path}, such as {pictures[0].name}."
+            f"{image_root} holds none of the images in {path}, such as {images[0].name}."
         )
-    dataset = Dataset(str(path) + ("" if has_pixels else " (sizes only)"), pictures, has_pixels)
+    dataset = Dataset(str(path) + ("" if has_pixels else " (sizes only)"), images, has_pixels)
     if any(files):
         _attach(dataset, files, wants_targets)
     return dataset
@@ -128,8 +128,8 @@ def _dataset(
 def _attach(dataset: Dataset, files: list[str | None], wants_targets: bool) -> None:
     labels = cache(partial(_labels, list(filter(None, files))))
     dataset.read_categories = lambda: category_names(labels())
-    for picture, file in zip(dataset.pictures, files, strict=True):
-        picture.things = partial(_things, file, labels) if file else list
+    for image, file in zip(dataset.images, files, strict=True):
+        image.objects = partial(_objects, file, labels) if file else list
     if wants_targets:
         labels()  # now, or each forked worker would read every file
         dataset.notes += unlabelled_notes(files)
@@ -145,9 +145,9 @@ def _labels(files: list[str]) -> dict[str, int]:
     return {name: label for label, name in enumerate(names)}
 
 
-def _things(file: str, labels: Callable[[], dict[str, int]]) -> list[Thing]:
+def _objects(file: str, labels: Callable[[], dict[str, int]]) -> list[Annotation]:
     """A `part`, such as a person's hand, is no object. VOC counts pixels from 1, ends included."""
-    things = []
+    objects = []
     for one in _annotation(file).findall("object"):
         name, corners = _text(one, "name"), [_text(one, f"bndbox/{key}") for key in _CORNERS]
         try:
@@ -157,5 +157,5 @@ def _things(file: str, labels: Callable[[], dict[str, int]]) -> list[Thing]:
                 f"{file} has an object {name!r:.40} at {corners!r:.80}. "
                 "Each needs a bndbox with numbers for xmin, ymin, xmax and ymax."
             ) from error
-        things.append(Thing((left - 1, top - 1, right, bottom), labels()[name]))
-    return things
+        objects.append(Annotation((left - 1, top - 1, right, bottom), labels()[name]))
+    return objects

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from d2flops.data.dataset import Dataset, Picture, Size, Thing, is_image
+from d2flops.data.dataset import Annotation, Dataset, ImageInfo, Size, is_image
 from d2flops.data.fields import category_names, finite, name_order
 from d2flops.data.finding import label_files, unlabelled_notes
 from d2flops.data.folders import SPLIT, Folder, one_image
@@ -37,24 +37,24 @@ class _Labels:
 
     def attach(self, dataset: Dataset, files: list[str | None], wants_targets: bool) -> None:
         if any(files):
-            for picture, file in zip(dataset.pictures, files, strict=True):
-                picture.things = partial(self._things, picture, file)
+            for image, file in zip(dataset.images, files, strict=True):
+                image.objects = partial(self._objects, image, file)
             dataset.notes += unlabelled_notes(files) if wants_targets else []
 
-    def _things(self, picture: Picture, file: str | None) -> list[Thing]:
-        things, size = {}, picture.size()
+    def _objects(self, image: ImageInfo, file: str | None) -> list[Annotation]:
+        objects, size = {}, image.size()
         for number, line in read_lines(file) if file else []:
             try:
                 row = tuple(map(finite, line.split()))
             except ValueError:
                 row = ()
             try:
-                things[row] = self._thing(row, size)  # a repeated row is one object
+                objects[row] = self._annotation_of(row, size)  # a repeated row is one object
             except ValueError as error:
                 raise InputError(f"Line {number} of {file} is {line!r:.60}: {error}.") from error
-        return list(things.values())
+        return list(objects.values())
 
-    def _thing(self, row: tuple[float, ...], size: Size) -> Thing:
+    def _annotation_of(self, row: tuple[float, ...], size: Size) -> Annotation:
         if self.keypoints:
             expected = 4 + self.keypoints * self.values_per_keypoint
             if len(row) != 1 + expected:
@@ -70,10 +70,10 @@ class _Labels:
         scaled = [value * size[1 - at % 2] for at, value in enumerate(points)]
         if len(scaled) > 4:  # a polygon, or the corners of an oriented box
             xs, ys = scaled[::2], scaled[1::2]
-            return Thing((min(xs), min(ys), max(xs), max(ys)), label, [scaled])
+            return Annotation((min(xs), min(ys), max(xs), max(ys)), label, [scaled])
         x, y, width, height = scaled
         box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        return Thing(box, label, keypoints=self._keypoints(row[5:], size))
+        return Annotation(box, label, keypoints=self._keypoints(row[5:], size))
 
     def _label(self, number: float) -> int:
         if number < 0 or not number.is_integer():
@@ -135,7 +135,7 @@ def _first_line(file: str) -> str:
 
 
 def _label_files(dataset: Dataset) -> list[str | None]:
-    return label_files([picture.path for picture in dataset.pictures], "labels", ".txt")
+    return label_files([image.path for image in dataset.images], "labels", ".txt")
 
 
 def _splits(content: Any, path: Path, order: tuple[str, ...]) -> dict[str, list[str]]:
@@ -192,9 +192,9 @@ def _read_split(places: list[Path], root: Path) -> Dataset:
             part = Folder(place).dataset()
         else:
             part = one_image(place) if is_image(place.name) else read_list(place, None, root)
-        dataset.pictures += part.pictures
+        dataset.images += part.images
         dataset.notes += part.notes
-    dataset.pictures.sort(key=lambda picture: name_order(picture.path or picture.name))
+    dataset.images.sort(key=lambda image: name_order(image.path or image.name))
     return dataset
 
 

@@ -11,9 +11,9 @@ from contextlib import nullcontext
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.costs import Charge, Cost
+from d2flops.costs import Cost, CountedOp
 from d2flops.data.dataset import Size
-from d2flops.guard.model_guard import borrowed
+from d2flops.guard.model_guard import guarded
 from d2flops.recording.recorder import Recorder
 from d2flops.torch_utils.call import Call
 
@@ -28,10 +28,14 @@ class FineStrides:
     """
 
     def __init__(self, model: nn.Module, call_at: Callable[[Size], Call]) -> None:
-        with borrowed(model, training=False) as loan:
-            recorder = Recorder(loan, False, Anatomy(), nullcontext)
+        with guarded(model, training=False) as guard:
+            recorder = Recorder(guard, False, Anatomy(), nullcontext)
             smallest, square = (
-                [entry for entry in recorder.record(call_at((side, side))) if type(entry) is Charge]
+                [
+                    entry
+                    for entry in recorder.record(call_at((side, side)))
+                    if type(entry) is CountedOp
+                ]
                 for side in (1, LAST_STRIDE)
             )
         self._for_one_position = [
@@ -40,17 +44,17 @@ class FineStrides:
             if one != many
         ]
 
-    def charges(self, size: Size) -> tuple[Charge, ...]:
+    def charges(self, size: Size) -> tuple[CountedOp, ...]:
         return tuple(
             _repeated(charge, math.ceil(size[0] / stride) * math.ceil(size[1] / stride))
             for charge, stride in self._for_one_position
         )
 
 
-def _work(charge: Charge) -> int:
+def _work(charge: CountedOp) -> int:
     return charge.cost.macs + charge.cost.other
 
 
-def _repeated(charge: Charge, times: int) -> Charge:
+def _repeated(charge: CountedOp, times: int) -> CountedOp:
     operator, *amounts = charge.cost
-    return Charge(charge.module, Cost(operator, *(times * amount for amount in amounts)))
+    return CountedOp(charge.module, Cost(operator, *(times * amount for amount in amounts)))

@@ -18,8 +18,8 @@ from d2flops.families.batching import joined_calls
 from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint, Weights
 from d2flops.families.layouts import anatomy_by_names
-from d2flops.families.recipe import Recipe
-from d2flops.recording.events import Entry
+from d2flops.families.recipes import Recipe
+from d2flops.recording.events import Event
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call, argument_names, as_call
 from d2flops.torch_utils.objects import map_tensors
@@ -142,8 +142,8 @@ class Subject:
 
     # ---- a project's own data
 
-    def own_dataset(self, training: bool, as_pictures: bool) -> Dataset | None:
-        """The dataset that its config names. Unless `as_pictures`, that may be a loader."""
+    def own_dataset(self, training: bool, as_images: bool) -> Dataset | None:
+        """The dataset that its config names. Unless `as_images`, that may be a loader."""
         return None
 
     def project_config(self) -> ProjectConfig:
@@ -192,7 +192,7 @@ class Subject:
         """Equal for two sizes only if the family vouches that they cost the same at capacity."""
         return original
 
-    def size_entries(self, original: Size) -> tuple[Entry, ...]:
+    def size_events(self, original: Size) -> tuple[Event, ...]:
         """The entries of a run that may differ among sizes with one cost key."""
         return ()
 

@@ -31,7 +31,7 @@ Isolation = Callable[[], AbstractContextManager[Any]]
 _ONE_AT_A_TIME = threading.RLock()
 
 
-class Loan:
+class ModelGuard:
     """A borrowed model, with all that must be put back when it is returned."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -76,32 +76,32 @@ class Loan:
 
 
 @contextmanager
-def borrowed(model: nn.Module, training: bool | None, is_eager: bool = True) -> Iterator[Loan]:
+def guarded(model: nn.Module, training: bool | None, is_eager: bool = True) -> Iterator[ModelGuard]:
     """The model in train or eval mode, or as it is for None, until the block ends."""
     require_module(model)
     refuse_if_sharded(model)
     device = first_float_weight(model).device
     with _ONE_AT_A_TIME, SafeInterrupts(), same_randomness_after(), made_current(device):
-        loan = Loan(model)
+        guard = ModelGuard(model)
         try:
             if training is not None:
-                with WriteWatch(loan.snapshot):  # `train()` may be overridden to merge weights
-                    set_mode(model, training, loan.snapshot.modules)
+                with WriteWatch(guard.snapshot):  # `train()` may be overridden to merge weights
+                    set_mode(model, training, guard.snapshot.modules)
             for module in model.modules():
                 if isinstance(module, PARALLEL_WRAPPERS):
                     vars(module)["forward"] = partial(_forward_alone, module)
                 elif (is_eager and is_compiled(module)) or is_a_deepspeed_engine(module):
                     vars(module)["forward"] = next(module.children()).__call__
-            yield loan
+            yield guard
         finally:
-            loan.end()
+            guard.end()
 
 
-def borrowed_for_inference(model: nn.Module) -> AbstractContextManager[Loan]:
+def guarded_for_inference(model: nn.Module) -> AbstractContextManager[ModelGuard]:
     """For a counter that has no report to hold a note. It warns of a skipped `train` or `eval`."""
     for note in notes_on_skipped_methods(model, training=False):
         warnings.warn(note, stacklevel=2)
-    return borrowed(model, training=False)
+    return guarded(model, training=False)
 
 
 def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import nn
 from d2flops.compat._layers import blank_input
 from d2flops.errors import Error, MissingDependencyError
 from d2flops.families.registry import isolated_libraries
-from d2flops.guard.model_guard import borrowed_for_inference
+from d2flops.guard.model_guard import guarded_for_inference
 from d2flops.guard.sharding import refuse_if_sharded
 from d2flops.hooks._log import log_failure
 from d2flops.passes.own_inputs import count_inputs
@@ -67,7 +67,7 @@ def profile_fvcore(
     """The FLOP analysis and its total, then the same for activations. In eval mode."""
     example = blank_input(model, input_size, batch_size, input_dtype)
     flops, activations = FlopCountAnalysis(model, example), ActivationCountAnalysis(model, example)
-    with borrowed_for_inference(model):
+    with guarded_for_inference(model):
         totals = flops.total(), activations.total()
     if detailed:
         from fvcore.nn import flop_count_table
@@ -90,11 +90,11 @@ def profile_deepspeed(
 
 def _deepspeed_macs(model: nn.Module, call: Call, detailed: bool = False) -> int:
     _require_deepspeed()
-    with borrowed_for_inference(model) as loan:
-        loan.snapshot.copy_everything()
+    with guarded_for_inference(model) as guard:
+        guard.snapshot.copy_everything()
         copies = map_tensors(call, private_copy)
         with _deepspeed_profiler(model) as profiler:
-            with loan.run(call, isolated_libraries), torch.no_grad():
+            with guard.run(call, isolated_libraries), torch.no_grad():
                 model(*copies.args, **copies.kwargs)
             if detailed:
                 profiler.print_model_profile(detailed=True)

@@ -13,7 +13,7 @@ _MEETING_TIME = timedelta(minutes=10)
 _WAITING_TIME = timedelta(days=7)
 
 
-class Team:
+class World:
     """The processes that share a dataset. This base class is one process alone."""
 
     rank, size, local_rank = 0, 1, 0
@@ -32,7 +32,7 @@ class Team:
         """Tell the others of a failure, so that they do not wait in `gather` for ever."""
 
 
-class DistributedTeam(Team):
+class DistributedWorld(World):
     """Several processes, on one machine or many."""
 
     def __init__(self, url: str, rank: int, size: int, local_rank: int) -> None:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from d2flops.errors import WorkerError
-from d2flops.parallel.distributed import DistributedTeam, Team
+from d2flops.parallel.distributed import DistributedWorld, World
 from d2flops.parallel.processes import end_with_parent
 
 INTERRUPTED = 130
@@ -37,7 +37,7 @@ class Cluster:
 
 
 #: Called in each process as `work(join)`, and returns an exit status. `join()` gives the team.
-Work = Callable[[Callable[[], Team]], int]
+Work = Callable[[Callable[[], World]], int]
 
 
 def _free_local_url() -> str:
@@ -51,9 +51,9 @@ def launch(work: Work, cluster: Cluster) -> int:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        return work(partial(DistributedTeam, "env://", rank, size, local_rank))
+        return work(partial(DistributedWorld, "env://", rank, size, local_rank))
     if cluster.processes_each * cluster.machines == 1:
-        return work(Team)
+        return work(World)
     url = cluster.url or _free_local_url()
     threads = max(1, (os.cpu_count() or 1) // cluster.processes_each)
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
@@ -90,7 +90,7 @@ def _member(work: Work, cluster: Cluster, url: str, local_rank: int, statuses: A
         if local_rank == 0:  # it tells the others to stop
             signal.signal(signal.SIGINT, _interrupt_once)
         statuses[local_rank] = _WORKING
-        statuses[local_rank] = work(partial(DistributedTeam, url, rank, size, local_rank))
+        statuses[local_rank] = work(partial(DistributedWorld, url, rank, size, local_rank))
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     except KeyboardInterrupt:
         statuses[local_rank] = INTERRUPTED

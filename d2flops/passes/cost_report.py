@@ -6,7 +6,7 @@ from d2flops.errors import InputError
 from d2flops.guard.randomness import same_randomness_after
 from d2flops.passes.cost.estimate import estimate_mean
 from d2flops.passes.cost.notes import annotate, input_notes, shape_notes
-from d2flops.passes.pipeline import Tally
+from d2flops.passes.pipeline import Pipeline
 from d2flops.planning.plan import Plan
 from d2flops.planning.samples import loader_samples
 from d2flops.results.cost_data import ReportData
@@ -14,7 +14,7 @@ from d2flops.torch_utils.precision import precision_of
 
 
 def require_images(plan: Plan) -> None:
-    dataset, first = plan.dataset, next(iter(plan.dataset.pictures), None)
+    dataset, first = plan.dataset, next(iter(plan.dataset.images), None)
     if plan.mode == "measured" and not dataset.has_pixels and first and first.draw is None:
         raise InputError(
             f"Measured mode needs the images of {dataset.description}, and none was found, "
@@ -22,13 +22,13 @@ def require_images(plan: Plan) -> None:
         )
 
 
-def cost_report(plan: Plan, tally: Tally) -> ReportData:
+def cost_report(plan: Plan, pipeline: Pipeline) -> ReportData:
     dataset, settings = plan.dataset, plan.settings
     require_images(plan)
     if dataset.loader is not None and (settings.memory or settings.latency):
         with same_randomness_after():  # each pass must see the same batches
             dataset.loader = list(loader_samples(plan, settings.num_inputs))
-    data = tally.count(plan)
+    data = pipeline.count(plan)
     if not data.num_samples:
         if data.partial:
             raise KeyboardInterrupt
@@ -38,15 +38,15 @@ def cost_report(plan: Plan, tally: Tally) -> ReportData:
     data.method = plan.method() | {"mode": f"{plan.mode}, {plan.reason}"}
     data.batch_size = settings.batch_size if dataset.loader is None else None
     data.precision = precision_of(plan.subject.model, settings.precision)
-    if settings.memory and not tally.interrupted:
-        _add_memory(data, plan, tally)
+    if settings.memory and not pipeline.interrupted:
+        _add_memory(data, plan, pipeline)
     annotate(data, plan.subject)
     data.notes += input_notes(plan) + shape_notes(data, plan)
-    is_a_sample = data.num_samples + data.skipped_images < len(dataset.pictures)
+    is_a_sample = data.num_samples + data.skipped_images < len(dataset.images)
     is_of_images = settings.batch_size == 1 and not settings.training
-    wants_estimate = settings.estimate and is_of_images and not tally.interrupted
+    wants_estimate = settings.estimate and is_of_images and not pipeline.interrupted
     if plan.mode == "measured" and is_a_sample and wants_estimate:
-        if (everything := _every_size(data, plan, tally)) is not None:
+        if (everything := _every_size(data, plan, pipeline)) is not None:
             data.estimate = estimate_mean(data, everything)
         else:
             data.notes.append("There is no whole-dataset estimate: its fixed part was not counted.")
@@ -58,9 +58,9 @@ def for_memory(plan: Plan) -> Plan:
     return replace(plan, purpose="memory", checks_the_bound=False)
 
 
-def _add_memory(data: ReportData, plan: Plan, tally: Tally) -> None:
+def _add_memory(data: ReportData, plan: Plan, pipeline: Pipeline) -> None:
     """A peak over part of the samples would pass for that of all."""
-    tracked = tally.count(for_memory(plan), "Tracking memory")
+    tracked = pipeline.count(for_memory(plan), "Tracking memory")
     if tracked.partial:
         data.notes.append("There is no figure for memory: its pass was interrupted.")
     else:
@@ -68,11 +68,11 @@ def _add_memory(data: ReportData, plan: Plan, tally: Tally) -> None:
         data.notes += [note for note in tracked.notes if note not in data.notes]
 
 
-def _every_size(measured: ReportData, plan: Plan, tally: Tally) -> ReportData | None:
+def _every_size(measured: ReportData, plan: Plan, pipeline: Pipeline) -> ReportData | None:
     """The whole dataset at capacity, if that agrees with the measured fixed part."""
     plan = replace(plan, mode="capacity", checks_the_bound=False)
-    same_images = tally.try_count(plan, "Estimating")
-    if same_images is None or tally.interrupted:
+    same_images = pipeline.try_count(plan, "Estimating")
+    if same_images is None or pipeline.interrupted:
         return None
     difference = abs(same_images.total.fixed_macs - measured.total.fixed_macs)
     if difference >= 1 and not measured.skipped_images:
@@ -81,4 +81,4 @@ def _every_size(measured: ReportData, plan: Plan, tally: Tally) -> ReportData | 
     # Without value-dependent work the estimate is called exact, and only trials can show that.
     may_be_exact = not measured.total["value_dependent_macs"].max
     plan = replace(plan, settings=every_image, checks_the_bound=may_be_exact)
-    return tally.try_count(plan, "Estimating")
+    return pipeline.try_count(plan, "Estimating")

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import nn
 
-from d2flops.families.importing.stubs import standing_in
+from d2flops.families.importing.stubs import stubbed
 from d2flops.passes.cost.notes import RANDOM_HEADS
 from d2flops.passes.cost_report import cost_report
-from d2flops.passes.pipeline import Tally
+from d2flops.passes.pipeline import Pipeline
 from d2flops.planning.plan import Plan, planned
 from d2flops.planning.subjects import load_subject
 from d2flops.results.cost_data import ReportData
@@ -29,26 +29,26 @@ class ToolCounts(NamedTuple):
 
 def structure_only(model: Model, settings: Settings) -> ToolCounts:
     """Needs neither data nor weights."""
-    with standing_in(model.stubs):
+    with stubbed(model.stubs):
         subject = load_subject(model, settings, DeviceChoice("cpu"), structure_only=True)
     return ToolCounts(subject.model)
 
 
 def count_on_own_data(
-    model: Model, settings: Settings, tally: Tally, adds_capacity: bool
+    model: Model, settings: Settings, pipeline: Pipeline, adds_capacity: bool
 ) -> ToolCounts:
     """Unlike `count`, this fails if the config's dataset is missing, as detectron2's tool does."""
-    with planned([model], settings, tally.team, needs_own_data=True) as (plan,):
-        return _count(plan, tally, adds_capacity)
+    with planned([model], settings, pipeline.world, needs_own_data=True) as (plan,):
+        return _count(plan, pipeline, adds_capacity)
 
 
-def _count(plan: Plan, tally: Tally, adds_capacity: bool) -> ToolCounts:
+def _count(plan: Plan, pipeline: Pipeline, adds_capacity: bool) -> ToolCounts:
     if plan.mode == "measured":
         plan = replace(plan, reason="by default")
-    data, at_capacity = cost_report(plan, tally), None
+    data, at_capacity = cost_report(plan, pipeline), None
     if plan.mode == "measured" and not plan.subject.weights.trained and not data.partial:
         if RANDOM_HEADS not in data.notes:
             data.notes.append(_RANDOM_BUT_HARMLESS)
-        if adds_capacity and not tally.interrupted:
-            at_capacity = tally.try_count(replace(plan, mode="capacity"), "Counting at capacity")
+        if adds_capacity and not pipeline.interrupted:
+            at_capacity = pipeline.try_count(replace(plan, mode="capacity"), "Counting at capacity")
     return ToolCounts(plan.subject.model, data, at_capacity)

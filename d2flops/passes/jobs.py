@@ -16,7 +16,7 @@ from d2flops.planning.samples import (
     raise_unless_skipped,
     sample_for,
 )
-from d2flops.recording.events import Entry
+from d2flops.recording.events import Event
 from d2flops.torch_utils.call import Call, batch_size_of
 
 _WHOLE_BATCHES = (
@@ -31,7 +31,7 @@ class Group:
 
     #: In the dataset.
     positions: list[int] = field(default_factory=list)
-    own_entries: list[tuple[Entry, ...]] = field(default_factory=list)
+    own_events: list[tuple[Event, ...]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -70,7 +70,7 @@ def jobs_of(plan: Plan) -> Iterable[Job]:
         return enumerate(map(partial(_noting_its_size, plan), loader_samples(plan, limit)))
     if plan.settings.batch_size > 1:
         return list(map(Batch, batches_of(plan)))
-    positions = range(len(plan.dataset.pictures))[:limit]
+    positions = range(len(plan.dataset.images))[:limit]
     if plan.mode == "measured" or plan.settings.training:  # pixels or objects tell images apart
         return [Group([position], [()]) for position in positions]
     return _groups_of_equal_cost(plan, positions)
@@ -85,28 +85,28 @@ def _noting_its_size(plan: Plan, call: Call) -> Call:
 
 def _groups_of_equal_cost(plan: Plan, positions: Iterable[int]) -> list[Job]:
     @cache
-    def classified(size: Size) -> tuple[Hashable, tuple[Entry, ...]]:
+    def classified(size: Size) -> tuple[Hashable, tuple[Event, ...]]:
         if plan.settings.shape is not None:
             return None, ()
         # A job's equal inputs are then counted once. A cost key says nothing of memory.
         if plan.mapper is not None or plan.purpose == "memory":
             return size, ()
-        return plan.subject.cost_key(size), plan.subject.size_entries(size)
+        return plan.subject.cost_key(size), plan.subject.size_events(size)
 
     groups: dict[Hashable, Group] = {}
     unreadable: list[Job] = []
-    with naming(lambda: picture.name, we_made_it=plan.mapper is None):
+    with naming(lambda: image.name, we_made_it=plan.mapper is None):
         for position in positions:
-            picture = plan.dataset.pictures[position]
+            image = plan.dataset.images[position]
             try:
-                key, own_entries = classified(picture.size())
+                key, own_events = classified(image.size())
             except UnreadableImage as error:
                 raise_unless_skipped(error, plan)
                 unreadable.append(Group([position], [()]))  # for one process to count as skipped
                 continue
             group = groups.setdefault(key, Group())
             group.positions.append(position)
-            group.own_entries.append(own_entries)
+            group.own_events.append(own_events)
     return [*groups.values(), *unreadable]
 
 
@@ -118,17 +118,17 @@ def count_job(plan: Plan, counter: SampleCounter, job: Job) -> Done:
     if isinstance(job, Batch):
         return _count_batch(plan, counter, job.positions)
     done = Done()
-    with naming(lambda: picture.name, we_made_it=plan.mapper is None):
+    with naming(lambda: image.name, we_made_it=plan.mapper is None):
         for position in job.positions:
-            picture = plan.dataset.pictures[position]
+            image = plan.dataset.images[position]
             try:
-                recording = counter.record(sample_for(plan, picture, position))
+                recording = counter.record(sample_for(plan, image, position))
             except UnreadableImage as error:
                 raise_unless_skipped(error, plan)
                 done.skipped += 1
                 continue
             if not done and plan.mapper is None:  # no one vouches for what a mapper does
-                if whole_group := counter.like_samples(recording, job.own_entries):
+                if whole_group := counter.like_samples(recording, job.own_events):
                     return Done([whole_group])
             # The first run cannot stand for the others, as when the model draws random numbers.
             done.samples.append(counter.one_sample(recording))
@@ -136,7 +136,7 @@ def count_job(plan: Plan, counter: SampleCounter, job: Job) -> Done:
 
 
 def _count_batch(plan: Plan, counter: SampleCounter, positions: range) -> Done:
-    first = plan.dataset.pictures[positions[0]]
+    first = plan.dataset.images[positions[0]]
     with naming(lambda: f"the batch of {first.name}", we_made_it=plan.mapper is None):
         call, skipped = batch_for(plan, positions)
         return Done([] if call is None else [counter.one_sample(counter.record(call))], skipped)

@@ -12,7 +12,7 @@ from typing import TextIO
 import torch
 
 from d2flops.errors import Error, WorkerError
-from d2flops.parallel.distributed import Team
+from d2flops.parallel.distributed import World
 from d2flops.parallel.workers import (
     can_fork,
     can_fork_for_training,
@@ -41,10 +41,10 @@ class _Share:
 
 
 @dataclass
-class Tally:
+class Pipeline:
     """Runs plans, as one member of a team."""
 
-    team: Team = field(default_factory=Team)
+    world: World = field(default_factory=World)
     #: Where progress shows, if that is a terminal. None is stderr.
     terminal: TextIO | None = None
     #: Ctrl-C has cut a count short, here or in another member.
@@ -65,7 +65,7 @@ class Tally:
         except Error:  # from before the count, where every member of the team meets the same one
             return None
         except KeyboardInterrupt:
-            if self.team.size > 1:  # the others are waiting for our share
+            if self.world.size > 1:  # the others are waiting for our share
                 raise
             self.interrupted = True
             return None
@@ -93,36 +93,36 @@ class Tally:
                         self._count_share(plan, counter, jobs, label, own)
                 except KeyboardInterrupt:
                     own.interrupted = True
-                    self.team.call_off()
+                    self.world.call_off()
                 except Error:
                     if not may_fail:
                         raise
                     own.failed = True
                 with Uninterrupted():  # the work is done, and must not be lost now
-                    own.interrupted |= self.team.is_called_off()
-                    shares = self.team.gather(own)
+                    own.interrupted |= self.world.is_called_off()
+                    shares = self.world.gather(own)
                     data = _joint_report(shares, counter)
         except KeyboardInterrupt:
             if data is None:
                 raise
             # A team's members must agree to stop, which they will in their next count.
-            self.team.call_off()
-            self.interrupted = self.team.size == 1
+            self.world.call_off()
+            self.interrupted = self.world.size == 1
         self.interrupted |= data.partial
         return None if any(share.failed for share in shares) else data
 
     def _count_share(
         self, plan: Plan, counter: SampleCounter, jobs: Iterable[Job], label: str, own: _Share
     ) -> None:
-        team, expected = self.team, None
+        world, expected = self.world, None
         if isinstance(jobs, list):
-            jobs = jobs[team.rank :: team.size]
+            jobs = jobs[world.rank :: world.size]
             expected = sum(map(len, jobs))
         else:
-            jobs = islice(jobs, team.rank, None, team.size)
-        if team.size > 1:
-            label += f" (1 of {team.size} shares)"
-        terminal = io.StringIO() if team.rank else self.terminal
+            jobs = islice(jobs, world.rank, None, world.size)
+        if world.size > 1:
+            label += f" (1 of {world.size} shares)"
+        terminal = io.StringIO() if world.rank else self.terminal
         with ExitStack() as stack:
             results = self._results(plan, counter, jobs, stack)
             # The progress bar has a thread, so it starts after the workers have been forked.
@@ -150,11 +150,11 @@ class Tally:
             is_safe = counter.generators.own_state() == drawn
             if is_safe and (not plan.settings.training or can_fork_for_training()):
                 return chain(first, stack.enter_context(results_from_workers(work, jobs, workers)))
-        return chain(first, map(work, takewhile(lambda _: not self.team.is_called_off(), jobs)))
+        return chain(first, map(work, takewhile(lambda _: not self.world.is_called_off(), jobs)))
 
     def _workers(self, plan: Plan, jobs: int) -> int:
         is_on_cpu = first_float_weight(plan.subject.model).device.type == "cpu"
-        if self.team.size > 1 or not is_on_cpu or not can_fork():
+        if self.world.size > 1 or not is_on_cpu or not can_fork():
             return 1
         if plan.mapper is not None and plan.settings.training:  # it may mix in earlier images
             return 1

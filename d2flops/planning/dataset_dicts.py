@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from d2flops.data.dataset import Picture, Size
+from d2flops.data.dataset import ImageInfo, Size
 from d2flops.data.targets import Targets
 from d2flops.families.subject import LabelRanges
 
@@ -36,10 +36,10 @@ class ImageFiles:
         return self._folder / f"{os.getpid()}-{name}"  # workers share the folder
 
 
-def registered_record(picture: Picture, file_name: str, size: Size) -> dict[str, Any]:
+def registered_record(info: ImageInfo, file_name: str, size: Size) -> dict[str, Any]:
     """The dataset's own, with every key that the project put there."""
-    record = copy.deepcopy(picture.record or {})
-    if file_name != picture.path:  # the label images are missing too
+    record = copy.deepcopy(info.record or {})
+    if file_name != info.path:  # the label images are missing too
         gone = [key for key in record if key.endswith("_file_name")]
         record = {k: v for k, v in record.items() if k not in gone or os.path.exists(v)}
     return record | {"file_name": file_name, "height": size[0], "width": size[1]}
@@ -53,17 +53,16 @@ def made_record(
     box_mode = structures.BoxMode(_XYWH_ABS) if structures else _XYWH_ABS
     keypoints = targets.keypoints(ranges.keypoints).flatten(1) if ranges.keypoints else None
     annotations = []
-    for at, thing in enumerate(targets.things):
-        left, top, right, bottom = thing.box
+    for at, obj in enumerate(targets.objects):
+        left, top, right, bottom = obj.box
         annotation = {
             "bbox": [left, top, right - left, bottom - top],
             "bbox_mode": box_mode,
-            "category_id": thing.label % ranges.classes if ranges.classes else thing.label,
-            "segmentation": thing.polygons
-            or [[left, top, right, top, right, bottom, left, bottom]],
+            "category_id": obj.label % ranges.classes if ranges.classes else obj.label,
+            "segmentation": obj.polygons or [[left, top, right, top, right, bottom, left, bottom]],
             "iscrowd": 0,
         }
-        if points := thing.keypoints if keypoints is None else keypoints[at].tolist():
+        if points := obj.keypoints if keypoints is None else keypoints[at].tolist():
             annotation["keypoints"] = points
         annotations.append(annotation)
     height, width = targets.size

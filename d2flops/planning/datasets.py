@@ -35,14 +35,14 @@ def datasets_for(
     needs_own_data: bool,
 ) -> list[Dataset]:
     """A model's own loader, or else the one dataset that the others share, if not yet read."""
-    datasets, as_pictures = [], any(model.mapper is not None for model in models)
+    datasets, as_images = [], any(model.mapper is not None for model in models)
     for model, subject in zip(models, subjects, strict=True):
         if model.loader is not None:
             config = subject.project_config()
             datasets.append(loader_dataset(model.loader, config, settings.training))
             continue
         shared = shared or _named_dataset(settings)
-        shared = shared or _default_dataset(subject, settings.training, as_pictures, needs_own_data)
+        shared = shared or _default_dataset(subject, settings.training, as_images, needs_own_data)
         if shared.loader is not None and len(models) > 1:
             raise InputError(
                 f"{model.name} has its own data loader. Pass `data=` or `shape=` to compare."
@@ -80,11 +80,11 @@ def _named_dataset(settings: Settings) -> Dataset | None:
 
 
 def _default_dataset(
-    subject: Subject, training: bool, as_pictures: bool, needs_own_data: bool
+    subject: Subject, training: bool, as_images: bool, needs_own_data: bool
 ) -> Dataset:
     why = "no data was given"
     try:
-        if (dataset := subject.own_dataset(training, as_pictures)) is not None:
+        if (dataset := subject.own_dataset(training, as_images)) is not None:
             return dataset
         if needs_own_data:
             raise InputError("The config names no test dataset. Set one in it, or pass `data=`.")

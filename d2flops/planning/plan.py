@@ -9,10 +9,10 @@ from typing import Any
 from d2flops.data.dataset import Dataset
 from d2flops.data.targets import Purpose
 from d2flops.errors import InputError
-from d2flops.families.importing.stubs import standing_in
+from d2flops.families.importing.stubs import stubbed
 from d2flops.families.registry import family_named
 from d2flops.families.subject import Subject
-from d2flops.parallel.distributed import Team
+from d2flops.parallel.distributed import World
 from d2flops.planning.dataset_dicts import ImageFiles
 from d2flops.planning.datasets import dataset_before_building, datasets_for
 from d2flops.planning.mappers import build_mapper
@@ -95,7 +95,7 @@ class Plan:
 def planned(
     models: list[Model],
     settings: Settings,
-    team: Team,
+    world: World,
     needs_own_data: bool = False,
     is_a_comparison: bool = False,
 ) -> Iterator[list[Plan]]:
@@ -103,15 +103,15 @@ def planned(
 
     With `needs_own_data`, the built-in scenes do not stand in for a config's missing dataset.
     """
-    if settings.latency and team.size > 1:
+    if settings.latency and world.size > 1:
         raise InputError("`latency=True` times one process alone. Run it without the others.")
     shares_setup = is_a_comparison and all(model.setup == models[0].setup for model in models)
     models = _with_stock_baselines(models)
-    devices = DeviceChoice(settings.device, team.local_rank if team.size > 1 else None)
+    devices = DeviceChoice(settings.device, world.local_rank if world.size > 1 else None)
     stubs = [name for model in models for name in model.stubs]
     has_mappers = any(model.mapper is not None for model in models)
     scratch = TemporaryDirectory(prefix="d2flops-") if has_mappers else nullcontext("")
-    with scratch as folder, standing_in(stubs):
+    with scratch as folder, stubbed(stubs):
         has_hooks = any([run_setups(model).config_hooks for model in models])
         named = dataset_before_building(models, settings, has_hooks)
         needs_values = _may_be_measured(models[0], settings, named)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from d2flops.data.dataset import Picture, Thing, UnreadableImage
-from d2flops.data.synthetic import scene_things
+from d2flops.data.dataset import Annotation, ImageInfo, UnreadableImage
+from d2flops.data.synthetic import scene_objects
 from d2flops.data.targets import Targets
 from d2flops.errors import Error, InputError, ModelError
 from d2flops.guard.randomness import seed_everything
@@ -21,7 +21,7 @@ from d2flops.torch_utils.objects import map_tensors
 
 
 def sample_for(
-    plan: Plan, picture: Picture, index: int, is_empty: bool = False, may_pair: bool = False
+    plan: Plan, info: ImageInfo, index: int, is_empty: bool = False, may_pair: bool = False
 ) -> Call:
     """Also seeds what follows by `index`, so that it does not matter which process runs it.
 
@@ -29,31 +29,31 @@ def sample_for(
     made-up ones. `may_pair` adds its mirror image where batch norm needs two.
     """
     seed_everything(plan.seed + index)
-    sample = _Sample(plan, picture, index, is_empty, may_pair)
+    sample = _Sample(plan, info, index, is_empty, may_pair)
     call = sample.call_on(sample.prepared()) if plan.mapper is None else sample.mapped()
     return _moved(call, _device(plan))
 
 
 def batches_of(plan: Plan) -> list[range]:
     """The positions of each sample's pictures. The last may be short."""
-    positions = range(len(plan.dataset.pictures))[: plan.settings.num_inputs]
+    positions = range(len(plan.dataset.images))[: plan.settings.num_inputs]
     size = plan.settings.batch_size
     return [positions[start : start + size] for start in range(0, len(positions), size)]
 
 
 def batch_for(plan: Plan, positions: range) -> tuple[Call | None, int]:
     """One sample, and how many of its pictures were unreadable. A short one repeats its images."""
-    calls, pictures = {}, plan.dataset.pictures
+    calls, images = {}, plan.dataset.images
     for position in positions:
         try:
-            calls[position] = sample_for(plan, pictures[position], position)
+            calls[position] = sample_for(plan, images[position], position)
         except UnreadableImage as error:
             raise_unless_skipped(error, plan)
     skipped, filled = len(positions) - len(calls), list(calls.values())
     if not calls or plan.settings.batch_size == 1:
         return next(iter(filled), None), skipped
     repeated = islice(cycle(calls), plan.settings.batch_size - len(calls))
-    filled += [sample_for(plan, pictures[position], position) for position in repeated]
+    filled += [sample_for(plan, images[position], position) for position in repeated]
     return plan.subject.batch(filled), skipped
 
 
@@ -61,20 +61,20 @@ class _Sample:
     """One picture on its way to the model."""
 
     def __init__(
-        self, plan: Plan, picture: Picture, index: int, is_empty: bool, may_pair: bool
+        self, plan: Plan, info: ImageInfo, index: int, is_empty: bool, may_pair: bool
     ) -> None:
-        self._plan, self._subject, self._picture = plan, plan.subject, picture
+        self._plan, self._subject, self._picture = plan, plan.subject, info
         self._index, self._is_empty, self._may_pair = index, is_empty, may_pair
         self._shape, self._training = plan.settings.shape, plan.settings.training
-        self._original = picture.size()
+        self._original = info.size()
         #: What the model, or the mapper, is told that the image's size is.
         self._size = self._shape or self._original
 
-    def _things(self) -> list[Thing]:
-        if self._picture.things and not self._is_empty:
-            return self._picture.things()
+    def _objects(self) -> list[Annotation]:
+        if self._picture.objects and not self._is_empty:
+            return self._picture.objects()
         makes_them_up = self._training and not self._is_empty
-        return scene_things(self._original, self._index) if makes_them_up else []
+        return scene_objects(self._original, self._index) if makes_them_up else []
 
     def _pixels(self) -> Image.Image:
         pixels = self._picture.pixels()
@@ -94,7 +94,7 @@ class _Sample:
         subject, targets = self._subject, None
         if self._training and subject.takes_targets:
             size = (image.shape[-2], image.shape[-1])
-            targets = Targets.scaled(self._things(), self._original, size)
+            targets = Targets.scaled(self._objects(), self._original, size)
             targets.purpose = self._plan.purpose
         if image.dtype is torch.uint8 and subject.pixel_type.is_floating_point:
             image = image / 255  # from a mapper
@@ -126,13 +126,13 @@ class _Sample:
         return self._subject.call_mapped(mapped, self.call_on)
 
     def _record(self) -> dict[str, Any]:
-        picture, ranges = self._picture, self._subject.label_ranges
-        if picture.record is not None and self._shape is None:
-            record = registered_record(picture, self._file(), self._size)
+        info, ranges = self._picture, self._subject.label_ranges
+        if info.record is not None and self._shape is None:
+            record = registered_record(info, self._file(), self._size)
             is_emptied = self._is_empty and "annotations" in record
             return record | {"annotations": []} if is_emptied else record
-        targets = Targets.scaled(self._things(), self._original, self._size)
-        identifier = self._index if picture.identifier is None else picture.identifier
+        targets = Targets.scaled(self._objects(), self._original, self._size)
+        identifier = self._index if info.identifier is None else info.identifier
         record = made_record(identifier, self._file(), targets, ranges)
         if self._training and ranges.pixel_classes:
             labels = Image.fromarray(targets.label_map(ranges.pixel_classes).byte().numpy())
@@ -140,12 +140,12 @@ class _Sample:
         return record
 
     def _file(self) -> str:
-        plan, picture = self._plan, self._picture
-        if picture.path is not None and self._shape is None:
+        plan, info = self._plan, self._picture
+        if info.path is not None and self._shape is None:
             if plan.settings.skip_unreadable:
-                picture.pixels()  # so that damage is found here, and not by the mapper
-            return picture.path
-        if picture.draw is None and (plan.mode == "capacity" or not plan.dataset.has_pixels):
+                info.pixels()  # so that damage is found here, and not by the mapper
+            return info.path
+        if info.draw is None and (plan.mode == "capacity" or not plan.dataset.has_pixels):
             return plan.files.blank(self._size)
         # A training mapper may keep records, to mix their images into later ones.
         return plan.files.saved(self._pixels(), str(self._index) if self._training else "latest")

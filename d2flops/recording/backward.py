@@ -8,7 +8,7 @@ of the call's nodes runs, whichever kernels then do the work.
 from bisect import bisect_right
 from typing import NamedTuple
 
-from d2flops.costs import Charge, Cost
+from d2flops.costs import Cost, CountedOp
 from d2flops.torch_utils import private
 
 
@@ -28,14 +28,14 @@ class Backward:
         # The nodes from `_first_nodes[i]` up to the next entry were made at `_places[i]`.
         self._first_nodes = [0]
         self._places = [Place("", False)]
-        self._gradient_charges: dict[int, list[Charge]] = {}
+        self._gradient_charges: dict[int, list[CountedOp]] = {}
 
     def moved_to(self, place: Place) -> None:
         """The nodes made from now on belong to this place."""
         self._first_nodes.append(private.next_node_number())
         self._places.append(place)
 
-    def expect_gradients(self, first_node: int, charges: list[Charge]) -> None:
+    def expect_gradients(self, first_node: int, charges: list[CountedOp]) -> None:
         """The nodes made since `first_node` belong to one call with these forward charges."""
         gradients = [
             charge._replace(cost=Cost(charge.cost.operator, charge.cost.backward), backward=True)
@@ -49,7 +49,7 @@ class Backward:
         """Whether a formula covers the running node, so that its kernels must not be charged."""
         return private.running_node_number() in self._gradient_charges
 
-    def take_gradient_charges(self) -> list[Charge]:
+    def take_gradient_charges(self) -> list[CountedOp]:
         """The gradients' cost for the call that made the running node, the first time only."""
         node = private.running_node_number()
         shared = [] if node is None else self._gradient_charges.get(node, [])

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from d2flops.costs import Charge, non_contractions
+from d2flops.costs import CountedOp, non_contractions
 from d2flops.torch_utils.source_lines import SourceLine
 
 
-class Gap(NamedTuple):
+class UncountedOp(NamedTuple):
     """Work that may be costly and has no price."""
 
     module: str
@@ -91,9 +91,9 @@ class WeightBranch:
     line: SourceLine
 
 
-Entry = (
-    Charge
-    | Gap
+Event = (
+    CountedOp
+    | UncountedOp
     | InputSize
     | BoxCount
     | OutputShapes
@@ -107,12 +107,12 @@ Entry = (
 )
 
 
-def is_work(entry: Entry) -> bool:
-    return type(entry) is Gap or (type(entry) is Charge and entry.cost.macs > 0)
+def is_work(event: Event) -> bool:
+    return type(event) is UncountedOp or (type(event) is CountedOp and event.cost.macs > 0)
 
 
-def is_forward_contraction(entry: Entry) -> bool:
+def is_forward_contraction(event: Event) -> bool:
     """An empty one too, since its size may be a number that was made up. A gap may be one."""
-    if type(entry) is Charge:
-        return not entry.backward and entry.cost.operator not in non_contractions.NAMES
-    return type(entry) is Gap
+    if type(event) is CountedOp:
+        return not event.backward and event.cost.operator not in non_contractions.NAMES
+    return type(event) is UncountedOp

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from d2flops.recording.event_log import Ledger
+from d2flops.recording.event_log import EventLog
 from d2flops.recording.scopes import Scopes
 from d2flops.recording.taint.decisions import INDEXING, MASK_TYPES, Decisions
 from d2flops.recording.taint.infinities import Infinities
 from d2flops.recording.taint.pixels import PixelInputs
-from d2flops.recording.taint.table import Mark, Marks
-from d2flops.recording.taint.weight_storages import Weights
+from d2flops.recording.taint.table import Taint, TaintTable
+from d2flops.recording.taint.weight_storages import WeightStorages
 from d2flops.recording.uncounted.hidden_filters import may_be_filtered
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.objects import Path, map_tensors, memory_of, private_copy, tensors_in
@@ -26,11 +26,11 @@ Handler = Callable[[Any, Any, Any], Any]
 class Measured:
     """Carries out the operators of one run. Capacity mode overrides how."""
 
-    def __init__(self, marks: Marks | None = None) -> None:
-        self.marks = marks or Marks()
-        self.ledger, self.scopes = Ledger(), Scopes()
-        self.decisions = Decisions(self.ledger)
-        self.infinities = Infinities(self.marks)
+    def __init__(self, taints: TaintTable | None = None) -> None:
+        self.taints = taints or TaintTable()
+        self.event_log, self.scopes = EventLog(), Scopes()
+        self.decisions = Decisions(self.event_log)
+        self.infinities = Infinities(self.taints)
         #: Real tensors were taken as unknown, because memory was scarce.
         self.has_spared_memory = False
         #: How many channels each input image has.
@@ -53,7 +53,7 @@ class Measured:
             Tensor.__deepcopy__: self._copy,
         }
 
-    def begin(self, call: Call, pixels: PixelInputs, weights: Weights) -> Call:
+    def begin(self, call: Call, pixels: PixelInputs, weights: WeightStorages) -> Call:
         """Returns a copy of the inputs that the model may change, with the pixels marked."""
         self._weight_keys = weights.matrix_parameter_keys
 
@@ -70,7 +70,7 @@ class Measured:
 
     def _own_pixels(self, tensor: Tensor) -> Tensor:
         twin = private_copy(tensor)
-        self.marks.set(twin, Mark.UNKNOWN)
+        self.taints.set(twin, Taint.UNKNOWN)
         return twin
 
     def seed_gradient(self, result: Tensor) -> Tensor:
@@ -87,9 +87,9 @@ class Measured:
             outputs = flat_tensors([result])
             if operator.name == "aten::_pack_padded_sequence":
                 del outputs[1:]  # the batch sizes follow from the lengths
-                self.decisions.decided |= self.marks.of(args[1]) is not None
+                self.decisions.decided |= self.taints.of(args[1]) is not None
             for output in outputs:
-                self.marks.set(output, Mark.UNKNOWN)
+                self.taints.set(output, Taint.UNKNOWN)
             if operator.decides and not self.decisions.decided:
                 self.decisions.decided = self._is_decision(operator, args)
         return result
@@ -97,15 +97,15 @@ class Measured:
     def _touches_pixels(self, operator: Operator, keys: list[int]) -> bool:
         """A layer with weights counts as doing so, whatever its input was taken to be."""
         if operator.formula is None:
-            return self.marks.has_any(keys)
+            return self.taints.has_any(keys)
         self._pointed_at.clear()
         has_weights = not self._weight_keys.isdisjoint(keys)
-        return has_weights or self.decisions.pixels_lost or self.marks.has_any(keys)
+        return has_weights or self.decisions.pixels_lost or self.taints.has_any(keys)
 
     def _is_decision(self, operator: Operator, args: Any) -> bool:
         if operator.name == "aten::index":
             masks = (index for index in flat_tensors(args[1:]) if index.dtype in MASK_TYPES)
-            return any(map(self.marks.of, masks))
+            return any(map(self.taints.of, masks))
         return operator.name != "aten::_local_scalar_dense" or not self.decisions.read_as_an_index()
 
     def run_foreign(self, name: str, run: Callable[[], Any], inputs: Any, context: Any) -> Any:
@@ -122,7 +122,7 @@ class Measured:
         """A real run cannot."""
 
     def any_marked(self, value: Any) -> bool:
-        return any(map(self.marks.of, tensors_in(value)))
+        return any(map(self.taints.of, tensors_in(value)))
 
     def inherit(self, result: Any, inputs: Any) -> None:
         """Mark `result` as `inputs` are marked, since code that we cannot see connects them."""
@@ -130,8 +130,8 @@ class Measured:
         if self.decisions.pixels_lost or self.any_marked(inputs):
             given = {id(memory_of(tensor)) for tensor in tensors_in(inputs)}
             for tensor in tensors_in(result):
-                if id(memory_of(tensor)) not in given and not self.marks.of(tensor):
-                    self.marks.set(tensor, Mark.UNKNOWN)
+                if id(memory_of(tensor)) not in given and not self.taints.of(tensor):
+                    self.taints.set(tensor, Taint.UNKNOWN)
                     self._filtered_out_of_sight(tensor, inputs)
 
     def _filtered_out_of_sight(self, result: Any, inputs: Any) -> None:
@@ -139,19 +139,19 @@ class Measured:
         self.decisions.decided |= may_be_filtered(result, inputs)
 
     def _point_at(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if self.marks.of(args[0]):
+        if self.taints.of(args[0]):
             self.decisions.pixels_lost = True
             self._pointed_at.append(args[0])
         return function(*args, **kwargs)
 
     def _share(self, function: Any, args: Any, kwargs: Any) -> Any:
         """DLPack gives another library the values."""
-        self.decisions.decided |= self.marks.of(args[0]) is not None
+        self.decisions.decided |= self.taints.of(args[0]) is not None
         return self._point_at(function, args, kwargs)
 
     def _split(self, function: Any, args: Any, kwargs: Any) -> Any:
         """`tensor_split` reads its indices straight from memory."""
-        if len(args) > 1 and isinstance(args[1], Tensor) and self.marks.of(args[1]):
+        if len(args) > 1 and isinstance(args[1], Tensor) and self.taints.of(args[1]):
             args = (args[0], self._export(Tensor.tolist, args[1:2], {}), *args[2:])
         return function(*args, **kwargs)
 
@@ -166,15 +166,15 @@ class Measured:
         before = self.decisions.indices_read
         result = self.decisions.run_reading(function, args, kwargs)
         picked = args[0] if result is None else result
-        if self.decisions.indices_read > before and not self.marks.of(picked):
+        if self.decisions.indices_read > before and not self.taints.of(picked):
             self._mark(picked, holds_values=result is not None)
         return result
 
     def _mark(self, tensor: Tensor, holds_values: bool) -> None:
-        self.marks.set(tensor, Mark.UNKNOWN)
+        self.taints.set(tensor, Taint.UNKNOWN)
 
     def _export(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if self.marks.of(args[0]):
+        if self.taints.of(args[0]):
             self.decisions.decided = True
             self.decisions.pixels_lost |= function is not Tensor.tolist
         return function(*args, **kwargs)
@@ -184,22 +184,22 @@ class Measured:
         result = function(*args, **kwargs)
         data = args[-1] if args else None
         if isinstance(data, list | tuple) and self.any_marked(data):
-            self.marks.set(result, Mark.UNKNOWN)
+            self.taints.set(result, Taint.UNKNOWN)
         return result
 
     def _copy(self, function: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if self.marks.of(args[0]):
-            self.marks.set(result, Mark.UNKNOWN)
+        if self.taints.of(args[0]):
+            self.taints.set(result, Taint.UNKNOWN)
         return result
 
     def _health(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A check for NaN guards against divergence; it does not make cost depend on the image."""
         result = function(*args, **kwargs)
         if not self.infinities.are_in(args[0] if args else kwargs["input"]):
-            self.marks.forget(id(memory_of(result)))
+            self.taints.forget(id(memory_of(result)))
         return result
 
     def end(self) -> None:
         """The run's inputs and outputs are gone, and the model is restored."""
-        self.marks.by_key.clear()
+        self.taints.by_key.clear()

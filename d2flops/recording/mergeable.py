@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from d2flops.recording.taint.storage_table import MemoryTable
-from d2flops.recording.taint.table import Marks
+from d2flops.recording.taint.storage_table import StorageTable
+from d2flops.recording.taint.table import TaintTable
 from d2flops.torch_utils.operators import Operator
 
 _SUMS = frozenset({"aten::add", "aten::add_"})
@@ -27,11 +27,11 @@ class _Branch(NamedTuple):
 class MergeableBranches:
     """Follows the convolutions of one run to where their outputs stop being linear."""
 
-    def __init__(self, marks: Marks) -> None:
-        self._marks = marks
-        self._branches = MemoryTable[_Branch]()
+    def __init__(self, taints: TaintTable) -> None:
+        self._taints = taints
+        self._branches = StorageTable[_Branch]()
         #: A token for each convolution's input, since the id of freed memory is used again.
-        self._inputs = MemoryTable[object]()
+        self._inputs = StorageTable[object]()
 
     def are_summed_by(
         self, operator: Operator, args: Any, tensors: list[Tensor], keys: list[int], result: Any
@@ -60,7 +60,7 @@ class MergeableBranches:
         if operator.name in _SUMS:
             return True
         is_scaling = _SCALING.fullmatch(operator.name) is not None
-        return is_scaling and sum(bool(self._marks.of(tensor)) for tensor in tensors) == 1
+        return is_scaling and sum(bool(self._taints.of(tensor)) for tensor in tensors) == 1
 
     def _saw_convolution(self, args: Any, result: Tensor) -> None:
         features, weight, _, stride, _, dilation, transposed, _, groups = args

@@ -21,7 +21,7 @@ class Outputs:
         if shapes:
             self._shapes.setdefault(module, {}).update(dict.fromkeys(shapes))
 
-    def entry(self) -> OutputShapes:
+    def event(self) -> OutputShapes:
         return OutputShapes(
             tuple((name, tuple(shapes)[:_MOST_SHAPES]) for name, shapes in self._shapes.items())
         )

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from d2flops.costs import Charge, Cost, Formula
+from d2flops.costs import Cost, CountedOp, Formula
 from d2flops.recording.backward import Backward, Place
-from d2flops.recording.event_log import Ledger
-from d2flops.recording.events import Gap
+from d2flops.recording.event_log import EventLog
+from d2flops.recording.events import UncountedOp
 from d2flops.recording.scopes import Scopes
 from d2flops.recording.taint.decisions import Decisions
 from d2flops.torch_utils import private
@@ -20,9 +20,9 @@ class Pricing:
     """Writes a run's charges and gaps into its ledger. `backward` is None for inference."""
 
     def __init__(
-        self, ledger: Ledger, scopes: Scopes, decisions: Decisions, backward: Backward | None
+        self, event_log: EventLog, scopes: Scopes, decisions: Decisions, backward: Backward | None
     ) -> None:
-        self._ledger, self._scopes = ledger, scopes
+        self._event_log, self._scopes = event_log, scopes
         self._decisions, self._backward = decisions, backward
 
     @property
@@ -60,7 +60,7 @@ class Pricing:
     def charge_gradients(self) -> None:
         """If the running autograd node is the first of its call to run, charge the call."""
         if backward := self._computing_gradients():
-            self._ledger.add(*backward.take_gradient_charges())
+            self._event_log.add(*backward.take_gradient_charges())
 
     def charge_kernel(
         self, name: str, formula: Formula | None, inputs: Sequence[Any], result: Any, owner: str
@@ -87,11 +87,11 @@ class Pricing:
         `has_node` says that autograd has already made the call's node.
         """
         self.charge_gradients()
-        start, first_node = len(self._ledger), private.next_node_number() - has_node
+        start, first_node = len(self._event_log), private.next_node_number() - has_node
         result = run()
         costs = price(formula, inputs, result, module)
         if costs is not None:
-            self._ledger.take_back(start, lambda entry: type(entry) in (Charge, Gap))
+            self._event_log.take_back(start, lambda event: type(event) in (CountedOp, UncountedOp))
             self._charge(costs, first_node, owner)
         return result
 
@@ -105,11 +105,11 @@ class Pricing:
         (module, dependent), in_backward = self.place(), self.in_backward
         if in_backward:
             costs = [cost._replace(activations=0) for cost in costs]
-        charges = [Charge(owner or module, cost, in_backward, dependent) for cost in costs]
-        self._ledger.add(*charges)
+        charges = [CountedOp(owner or module, cost, in_backward, dependent) for cost in costs]
+        self._event_log.add(*charges)
         if self._backward and first_node is not None:
             self._backward.expect_gradients(first_node, charges)
 
     def report_gap(self, operator: str) -> None:
         if not self._is_covered_by_a_formula():
-            self._ledger.add(Gap(self.place().module, operator))
+            self._event_log.add(UncountedOp(self.place().module, operator))

@@ -10,13 +10,13 @@ from torch import nn
 from d2flops.anatomy import Anatomy
 from d2flops.guard.gradients import substitute_parameters
 from d2flops.guard.interception import intercept_modules
-from d2flops.guard.model_guard import Isolation, Loan
+from d2flops.guard.model_guard import Isolation, ModelGuard
 from d2flops.guard.snapshot import Snapshot
-from d2flops.recording.events import Entry
+from d2flops.recording.events import Event
 from d2flops.recording.measured import Measured
 from d2flops.recording.taint.pixels import PixelInputs
-from d2flops.recording.taint.weight_storages import Weights
-from d2flops.recording.tracker import Observer, Run
+from d2flops.recording.taint.weight_storages import WeightStorages
+from d2flops.recording.tracker import Observer, OpTracker
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.wrappers import bare_names
 
@@ -27,7 +27,7 @@ class _Switch:
     The model refers to this and not to the recorder, so that the two form no reference cycle.
     """
 
-    run: Run | None = None
+    run: OpTracker | None = None
 
     def __call__(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         if self.run is None:
@@ -43,17 +43,17 @@ class Recorder:
 
     def __init__(
         self,
-        loan: Loan,
+        guard: ModelGuard,
         training: bool,
         anatomy: Anatomy,
         libraries: Isolation,
         after_run: Callable[[], None] | None = None,
         observer: Observer | None = None,
-        kind_of_run: type[Run] = Run,
+        tracker_class: type[OpTracker] = OpTracker,
     ) -> None:
-        model = loan.model
-        self._loan, self._training, self._libraries = loan, training, libraries
-        self._after_run, self._observer, self._kind_of_run = after_run, observer, kind_of_run
+        model = guard.model
+        self._guard, self._training, self._libraries = guard, training, libraries
+        self._after_run, self._observer, self._tracker_class = after_run, observer, tracker_class
         #: Whether a run also lists the shapes that its modules return.
         self.lists_outputs = False
         self.pixels = PixelInputs(model, anatomy)
@@ -61,15 +61,15 @@ class Recorder:
         self._box_heads = {outermost[head] for head in anatomy.box_heads}
         if training:
             substitute_parameters(model)
-        self._weights = Weights(model)
+        self._weights = WeightStorages(model)
         self._switch = _Switch()
         intercept_modules(model, self._switch)
         self._snapshot = Snapshot(model)
 
-    def record(self, call: Call, execution: Measured | None = None) -> list[Entry]:
+    def record(self, call: Call, execution: Measured | None = None) -> list[Event]:
         """One run, by default a real one. The model is restored, so no run affects another."""
         execution = execution or Measured()
-        run = self._kind_of_run(
+        run = self._tracker_class(
             execution,
             self._training,
             self._snapshot,
@@ -84,9 +84,9 @@ class Recorder:
             stack.callback(setattr, self._switch, "run", None)
             self._switch.run = run
             grad_mode = torch.enable_grad() if self._training else torch.no_grad()
-            with self._loan.run(call, self._libraries, adds_mode=False) as is_on_cpu, grad_mode:
+            with self._guard.run(call, self._libraries, adds_mode=False) as is_on_cpu, grad_mode:
                 given = execution.begin(call, self.pixels, self._weights)
-                run.call(self._loan.model, given, is_on_cpu)
+                run.call(self._guard.model, given, is_on_cpu)
             if self._after_run:
                 self._after_run()
-            return execution.ledger.since(0)
+            return execution.event_log.since(0)

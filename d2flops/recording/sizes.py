@@ -32,18 +32,22 @@ class Landmarks:
     """
 
     def __init__(self, execution: Measured, box_heads: Collection[str]) -> None:
-        self._execution, self._ledger, self._box_heads = execution, execution.ledger, box_heads
+        self._execution, self._event_log, self._box_heads = (
+            execution,
+            execution.event_log,
+            box_heads,
+        )
         self._running: list[_Running] = []
         self._has_input_size = False
 
     def entered(self, scope: Scope) -> None:
         arguments = [*scope.args, *scope.kwargs.values()]
         if scope.name in self._box_heads:
-            self._ledger.add(BoxCount(scope.name, _boxes_in(arguments)))
+            self._event_log.add(BoxCount(scope.name, _boxes_in(arguments)))
         if not self._has_input_size:
             size = next(filter(None, map(self._image_size, flat_tensors(arguments))), None)
             self._update_caller(size)
-            self._running.append(_Running(scope, self._ledger.macs, size))
+            self._running.append(_Running(scope, self._event_log.macs, size))
 
     def saw_kernel(self, operator: Operator, result: Any) -> None:
         if not self._has_input_size and operator.pads_or_resizes and self._running:
@@ -54,20 +58,20 @@ class Landmarks:
     def left(self) -> None:
         if not self._has_input_size:
             call = self._running.pop()
-            if call.image_size and self._ledger.macs > call.macs_at_start:
-                self._ledger.add(call.image_size)
+            if call.image_size and self._event_log.macs > call.macs_at_start:
+                self._event_log.add(call.image_size)
                 self._has_input_size = True
                 self._running.clear()  # or their arguments would outlive the calls
 
     def _update_caller(self, size: InputSize | None) -> None:
-        if size and self._running and self._ledger.macs == self._running[-1].macs_at_start:
+        if size and self._running and self._event_log.macs == self._running[-1].macs_at_start:
             self._running[-1].image_size = size
 
     def _image_size(self, tensor: torch.Tensor) -> InputSize | None:
         execution = self._execution
         if tensor.ndim != 4 or tensor.is_nested:
             return None
-        if not (execution.marks.of(tensor) or execution.decisions.pixels_lost):
+        if not (execution.taints.of(tensor) or execution.decisions.pixels_lost):
             return None
         _, first, second, last = tensor.shape
         if last == _COLOURS and first > 4:  # channels last

@@ -15,7 +15,7 @@ from d2flops.guard.gradients import differentiable_results
 from d2flops.guard.interception import intercept_functions, takes_context
 from d2flops.guard.snapshot import Snapshot
 from d2flops.recording.backward import Backward
-from d2flops.recording.event_log import Ledger
+from d2flops.recording.event_log import EventLog
 from d2flops.recording.events import Decided, Mergeable
 from d2flops.recording.measured import Measured
 from d2flops.recording.mergeable import MergeableBranches
@@ -24,7 +24,7 @@ from d2flops.recording.outputs import Outputs
 from d2flops.recording.pricing import Pricing
 from d2flops.recording.scopes import Scope
 from d2flops.recording.sizes import Landmarks
-from d2flops.recording.taint.weight_storages import Weights
+from d2flops.recording.taint.weight_storages import WeightStorages
 from d2flops.recording.taint.weight_values import WeightValues
 from d2flops.recording.uncounted.hand_written import HandWrittenProducts
 from d2flops.recording.uncounted.hidden_work import HiddenWork, operators_hidden_in
@@ -40,16 +40,22 @@ class Observer:
     #: Price `linear`, `einsum` and the like as written, and not as the kernels behind them.
     whole_calls = True
 
-    def around_module(self, scope: Scope, run: Callable[[], Any], ledger: Ledger) -> Any:
+    def around_module(self, scope: Scope, run: Callable[[], Any], event_log: EventLog) -> Any:
         return run()
 
     def after_kernel(
-        self, operator: Operator, args: Any, result: Any, ledger: Ledger, start: int, module: str
+        self,
+        operator: Operator,
+        args: Any,
+        result: Any,
+        event_log: EventLog,
+        start: int,
+        module: str,
     ) -> None:
         """The kernel ran in `module`, and its entries are those from `start` on."""
 
 
-class Run:
+class OpTracker:
     """Listens to one call of a model, and to its backward pass if there is one."""
 
     def __init__(
@@ -57,22 +63,22 @@ class Run:
         execution: Measured,
         training: bool,
         snapshot: Snapshot,
-        weights: Weights,
+        weights: WeightStorages,
         box_heads: Collection[str],
         observer: Observer | None,
         lists_outputs: bool,
     ) -> None:
-        self._execution, self._ledger = execution, execution.ledger
+        self._execution, self._event_log = execution, execution.event_log
         self._snapshot, self._weights, self._observer = snapshot, weights, observer
         self._whole_calls = observer is None or observer.whole_calls
         self._thread = threading.get_ident()
         self._scopes, self._decisions = execution.scopes, execution.decisions
         self._backward = Backward() if training else None
-        self._pricing = Pricing(self._ledger, self._scopes, self._decisions, self._backward)
-        self._hidden_work = HiddenWork(self._ledger, self._scopes, weights)
-        self._weight_values = WeightValues(self._ledger, execution.marks, weights)
-        self._products = HandWrittenProducts(execution.marks, self._weight_values)
-        self._branches = None if training else MergeableBranches(execution.marks)
+        self._pricing = Pricing(self._event_log, self._scopes, self._decisions, self._backward)
+        self._hidden_work = HiddenWork(self._event_log, self._scopes, weights)
+        self._weight_values = WeightValues(self._event_log, execution.taints, weights)
+        self._products = HandWrittenProducts(execution.taints, self._weight_values)
+        self._branches = None if training else MergeableBranches(execution.taints)
         self._landmarks = Landmarks(execution, box_heads)
         self._outputs = Outputs() if lists_outputs else None
 
@@ -86,9 +92,9 @@ class Run:
             if self._backward:
                 self._back_propagate(output, self._backward)
         if self._decisions.decided:
-            self._ledger.add(Decided())
+            self._event_log.add(Decided())
         if self._outputs:
-            self._ledger.add(self._outputs.entry())
+            self._event_log.add(self._outputs.event())
 
     def _back_propagate(self, output: Any, backward: Backward) -> None:
         results = differentiable_results(output)
@@ -116,7 +122,7 @@ class Run:
         try:
             if self._observer is not None:
                 run = partial(self._price_module, scope, forward)
-                return self._observer.around_module(scope, run, self._ledger)
+                return self._observer.around_module(scope, run, self._event_log)
             result = self._price_module(scope, forward)
             if self._outputs and is_forward:
                 self._outputs.saw(name, result)
@@ -157,7 +163,7 @@ class Run:
                 self._snapshot.before_write(tensor)
             if operator.is_view:
                 return operator.overload(*args, **kwargs)
-        start = len(self._ledger) if self._observer else 0
+        start = len(self._event_log) if self._observer else 0
         tensors = flat_tensors((*args, *kwargs.values()) if kwargs else args)
         keys = [id(memory_of(tensor)) for tensor in tensors]
         if self._decisions.selections.has_any(keys):  # from a script or an extension
@@ -174,7 +180,7 @@ class Run:
             self._pricing.charge_kernel(operator.name, operator.formula, inputs, result, owner)
         if self._observer:
             module = scope.name if scope else ""
-            self._observer.after_kernel(operator, args, result, self._ledger, start, module)
+            self._observer.after_kernel(operator, args, result, self._event_log, start, module)
         return result
 
     def _inspect(
@@ -191,7 +197,7 @@ class Run:
         if self._products.is_completed_by(operator, keys, result, scope.name):
             self._pricing.report_gap(type(scope.module).__name__)
         if self._branches and self._branches.are_summed_by(operator, args, tensors, keys, result):
-            self._ledger.add(Mergeable(scope.name))
+            self._event_log.add(Mergeable(scope.name))
         if self._weight_values.are_among(keys):
             self._weight_values.saw_kernel(operator, tensors, keys, result)
             self._products.saw_weights(operator, tensors, result, scope.name)
@@ -206,10 +212,10 @@ class Run:
         if formula is None:
             return run()
         inputs, owner = operator.bind(args, kwargs), self._scripted_owner(flat_tensors(args))
-        start = len(self._ledger)
+        start = len(self._event_log)
         result = self._pricing.charge_as_one_call(formula, inputs, run, owner=owner)
         # A distance other than the Euclidean is free between boxes, but to weights it is a layer.
-        if operator.name == "aten::cdist" and not self._ledger.has_work_since(start):
+        if operator.name == "aten::cdist" and not self._event_log.has_work_since(start):
             if any(map(self._weight_values.is_from_a_matrix, flat_tensors(inputs))):
                 self._pricing.report_gap(operator.name)
         return result

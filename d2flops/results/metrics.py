@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from d2flops.costs import Charge
+from d2flops.costs import CountedOp
 
 #: The suffixes that a figure is shortened with, and their sizes, largest first.
 Unit = tuple[tuple[str, float], ...]
@@ -45,7 +45,7 @@ class Metric(Column):
     """A column that has a value for each sample."""
 
     #: How much of it one charge holds. A metric that is a multiple of another has none.
-    of_charge: Callable[[Charge], int] | None = None
+    of_op: Callable[[CountedOp], int] | None = None
     #: How the values within a module make that module's: `sum` or `max`.
     combine: Callable[[Iterable[int]], int] = sum
     #: The key of another metric, and the factor that gives this one. It is then not stored.
@@ -63,7 +63,7 @@ METRICS = {
             "MACs",
             _HEADLINE_AND_ROWS | Shown.TRAINING_ROWS,
             meaning="MACs are the multiply-accumulates of convolutions and matrix products.",
-            of_charge=lambda charge: charge.cost.macs,
+            of_op=lambda charge: charge.cost.macs,
         ),
         Metric(
             "flops",
@@ -78,34 +78,34 @@ METRICS = {
             _HEADLINE_AND_ROWS,
             short_heading="fvcore",
             meaning="fvcore FLOPs count a multiply-add as one, and add norms and upsampling.",
-            of_charge=lambda charge: charge.cost.macs + charge.cost.other,
+            of_op=lambda charge: charge.cost.macs + charge.cost.other,
         ),
         Metric(
             "activations",
             "Activations",
             _HEADLINE_AND_ROWS,
             meaning="Activations are the elements that convolutions and matrix products put out.",
-            of_charge=lambda charge: charge.cost.activations,
+            of_op=lambda charge: charge.cost.activations,
         ),
         Metric(
             "value_dependent_macs",
             "Value-dependent",
             meaning="Value-dependent MACs are those after the pixels first decide a shape.",
-            of_charge=lambda charge: charge.cost.macs if charge.value_dependent else 0,
+            of_op=lambda charge: charge.cost.macs if charge.value_dependent else 0,
         ),
         Metric(
             "forward_macs",
             "Forward",
             Shown.TRAINING_ROWS,
             meaning=_OF_EACH_PASS,
-            of_charge=lambda charge: 0 if charge.backward else charge.cost.macs,
+            of_op=lambda charge: 0 if charge.backward else charge.cost.macs,
         ),
         Metric(
             "backward_macs",
             "Backward",
             Shown.TRAINING_ROWS,
             meaning=_OF_EACH_PASS,
-            of_charge=lambda charge: charge.cost.macs if charge.backward else 0,
+            of_op=lambda charge: charge.cost.macs if charge.backward else 0,
         ),
     ]
 }

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from d2flops.errors import Error, WorkerError
-from d2flops.parallel.distributed import Team
+from d2flops.parallel.distributed import World
 from d2flops.parallel.garbage import seldom_collected
 from d2flops.parallel.processes import end_with_parent
 from d2flops.planning.rows import TableRow, naming_row
@@ -98,12 +98,12 @@ def _counted(rows: list[TableRow], pipe: Any) -> list[ReportData]:
 
     @contextmanager
     def planned_and_called_for() -> Iterator[Any]:
-        with each_planned_alone(rows, Team()) as plans:
+        with each_planned_alone(rows, World()) as plans:
             pipe.send({part for plan in plans for part in plan.subject.anatomy.parts})
             pipe.recv()
             yield plans
 
-    found = count_plans(planned_and_called_for(), Team(), io.StringIO(), pipe.send)
+    found = count_plans(planned_and_called_for(), World(), io.StringIO(), pipe.send)
     if found.interrupted:
         raise KeyboardInterrupt
     return found.reports

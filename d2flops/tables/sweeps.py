@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TextIO
 
 from d2flops.errors import InputError
-from d2flops.parallel.distributed import Team
+from d2flops.parallel.distributed import World
 from d2flops.planning.rows import MOST_ROWS, TableRow, naming_row
 from d2flops.planning.saved import Reports, is_saved_report, refuse_changes
 from d2flops.render.tables.differences import compared_columns
@@ -13,7 +13,7 @@ from d2flops.settings import Model, Settings, overrides_text, shape_from_text
 
 
 def sweep_reports(
-    model: Model, settings: Settings, key: str, values: list[str], team: Team, terminal: TextIO
+    model: Model, settings: Settings, key: str, values: list[str], world: World, terminal: TextIO
 ) -> Reports:
     if is_saved_report(model.source):
         refuse_changes(["sweep"])
@@ -29,7 +29,7 @@ def sweep_reports(
 
     from d2flops.passes.several import count_plans, each_planned_alone  # it imports torch
 
-    reports, interrupted, _ = count_plans(each_planned_alone(rows, team), team, terminal)
+    reports, interrupted, _ = count_plans(each_planned_alone(rows, world), world, terminal)
     return Reports(reports, interrupted, layout.only_rows(range(len(reports))))
 
 

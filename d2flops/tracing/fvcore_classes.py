@@ -13,7 +13,7 @@ from fvcore.nn.jit_analysis import JitModelAnalysis, Statistics
 from torch import nn
 
 from d2flops.costs import Cost
-from d2flops.guard.model_guard import borrowed_for_inference
+from d2flops.guard.model_guard import guarded_for_inference
 from d2flops.tracing.adapter import TracingAdapter
 from d2flops.tracing.graph import (
     RULED_SCOPE,
@@ -162,7 +162,7 @@ class ActivationCountAnalysis(_OverAdapter, fvcore.nn.ActivationCountAnalysis):
 
 
 def _in_eval_mode(analysis: _OverAdapter, model: nn.Module, unit: float) -> defaultdict[str, float]:
-    with borrowed_for_inference(model):
+    with guarded_for_inference(model):
         return defaultdict(float, {op: n / unit for op, n in analysis.by_operator().items()})
 
 

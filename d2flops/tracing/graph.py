@@ -13,7 +13,7 @@ from d2flops.costs.free import is_free, is_free_composite
 from d2flops.errors import Error, TraceError, first_line
 from d2flops.families.registry import isolated_libraries
 from d2flops.guard.interception import intercept_modules
-from d2flops.guard.model_guard import borrowed
+from d2flops.guard.model_guard import guarded
 from d2flops.torch_utils import private, rules
 from d2flops.torch_utils.objects import private_copy
 from d2flops.torch_utils.operators import allocates, operator_named, price
@@ -59,8 +59,8 @@ def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...], given: Any) -> Tra
             ruled_calls.append(([*running, name], price(formula, ordered, result, module) or ()))
         return result
 
-    with borrowed(model, training=None) as loan, loan.run(given, isolated_libraries):
-        loan.snapshot.copy_everything()  # a mode that watched for writes would blind the tracer
+    with guarded(model, training=None) as guard, guard.run(given, isolated_libraries):
+        guard.snapshot.copy_everything()  # a mode that watched for writes would blind the tracer
         intercept_modules(model, around)
         copies = tuple(map(private_copy, inputs))
         try:

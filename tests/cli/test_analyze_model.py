@@ -26,10 +26,10 @@ def test_the_script_on_a_zoo_config_over_a_dataset_on_disk(tmp_path):
     write_coco(tmp_path / "coco" / "val2017", [(32, 48)]).rename(
         tmp_path / "coco/annotations/instances_val2017.json"
     )
-    things = [category for category in COCO_CATEGORIES if category["isthing"]]
+    objects = [category for category in COCO_CATEGORIES if category["isthing"]]
     edit_json(
         tmp_path / "coco/annotations/instances_val2017.json",
-        lambda content: content.update(categories=things),
+        lambda content: content.update(categories=objects),
     )
     done = python(
         CONFIGS.parent / "tools" / "analyze_model.py",

@@ -44,15 +44,15 @@ def photos(*names):
 
 
 def paths(name, **settings):
-    return [os.path.relpath(picture.path) for picture in load_dataset(name, **settings).pictures]
+    return [os.path.relpath(picture.path) for picture in load_dataset(name, **settings).images]
 
 
-def things(name):
-    return [picture.things() for picture in load_dataset(name, wants_targets=True).pictures]
+def objects(name):
+    return [picture.objects() for picture in load_dataset(name, wants_targets=True).images]
 
 
 def boxes(name):
-    return [[(thing.label, *thing.box) for thing in scene] for scene in things(name)]
+    return [[(obj.label, *obj.box) for obj in scene] for scene in objects(name)]
 
 
 def voc(objects=(), size=SIZE, name="1.jpg", inside=""):
@@ -134,8 +134,8 @@ def test_every_format_reads_the_same_scenes_alike(scenes):
                     "yolo" not in name or "yaml" in name or (name == "yolo" and wants_targets)
                 )
                 assert dataset.categories == ["zebra", "ant", "moth"] * has_names, name
-                for picture, (size, objects) in zip(dataset.pictures, scenes, strict=True):
-                    found = [(thing.label, *thing.box) for thing in picture.things()]
+                for picture, (size, objects) in zip(dataset.images, scenes, strict=True):
+                    found = [(obj.label, *obj.box) for obj in picture.objects()]
                     assert picture.size() == size, name
                     assert found == [pytest.approx(one, abs=1e-9) for one in objects], name
 
@@ -186,7 +186,7 @@ def test_which_split():
     assert paths("set/data.yaml") == ["set/test/images/2.jpg"]
     dataset = load_dataset("set/data.yaml")
     assert "test split" in dataset.description and "../valid/images" in dataset.notes[0]
-    assert dataset.pictures[0].things is None
+    assert dataset.images[0].objects is None
 
 
 @pytest.mark.parametrize(
@@ -201,9 +201,9 @@ def test_which_split():
 )
 def test_kinds_of_label(keys, row, label, polygons, keypoints):
     write({"data.yaml": f"val: images\n{keys}", "images/1.jpg": SIZE, "labels/1.txt": row})
-    ((thing,),) = things("data.yaml")
-    assert (thing.box, thing.label) == ((10, 5, 30, 15), label)
-    assert (thing.polygons, thing.keypoints) == (polygons, keypoints)
+    ((obj,),) = objects("data.yaml")
+    assert (obj.box, obj.label) == ((10, 5, 30, 15), label)
+    assert (obj.polygons, obj.keypoints) == (polygons, keypoints)
 
 
 @pytest.mark.parametrize(
@@ -221,7 +221,7 @@ def test_bad_labels(row, named):
     write({"data.yaml": "val: images\nnames: [a]", "images/1.jpg": SIZE})
     write({"labels/1.txt": f"{BOX}\n\n{row}"})
     with pytest.raises(InputError, match=f"Line 3 of .*1.txt.*{named}"):
-        things("data.yaml")
+        objects("data.yaml")
 
 
 def test_download_is_never_run():
@@ -233,7 +233,7 @@ def test_download_is_never_run():
 
 def test_captions_are_no_labels():
     write({"set/1.jpg": SIZE, "set/1.txt": "2 dogs on a beach"})
-    assert load_dataset("set", wants_targets=True).pictures[0].things is None
+    assert load_dataset("set", wants_targets=True).images[0].objects is None
 
 
 # Pascal VOC
@@ -250,7 +250,7 @@ def test_the_ways_to_name_voc():
     for name in ("VOCdevkit", root, f"{root}/Annotations", f"{root}/ImageSets/Main/dog_val.txt"):
         assert paths(name) == [f"{root}/JPEGImages/1.jpg", f"{root}/JPEGImages/2.jpg"]
         assert boxes(name) == [[(1, 10.5, 5, 30, 15)], [(0, 0, 0, 40, 20)]]
-        assert [picture.identifier for picture in load_dataset(name).pictures] == ["1", "2"]
+        assert [picture.identifier for picture in load_dataset(name).images] == ["1", "2"]
     assert paths(f"{root}/Annotations/2.xml") == [f"{root}/JPEGImages/2.jpg"]
 
 
@@ -260,14 +260,14 @@ def test_xml_beside_each_image():
     assert "1 of 2" in load_dataset("set", wants_targets=True).notes[0]
     write({"set/b.xml": voc(size=(200, 400))})
     with pytest.raises(InputError, match="200x400"):
-        load_dataset("set", wants_targets=True).pictures[1].size()
+        load_dataset("set", wants_targets=True).images[1].size()
 
 
 def test_voc_without_its_images():
     write({"voc/Annotations/7.xml": voc(name="C:\\me\\old.png"), "away/old.png": SIZE})
     write(photos("voc/SegmentationObject/7.png"))
     dataset = load_dataset("voc")
-    assert (dataset.has_pixels, dataset.pictures[0].size()) == (False, SIZE)
+    assert (dataset.has_pixels, dataset.images[0].size()) == (False, SIZE)
     assert paths("voc", images=Path("away")) == ["away/old.png"]
 
 
@@ -284,7 +284,7 @@ def test_lvis_beside_coco():
         photos("coco/train2017/1.jpg", "coco/val2017/2.jpg") | {"lvis/v.json": {"images": images}}
     )
     assert paths("lvis/v.json") == ["coco/train2017/1.jpg", "coco/val2017/2.jpg"]
-    assert [picture.identifier for picture in load_dataset("lvis/v.json").pictures] == [1, "2"]
+    assert [picture.identifier for picture in load_dataset("lvis/v.json").images] == [1, "2"]
 
 
 def test_stuff_and_crowds_are_no_objects():
@@ -313,7 +313,7 @@ def test_what_pythons_json_writes(encoding):
         "images": [{**IMAGES[0], "id": "NaN", "file_name": name, **odd}],
     }
     write({"odd.json": json.dumps(content).encode(encoding)})
-    assert load_dataset("odd.json").pictures[0].name == name
+    assert load_dataset("odd.json").images[0].name == name
     assert boxes("odd.json") == [[(0, 0, 0, 4, 4)]]
 
 
@@ -332,7 +332,7 @@ def test_workers_need_not_read_the_file_again():
     write({"a.json": {"images": IMAGES, "annotations": [{"image_id": 1, "bbox": [0, 0, 4, 4]}]}})
     dataset = load_dataset("a.json", wants_targets=True)
     os.remove("a.json")
-    assert len(dataset.pictures[0].things()) == 1
+    assert len(dataset.images[0].objects()) == 1
 
 
 def test_no_truncated_file_passes():
@@ -362,7 +362,7 @@ def test_the_depth_is_known_across_chunks(text, chunk, depth):
 def test_the_limit_is_on_the_inflated_size(monkeypatch):
     monkeypatch.setattr(files, "LARGEST_JSON_BYTES", 10_000)
     write({f"{n}.json.gz": json.dumps({"images": IMAGES}).ljust(n) for n in (10_000, 10_001)})
-    assert load_dataset("10000.json.gz").pictures
+    assert load_dataset("10000.json.gz").images
     with pytest.raises(InputError, match="limit"):
         load_dataset("10001.json.gz")
 
@@ -383,7 +383,7 @@ def test_a_list_keeps_its_order(encoding):
     lines = ["# mine", "b é.jpg ", "", '"D:\\old\\a\\1.png"', "set/2.jpg", "gone.jpg"]
     write({"set/list.txt": "\r\n".join(lines).encode(encoding)})
     dataset = load_dataset("set/list.txt")
-    assert [p.path for p in dataset.pictures] == ["set/b é.jpg", "set/a/1.png", "set/2.jpg", None]
+    assert [p.path for p in dataset.images] == ["set/b é.jpg", "set/a/1.png", "set/2.jpg", None]
     assert "D:/old/a/1.png" in dataset.notes[0]
 
 
@@ -461,7 +461,7 @@ REFUSALS = [
 def test_refusals(name, content, named):
     write({name: content, "1.jpg": SIZE})
     with pytest.raises(InputError, match=named):
-        things(name)
+        objects(name)
 
 
 def test_folders_that_are_refused():

@@ -10,7 +10,7 @@ from helpers import SIZES, TINY, edit_json, photo, tiny_macs, write_coco
 from PIL import Image
 
 from d2flops.data import synthetic
-from d2flops.data.dataset import Picture
+from d2flops.data.dataset import ImageInfo
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_a_folder_of_odd_images(first_three, tmp_path):
 
 def test_sixteen_bits_are_scaled(tmp_path):
     Image.fromarray(np.full((2, 3), 100 * 257, np.uint16)).save(path := tmp_path / "deep.png")
-    assert np.array(Picture("deep", path=str(path)).pixels()).tolist() == [[[100] * 3] * 3] * 2
+    assert np.array(ImageInfo("deep", path=str(path)).pixels()).tolist() == [[[100] * 3] * 3] * 2
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
@@ -102,7 +102,7 @@ def test_exif_rotation(tmp_path, suffix, stated):
     exif = Image.Exif()
     exif[0x0112] = 6
     photo((30, 20)).save(path := tmp_path / f"turned.{suffix}", exif=exif)
-    picture = Picture("turned", stated, str(path))
+    picture = ImageInfo("turned", stated, str(path))
     assert picture.size() == picture.pixels().size[::-1] == (20, 30)
 
 
@@ -119,7 +119,7 @@ def test_every_orientation_is_turned_once(tmp_path, kind, mode):
         exif[0x0112] = orientation
         compression = "tiff_lzw" if "lzw" in kind else None
         Image.fromarray(stored).save(path, exif=exif, compression=compression)
-        picture = Picture("turned", None, str(path))
+        picture = ImageInfo("turned", None, str(path))
         assert picture.size() == expected.shape[:2]
         assert np.array_equal(picture.pixels().convert(mode), expected), orientation
 
@@ -172,7 +172,7 @@ def test_limits_refuse_at_once(cli, tmp_path):
 
 
 def test_the_built_in_scenes_are_seeded_and_varied():
-    one, other = (synthetic.builtin_dataset().pictures for _ in range(2))
+    one, other = (synthetic.builtin_dataset().images for _ in range(2))
     assert one[3].pixels().tobytes() == other[3].pixels().tobytes() != one[4].pixels().tobytes()
     assert len({picture.size() for picture in one}) > 5
-    assert all(thing.polygons for thing in one[0].things())
+    assert all(obj.polygons for obj in one[0].objects())

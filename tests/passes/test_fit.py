@@ -11,7 +11,7 @@ from yolo_models import built, write_model
 
 import d2flops
 from d2flops.families import BuildOptions
-from d2flops.families.recipe import Recipe
+from d2flops.families.recipes import Recipe
 from d2flops.families.registry import build
 from d2flops.passes.fit.batch_search import largest_batch
 

@@ -18,7 +18,7 @@ def largest_output(monkeypatch):
         "Largest output",
         Shown.HEADLINE | Shown.INFERENCE_ROWS,
         unit=(("Ki", 1024),),
-        of_charge=lambda charge: charge.cost.activations,
+        of_op=lambda charge: charge.cost.activations,
         combine=max,
     )
     monkeypatch.setitem(METRICS, metric.key, metric)

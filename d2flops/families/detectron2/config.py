@@ -7,7 +7,7 @@ from torch import nn
 
 from d2flops.data.dataset import Dataset
 from d2flops.errors import UnknownNameError, suggestion
-from d2flops.families.recipe import Recipe
+from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 
 SUFFIXES = (".yaml", ".yml", ".py")
@@ -38,7 +38,7 @@ class Config(Protocol):
     def recipe(self) -> Recipe: ...
     def for_project(self) -> ProjectConfig: ...
     def resizing_notes(self) -> list[str]: ...
-    def dataset(self, training: bool, as_pictures: bool) -> Dataset | None: ...
+    def dataset(self, training: bool, as_images: bool) -> Dataset | None: ...
 
 
 def unknown_key(key: str, known: Any) -> UnknownNameError:

@@ -19,7 +19,7 @@ from d2flops.families.detectron2.recipe import lazy_recipe
 from d2flops.families.detectron2.zoo import importable_model_zoo
 from d2flops.families.family import BuildOptions
 from d2flops.families.importing.user_code import import_from_working_folder
-from d2flops.families.recipe import Recipe
+from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 
 
@@ -128,23 +128,23 @@ class LazyConfigFile:
         target = self._get(f"{key}._target_")
         return target and getattr(target, "__name__", str(target)).rpartition(".")[2]
 
-    def dataset(self, training: bool, as_pictures: bool) -> Dataset | None:
+    def dataset(self, training: bool, as_images: bool) -> Dataset | None:
         from detectron2.config import instantiate
 
         if self._get("dataloader.test") is None:
             return None
         names = self._get("dataloader.test.dataset.names")
-        is_plain = as_pictures or self._target_of("dataloader.test.mapper") == "DatasetMapper"
+        is_plain = as_images or self._target_of("dataloader.test.mapper") == "DatasetMapper"
         if is_plain and self._target_of("dataloader.test.dataset") == "get_detection_dataset_dicts":
             datasets = [
                 registered_dataset(n) for n in ([names] if isinstance(names, str) else names)
             ]
-            pictures = [picture for dataset in datasets for picture in dataset.pictures]
+            images = [image for dataset in datasets for image in dataset.images]
             description = ", ".join(dataset.description for dataset in datasets)
             has_pixels = any(dataset.has_pixels for dataset in datasets)
             # detectron2 requires datasets that are joined to have the same classes.
             names = datasets[0].read_categories if datasets else list
-            return Dataset(description, pictures, has_pixels, read_categories=names)
+            return Dataset(description, images, has_pixels, read_categories=names)
         key = "dataloader.train" if training else "dataloader.test"
         try:
             if is_plain:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from d2flops.data.dataset import Size
-from d2flops.families.recipe import Recipe, fitted, optimizer_kind, within
+from d2flops.families.recipes import Recipe, fitted, optimizer_kind, within
 
 
 def yacs_recipe(cfg: Any) -> Recipe:

@@ -20,10 +20,10 @@ from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.family import BuildOptions
 from d2flops.families.layouts import Layout, anatomy_by_names
 from d2flops.families.proposals import DEFAULT_PROPOSALS, made_up_boxes, note_on_proposals
-from d2flops.families.recipe import Recipe
+from d2flops.families.recipes import Recipe
 from d2flops.families.stock import Library, treats_sides_alike
 from d2flops.families.subject import LabelRanges, ProjectConfig, Subject
-from d2flops.recording.events import Entry, InputSize
+from d2flops.recording.events import Event, InputSize
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call, first_float_weight
 
@@ -87,8 +87,8 @@ class Detectron2Subject(Subject):
         keeps_sizes = "The config has no test-time resizing, so images keep their own size."
         return [keeps_sizes, *self._config.resizing_notes()]
 
-    def own_dataset(self, training: bool, as_pictures: bool) -> Dataset | None:
-        return self._config.dataset(training, as_pictures)
+    def own_dataset(self, training: bool, as_images: bool) -> Dataset | None:
+        return self._config.dataset(training, as_images)
 
     def project_config(self) -> ProjectConfig:
         return self._config.for_project()
@@ -158,7 +158,7 @@ class Detectron2Subject(Subject):
             return tuple(sorted(size)) if self._treats_sides_alike else size
         return self.input_size(original) if self._only_rescales_instances else original
 
-    def size_entries(self, original: Size) -> tuple[Entry, ...]:
+    def size_events(self, original: Size) -> tuple[Event, ...]:
         return (InputSize(*self._padded(original)),) if self._sees_only_the_padded_size else ()
 
     def adjust(self, mode: str, shape: Size | None) -> None:
@@ -225,7 +225,7 @@ class Detectron2Subject(Subject):
         if isinstance(head, BaseMaskRCNNHead) and config.has_polygon_masks:
             is_timed = targets.purpose == "time"
             return PolygonMasks(
-                targets.outlines() if is_timed else [[_SPECK]] * len(targets.things)
+                targets.outlines() if is_timed else [[_SPECK]] * len(targets.objects)
             )
         has_masks = config.has_masks or any("mask" in name for name in modules)
         return BitMasks(targets.masks()) if has_masks else None

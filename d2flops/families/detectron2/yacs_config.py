@@ -14,7 +14,7 @@ from d2flops.families.detectron2.defaults import apply_edits, edits_between, sto
 from d2flops.families.detectron2.dumps import make_room_for
 from d2flops.families.detectron2.recipe import yacs_recipe
 from d2flops.families.family import BuildOptions
-from d2flops.families.recipe import Recipe
+from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 
 
@@ -98,7 +98,7 @@ class YacsConfig:
             f"{', '.join(added)}."
         ]
 
-    def dataset(self, training: bool, as_pictures: bool) -> Dataset | None:
+    def dataset(self, training: bool, as_images: bool) -> Dataset | None:
         names = self._test_datasets()
         return registered_dataset(names[0]) if names else None
 

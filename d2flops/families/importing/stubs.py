@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from d2flops.anatomy import ancestors
-from d2flops.errors import StandInError
+from d2flops.errors import StubError
 
 
 class _StandIn(ModuleType):
@@ -23,7 +23,7 @@ class _StandIn(ModuleType):
         return _StandIn(f"{self.__name__}.{name}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise StandInError(
+        raise StubError(
             f"{self.__name__} was called, but `stubs=` made it an empty stand-in. "
             "Build or install it, or use a config that does not call it."
         )
@@ -57,7 +57,7 @@ def _is_a_name_in_a_file(name: str) -> bool:
 
 
 @contextmanager
-def standing_in(names: Collection[str]) -> Iterator[None]:
+def stubbed(names: Collection[str]) -> Iterator[None]:
     """Afterwards the names import as they did before. A module that is already loaded stays."""
     if not names:
         yield

@@ -14,7 +14,7 @@ from typing import Any
 
 from d2flops.anatomy import ancestors
 from d2flops.errors import InputError, UnknownNameError, suggestion
-from d2flops.families.importing.stubs import standing_in
+from d2flops.families.importing.stubs import stubbed
 
 _LONGEST_QUOTE = 400
 
@@ -56,7 +56,7 @@ def import_place(place: str) -> ModuleType:
     try:
         if place.endswith(".py"):
             return _import_file(Path(place).expanduser())
-        with standing_in(["cv2"] * lacks_opencv):
+        with stubbed(["cv2"] * lacks_opencv):
             return importlib.import_module(place)
     except ImportError as error:
         if isinstance(error, ModuleNotFoundError) and error.name in ancestors(place):

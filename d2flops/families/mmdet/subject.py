@@ -27,10 +27,10 @@ from d2flops.families.mmdet.targets import (
     trains_on_masks,
 )
 from d2flops.families.proposals import DEFAULT_PROPOSALS, made_up_boxes, note_on_proposals
-from d2flops.families.recipe import Recipe
+from d2flops.families.recipes import Recipe
 from d2flops.families.stock import treats_sides_alike
 from d2flops.families.subject import LabelRanges, ProjectConfig, Subject
-from d2flops.recording.events import Entry, InputSize
+from d2flops.recording.events import Event, InputSize
 from d2flops.torch_utils.call import Call
 
 
@@ -136,7 +136,7 @@ class Detector(Subject):
 
     # ---- a project's own data
 
-    def own_dataset(self, training: bool, as_pictures: bool) -> Dataset | None:
+    def own_dataset(self, training: bool, as_images: bool) -> Dataset | None:
         return named_dataset(self._cfg, training)
 
     def project_config(self) -> ProjectConfig:
@@ -195,5 +195,5 @@ class Detector(Subject):
         sides = tuple(sorted(size)) if self._treats_sides_alike else size
         return sides, is_filled and vouching.sees_the_padding(self.model)
 
-    def size_entries(self, original: Size) -> tuple[Entry, ...]:
+    def size_events(self, original: Size) -> tuple[Event, ...]:
         return (InputSize(*self._padded(original)),) if self._sees_only_the_padded_size else ()

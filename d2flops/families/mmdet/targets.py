@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from d2flops.data.dataset import Thing
+from d2flops.data.dataset import Annotation
 from d2flops.data.targets import Targets
 from d2flops.families.mmdet.preprocessing import Prepared
 from d2flops.families.subject import LabelRanges
@@ -77,8 +77,8 @@ def _within_the_padding(targets: Targets, facts: dict[str, Any]) -> Targets:
     def shifted(points: Any) -> list[float]:
         return (np.reshape(points, (-1, 2)) + (left, top)).ravel().tolist()
 
-    things = []
-    for thing in Targets.scaled(targets.things, targets.size, content).things:
-        x0, y0, x1, y1 = shifted(thing.box)
-        things.append(Thing((x0, y0, x1, y1), thing.label, list(map(shifted, thing.polygons))))
-    return Targets(targets.size, things)
+    objects = []
+    for obj in Targets.scaled(targets.objects, targets.size, content).objects:
+        x0, y0, x1, y1 = shifted(obj.box)
+        objects.append(Annotation((x0, y0, x1, y1), obj.label, list(map(shifted, obj.polygons))))
+    return Targets(targets.size, objects)

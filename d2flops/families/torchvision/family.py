@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.costs import FORMULAS, Charge, Record, Shape
+from d2flops.costs import FORMULAS, CountedOp, Record, Shape
 from d2flops.data.dataset import Size, padded
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
@@ -20,11 +20,11 @@ from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint, Tensors, Weights
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.layouts import Layout, anatomy_by_names
-from d2flops.families.recipe import Recipe, within
+from d2flops.families.recipes import Recipe, within
 from d2flops.families.stock import Library, treats_sides_alike
 from d2flops.families.subject import Subject
 from d2flops.families.torchvision.recipe import as_trained, notes_on_freezing
-from d2flops.recording.events import Entry, InputSize
+from d2flops.recording.events import Event, InputSize
 from d2flops.torch_utils.call import Call
 
 LAYOUTS = [
@@ -76,13 +76,13 @@ class TorchvisionDetector(Subject):
         size = self._padded(original)
         return tuple(sorted(size)) if self._treats_sides_alike else size
 
-    def size_entries(self, original: Size) -> tuple[Entry, ...]:
+    def size_events(self, original: Size) -> tuple[Event, ...]:
         """The padded size, and the resizing itself, which the fvcore metric prices."""
         if not self.capacity_is_a_bound:
             return ()
         resized = Record((), (Shape((self.channels, *self._resized(original))),))
         (cost,) = FORMULAS["aten::upsample_bilinear2d"](resized)
-        return InputSize(*self._padded(original)), Charge("transform", cost)
+        return InputSize(*self._padded(original)), CountedOp("transform", cost)
 
     def adjust(self, mode: str, shape: Size | None) -> None:
         """At capacity, two steps that hold no contraction are skipped, if they are stock.

@@ -26,7 +26,7 @@ from d2flops.families.transformers.config import fetch_no_backbone
 from d2flops.families.transformers.config_sizes import ConfigSize, config_size
 from d2flops.families.transformers.preprocessing import ImageProcessing
 from d2flops.families.transformers.repositories import Repository, pretrained
-from d2flops.recording.events import Entry, InputSize
+from d2flops.recording.events import Event, InputSize
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call, first_float_weight
 
@@ -130,7 +130,7 @@ class TransformersSubject(Subject):
         size = self.input_size(original)  # the model sees nothing of the original
         return padded(size, LAST_STRIDE) if self._fine_strides else size
 
-    def size_entries(self, original: Size) -> tuple[Entry, ...]:
+    def size_events(self, original: Size) -> tuple[Event, ...]:
         size = self.input_size(original)
         return (InputSize(*size), *self._fine_strides.charges(size)) if self._fine_strides else ()
 

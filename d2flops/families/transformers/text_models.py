@@ -10,12 +10,12 @@ from torch import nn
 from d2flops.data.dataset import Size
 from d2flops.errors import InputError
 from d2flops.families.transformers.subject import TransformersSubject
-from d2flops.families.transformers.tokenizing import Marks, Tokenizer, Tokens
+from d2flops.families.transformers.tokenizing import SpecialTokens, Tokenizer, Tokens
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.objects import map_tensors
 
-_BERT_MARKS = Marks(start=101, end=102, full_stop=1012)
+_BERT_MARKS = SpecialTokens(start=101, end=102, full_stop=1012)
 # What their processors pad a text to.
 _OMDET_TOKENS = 77
 _SAM3_TOKENS = 32
@@ -26,7 +26,7 @@ class TextSubject(TransformersSubject):
 
     takes_prompt = True
     _is_a_detector = True
-    _marks: Marks | None = None
+    _marks: SpecialTokens | None = None
 
     def _vocabulary(self) -> int:
         return self._config.text_config.vocab_size

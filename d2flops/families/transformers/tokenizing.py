@@ -13,7 +13,7 @@ from d2flops.errors import InputError
 _PIECE = re.compile(r"[a-z]{1,7}|\S")
 
 
-class Marks(NamedTuple):
+class SpecialTokens(NamedTuple):
     """The ids that a model itself looks for, which an estimate must therefore have."""
 
     start: int
@@ -33,9 +33,9 @@ class Tokens(NamedTuple):
 class Tokenizer:
     """`own` is the model's tokenizer, or None. The default marks are CLIP's, the last two ids."""
 
-    def __init__(self, own: Any, vocabulary: int, marks: Marks | None = None) -> None:
+    def __init__(self, own: Any, vocabulary: int, marks: SpecialTokens | None = None) -> None:
         self._own, self._vocabulary = own, vocabulary
-        self._marks = marks or Marks(vocabulary - 2, vocabulary - 1)
+        self._marks = marks or SpecialTokens(vocabulary - 2, vocabulary - 1)
         #: The number of tokens is then a guess, and their ids mean nothing.
         self.estimates = own is None
 

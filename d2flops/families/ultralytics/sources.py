@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from d2flops.data.dataset import Picture
+from d2flops.data.dataset import ImageInfo
 from d2flops.errors import InputError
 from d2flops.torch_utils.call import Call
 
@@ -30,7 +30,7 @@ def source_of(call: Call) -> torch.Tensor | Image.Image:
     if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape[2:] == (3,):
         return Image.fromarray(source[..., ::-1])  # OpenCV's order
     if isinstance(source, str | os.PathLike) and os.path.isfile(source):
-        return Picture(str(source), path=str(source)).pixels()
+        return ImageInfo(str(source), path=str(source)).pixels()
     raise InputError(
         "A YOLO object is counted on a tensor, or on one image: a file on this machine, a PIL "
         f"image, or a BGR array of bytes. {_USE_COUNT}"

@@ -12,7 +12,7 @@ from d2flops.data.dataset import Size, padded
 from d2flops.data.targets import Targets
 from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint
-from d2flops.families.recipe import Recipe
+from d2flops.families.recipes import Recipe
 from d2flops.families.subject import Subject
 from d2flops.families.ultralytics.forms import (
     Usage,
@@ -149,7 +149,7 @@ class YoloSubject(Subject):
         if targets is None:
             return Call(images)
         if given != original and given == self._letterbox.size(original):
-            targets = Targets.scaled(targets.things, given, self._letterbox.scaled(original))
+            targets = Targets.scaled(targets.objects, given, self._letterbox.scaled(original))
         batch = {"img": images} | labels_for(self._task, self.model, targets, size)
         if self.takes_prompt:
             batch["txt_feats"] = class_embeddings(self.model)

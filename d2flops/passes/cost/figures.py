@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from d2flops.costs import Charge
+from d2flops.costs import CountedOp
 from d2flops.passes.cost.structure import Structure
-from d2flops.recording.events import BoxCount, Entry, MemoryUse, OutputShapes
+from d2flops.recording.events import BoxCount, Event, MemoryUse, OutputShapes
 from d2flops.results.metrics import METRICS, stored_metrics
 
 #: A figure's table, its row's name and its metric.
@@ -20,7 +20,7 @@ class Figures:
 
     values: dict[FigureKey, int] = field(default_factory=dict)
     #: The entries that are no figures, such as gaps, with how often each occurred.
-    remarks: Counter[Entry] = field(default_factory=Counter)
+    remarks: Counter[Event] = field(default_factory=Counter)
     memory: MemoryUse | None = None
     outputs: OutputShapes | None = None
 
@@ -43,26 +43,26 @@ class Samples:
             yield combine((self.common.values.get(key, 0), own.values.get(key, 0))), times
 
 
-def figures_of(entries: Iterable[Entry], structure: Structure) -> Figures:
+def figures_of(events: Iterable[Event], structure: Structure) -> Figures:
     figures, metrics = Figures(), stored_metrics()
     rows: defaultdict[tuple, list[list[int]]] = defaultdict(list)
-    for entry in entries:
-        if type(entry) is Charge:
-            values = [metric.of_charge(entry) if metric.of_charge else 0 for metric in metrics]
-            rows["operator", entry.cost.operator].append(values)
-            if entry.module in structure.part_of:
-                rows["part", structure.part_of[entry.module]].append(values)
-            for name in structure.lineage(entry.module):
+    for event in events:
+        if type(event) is CountedOp:
+            values = [metric.of_op(event) if metric.of_op else 0 for metric in metrics]
+            rows["operator", event.cost.operator].append(values)
+            if event.module in structure.part_of:
+                rows["part", structure.part_of[event.module]].append(values)
+            for name in structure.lineage(event.module):
                 rows["module", name].append(values)
-        elif type(entry) is BoxCount:
-            key: FigureKey = ("boxes", entry.module, "")
-            figures.values[key] = figures.values.get(key, 0) + entry.boxes
-        elif type(entry) is MemoryUse:
-            figures.memory = entry
-        elif type(entry) is OutputShapes:
-            figures.outputs = entry
+        elif type(event) is BoxCount:
+            key: FigureKey = ("boxes", event.module, "")
+            figures.values[key] = figures.values.get(key, 0) + event.boxes
+        elif type(event) is MemoryUse:
+            figures.memory = event
+        elif type(event) is OutputShapes:
+            figures.outputs = event
         else:
-            figures.remarks[entry] += 1
+            figures.remarks[event] += 1
     for (table, name), charges in rows.items():
         for metric, column in zip(metrics, zip(*charges, strict=True), strict=True):
             if value := metric.combine(column):

@@ -94,15 +94,15 @@ def shape_notes(data: ReportData, plan: Plan) -> list[str]:
 
 def input_notes(plan: Plan) -> list[str]:
     """What was guessed or made up to feed the model."""
-    subject, pictures = plan.subject, plan.dataset.pictures
+    subject, images = plan.subject, plan.dataset.images
     notes = [*subject.notes, *subject.weights.notes, *plan.dataset.notes]
     if not plan.has_own_pipeline and plan.settings.shape is None:
         notes += subject.resizing_notes()
-    if plan.mapper is not None and not any(picture.path or picture.draw for picture in pictures):
+    if plan.mapper is not None and not any(image.path or image.draw for image in images):
         notes.append("The data has sizes alone, so the mapper was given blank images.")
     if plan.model.setup and is_stock(plan.model) and not subject.capacity_is_a_bound:
         notes.append("This zoo model holds code from outside its library: see what the setup does.")
-    lacks_annotations = any(picture.things is None for picture in pictures)
+    lacks_annotations = any(image.objects is None for image in images)
     if plan.settings.training and subject.takes_targets and lacks_annotations:
         notes.append("The data has no annotations, so the ground truth was made up.")
     return notes

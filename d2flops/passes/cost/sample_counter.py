@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from d2flops.anatomy import Anatomy
-from d2flops.guard.model_guard import Isolation, Loan
+from d2flops.guard.model_guard import Isolation, ModelGuard
 from d2flops.passes.cost.figures import Samples, figures_of
 from d2flops.passes.cost.structure import Structure
 from d2flops.passes.cost.totals import Totals
 from d2flops.recording.capacity.bound.recorder import BoundedRecorder, Recording
 from d2flops.recording.capacity.signature import signature_of
-from d2flops.recording.events import Entry
+from d2flops.recording.events import Event
 from d2flops.recording.recorder import Recorder
-from d2flops.recording.tracker import Run
+from d2flops.recording.tracker import OpTracker
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call
 
@@ -24,29 +24,29 @@ class SampleCounter:
 
     def __init__(
         self,
-        loan: Loan,
+        guard: ModelGuard,
         mode: str,
         training: bool,
         anatomy: Anatomy,
         libraries: Isolation,
         needs_trials: bool,
-        kind_of_run: type[Run] = Run,
+        tracker_class: type[OpTracker] = OpTracker,
     ) -> None:
         self._mode, self._training = mode, training
-        self._structure = Structure(loan.model, anatomy)
+        self._structure = Structure(guard.model, anatomy)
         self._recorder = Recorder(
-            loan,
+            guard,
             training,
             anatomy,
             libraries,
             after_run=self._structure.count_parameters,
-            kind_of_run=kind_of_run,
+            tracker_class=tracker_class,
         )
         self._recorder.lists_outputs = True
-        self.generators = loan.generators
+        self.generators = guard.generators
         self._at_capacity = None
         if mode == "capacity":
-            self._at_capacity = BoundedRecorder(self._recorder, loan, needs_trials)
+            self._at_capacity = BoundedRecorder(self._recorder, guard, needs_trials)
         self._by_signature: dict[Hashable, Recording] = {}
 
     def record(self, call: Call) -> Recording:
@@ -68,21 +68,17 @@ class SampleCounter:
         return recording
 
     def one_sample(self, recording: Recording) -> Samples:
-        return Samples(figures_of(recording.entries, self._structure))
+        return Samples(figures_of(recording.events, self._structure))
 
-    def like_samples(
-        self, first: Recording, own_entries: list[tuple[Entry, ...]]
-    ) -> Samples | None:
-        """Samples whose runs differ only in their `own_entries`, from the first one's recording.
+    def like_samples(self, first: Recording, own_events: list[tuple[Event, ...]]) -> Samples | None:
+        """Samples whose runs differ only in their `own_events`, from the first one's recording.
 
         None if the recording does not bear that out, and each must be run.
         """
-        common = _without(first.entries, own_entries[0]) if first.is_repeatable else None
+        common = _without(first.events, own_events[0]) if first.is_repeatable else None
         if common is None:
             return None
-        variants = [
-            (figures_of(own, self._structure), n) for own, n in Counter(own_entries).items()
-        ]
+        variants = [(figures_of(own, self._structure), n) for own, n in Counter(own_events).items()]
         return Samples(figures_of(common, self._structure), variants)
 
     def report(self, totals: Totals) -> ReportData:
@@ -92,11 +88,11 @@ class SampleCounter:
         return data
 
 
-def _without(entries: list[Entry], unwanted: Iterable[Entry]) -> list[Entry] | None:
+def _without(events: list[Event], unwanted: Iterable[Event]) -> list[Event] | None:
     """None if one of the unwanted is not there."""
-    rest = entries.copy()
-    for entry in unwanted:
-        if entry not in rest:
+    rest = events.copy()
+    for event in unwanted:
+        if event not in rest:
             return None
-        rest.remove(entry)
+        rest.remove(event)
     return rest

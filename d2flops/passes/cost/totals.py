@@ -8,12 +8,12 @@ from d2flops.passes.cost.structure import Structure
 from d2flops.passes.memory.peaks import Peaks
 from d2flops.recording.events import (
     Decided,
-    Entry,
-    Gap,
+    Event,
     InputSize,
     Mergeable,
     OpenFilter,
     TargetsDropped,
+    UncountedOp,
     UnknownBranch,
     WeightBranch,
 )
@@ -32,7 +32,7 @@ class Totals:
     def __init__(self) -> None:
         self.samples = 0
         self._moments: defaultdict[FigureKey, Moments] = defaultdict(Moments)
-        self._remarks: Counter[Entry] = Counter()
+        self._remarks: Counter[Event] = Counter()
         self._samples_by_macs: Counter[int] = Counter()
         self._peaks = Peaks()
         self._outputs: FirstOutputs | None = None
@@ -73,7 +73,7 @@ class Totals:
         data.distribution = dict(sorted(self._samples_by_macs.items()))
         data.memory = self._peaks.to_data(structure.names)
         data.outputs = self._outputs
-        gaps = {structure.part_of.get(e.module) for e in self._remarks if type(e) is Gap}
+        gaps = {structure.part_of.get(e.module) for e in self._remarks if type(e) is UncountedOp}
         data.uncounted_parts = [part for part in parts if part in gaps]
         self._fill_figures(data)
         self._fill_remarks(data)
@@ -95,7 +95,7 @@ class Totals:
 
     def _fill_remarks(self, data: ReportData) -> None:
         counts = self._remarks
-        for gap in sorted((e for e in counts if type(e) is Gap), key=lambda gap: gap[::-1]):
+        for gap in sorted((e for e in counts if type(e) is UncountedOp), key=lambda gap: gap[::-1]):
             data.uncounted[gap.operator] = data.uncounted.get(gap.operator, 0) + counts[gap]
             data.uncounted_modules.setdefault(gap.operator, []).append(gap.module)
         sizes = sorted((e for e in counts if type(e) is InputSize), key=lambda e: (-counts[e], e))
@@ -103,7 +103,7 @@ class Totals:
         data.depends_on_values = Decided() in counts
         data.unknown_branches = self._lines_of(UnknownBranch)
         data.weight_branches = self._lines_of(WeightBranch)
-        most_kept = dict(sorted(entry for entry in counts if type(entry) is OpenFilter))
+        most_kept = dict(sorted(event for event in counts if type(event) is OpenFilter))
         data.notes = [
             f"Nothing caps the filter at {line}. At capacity it kept all {kept:,} elements, and "
             "counted work follows, so a real image may cost far less. Measured mode gives that."

@@ -7,9 +7,9 @@ from torch import nn
 
 from d2flops.data import synthetic
 from d2flops.errors import InputError, ModelError
-from d2flops.families.recipe import Recipe
+from d2flops.families.recipes import Recipe
 from d2flops.guard.randomness import same_randomness_after
-from d2flops.parallel.distributed import Team
+from d2flops.parallel.distributed import World
 from d2flops.passes.cost.notes import annotate, memory_method, shape_notes
 from d2flops.passes.cost.totals import TOO_MANY_TARGETS
 from d2flops.passes.cost_report import for_memory
@@ -17,7 +17,7 @@ from d2flops.passes.fit import training_memory
 from d2flops.passes.fit.batch_search import extrapolated, largest_batch
 from d2flops.passes.fit.training_memory import Need, Trainer, need_of
 from d2flops.passes.fit.worst_batch import MADE_UP_OBJECTS, WorstBatches, worst_batches
-from d2flops.passes.pipeline import Tally
+from d2flops.passes.pipeline import Pipeline
 from d2flops.planning.failures import NEEDS_TWO_IMAGES
 from d2flops.planning.plan import Plan, planned
 from d2flops.planning.saved import is_saved_report
@@ -84,7 +84,7 @@ def fit_model(
     for_planning = replace(settings, mode="capacity", training=True, workers=1)
     if settings.data is None and settings.shape is None and settings.images is None:
         for_planning = replace(for_planning, data=synthetic.NAME)
-    with planned([model], for_planning, Team()) as (plan,):
+    with planned([model], for_planning, World()) as (plan,):
         recipe = plan.subject.recipe()
         precision: Any = asked.precision or recipe.precision or "fp32"
         settings = replace(plan.settings, data=settings.data, precision=precision)
@@ -92,15 +92,17 @@ def fit_model(
         trainer = Trainer(
             asked.optimizer or recipe.optimizer or "adam", asked.ddp, recipe.keeps_an_average
         )
-        steps = _Steps(plan, worst_batches(plan, recipe), trainer, Tally(terminal=terminal))
+        steps = _Steps(plan, worst_batches(plan, recipe), trainer, Pipeline(terminal=terminal))
         return _answer(steps, recipe, asked)
 
 
 class _Steps:
     """Counts the worst batch of any size, once."""
 
-    def __init__(self, plan: Plan, batches: WorstBatches, trainer: Trainer, tally: Tally) -> None:
-        self.plan, self.batches, self.trainer, self._tally = plan, batches, trainer, tally
+    def __init__(
+        self, plan: Plan, batches: WorstBatches, trainer: Trainer, pipeline: Pipeline
+    ) -> None:
+        self.plan, self.batches, self.trainer, self._tally = plan, batches, trainer, pipeline
         self._counted: dict[int, ReportData] = {}
 
     def counted(self, batch_size: int) -> ReportData:
@@ -160,9 +162,7 @@ def _answer(steps: _Steps, recipe: Recipe, asked: FitSettings) -> FitData:
         allowance=need.allowance,
         reserve=need.reserve,
         largest_consumers=need.largest_consumers,
-        images=[]
-        if batches.is_made_up
-        else [picture.name for picture in batches.pictures_of(size)],
+        images=[] if batches.is_made_up else [image.name for image in batches.images_of(size)],
         method=_method(steps, plan, recipe, asked),
         versions=data.versions,
         notes=notes,
@@ -178,7 +178,7 @@ def _method(steps: _Steps, plan: Plan, recipe: Recipe, asked: FitSettings) -> di
     size += f", {batches.size_source}"
     if batches.size_for(batch_size) != batches.size:
         size += ", as a batch may hold both wide and tall images"
-    named = [f"{p.name} ({len(p.things()):,})" for p in batches.pictures_of(batch_size) if p.things]
+    named = [f"{p.name} ({len(p.objects()):,})" for p in batches.images_of(batch_size) if p.objects]
     objects = f"those of the data's most crowded images: {listed(named, _MOST_NAMED)}"
     objects = MADE_UP_OBJECTS if batches.is_made_up else objects
     if recipe.images_in_one > 1:

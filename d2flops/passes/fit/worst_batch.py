@@ -6,10 +6,10 @@ from itertools import chain, cycle, islice
 from typing import NamedTuple
 
 from d2flops.data import synthetic
-from d2flops.data.dataset import Picture, Size, Thing, UnreadableImage
+from d2flops.data.dataset import Annotation, ImageInfo, Size, UnreadableImage
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError
-from d2flops.families.recipe import Recipe
+from d2flops.families.recipes import Recipe
 from d2flops.planning.plan import Plan
 from d2flops.planning.samples import raise_unless_skipped
 from d2flops.settings import LARGEST_BATCH
@@ -24,7 +24,7 @@ _PROBES = ((480, 640), (600, 1000), (1000, 600), (640, 640))
 class WorstBatches(NamedTuple):
     """A batch of any size takes the first of the pictures, again and again if they are few."""
 
-    pictures: list[Picture]
+    images: list[ImageInfo]
     size: Size
     mixes_orientations: bool
     #: For the report.
@@ -32,8 +32,8 @@ class WorstBatches(NamedTuple):
     is_made_up: bool
     images_in_one: int
 
-    def pictures_of(self, batch_size: int) -> list[Picture]:
-        return self.pictures[: batch_size * self.images_in_one]
+    def images_of(self, batch_size: int) -> list[ImageInfo]:
+        return self.images[: batch_size * self.images_in_one]
 
     def size_for(self, batch_size: int) -> Size:
         is_padded = self.mixes_orientations and batch_size > 1
@@ -42,21 +42,21 @@ class WorstBatches(NamedTuple):
     def plan_for(self, plan: Plan, batch_size: int) -> Plan:
         shape = self.size_for(batch_size)
         settings = replace(plan.settings, shape=shape, batch_size=batch_size, num_inputs=batch_size)
-        pictures = self.pictures_of(batch_size)
+        images = self.images_of(batch_size)
         if (count := self.images_in_one) > 1:
-            every = cycle([_things_at(picture, shape) for picture in pictures])
+            every = cycle([_objects_at(image, shape) for image in images])
             mosaics = [list(chain.from_iterable(islice(every, count))) for _ in range(batch_size)]
-            pictures = [Picture("a mosaic", shape, things=things.copy) for things in mosaics]
-        return replace(plan, settings=settings, dataset=replace(plan.dataset, pictures=pictures))
+            images = [ImageInfo("a mosaic", shape, objects=objects.copy) for objects in mosaics]
+        return replace(plan, settings=settings, dataset=replace(plan.dataset, images=images))
 
 
-def _things_at(picture: Picture, size: Size) -> list[Thing]:
+def _objects_at(image: ImageInfo, size: Size) -> list[Annotation]:
     """Each object keeps its place and its share of the image, so none is lost to a crop."""
-    return Targets.scaled(picture.things() if picture.things else [], picture.size(), size).things
+    return Targets.scaled(image.objects() if image.objects else [], image.size(), size).objects
 
 
 def worst_batches(plan: Plan, recipe: Recipe) -> WorstBatches:
-    given = plan.dataset.pictures[: plan.settings.num_inputs] if plan.settings.data else []
+    given = plan.dataset.images[: plan.settings.num_inputs] if plan.settings.data else []
     if plan.settings.shape is not None:
         size, mixes, source = plan.settings.shape, False, "as asked"
     elif recipe.size is not None:
@@ -71,10 +71,10 @@ def worst_batches(plan: Plan, recipe: Recipe) -> WorstBatches:
     return WorstBatches(scenes, size, mixes, source, True, recipe.images_in_one)
 
 
-def _largest_input(plan: Plan, pictures: list[Picture]) -> Size:
+def _largest_input(plan: Plan, images: list[ImageInfo]) -> Size:
     subject = plan.subject
-    if pictures:
-        originals = {picture.size() for picture in _readable(plan, pictures)}
+    if images:
+        originals = {image.size() for image in _readable(plan, images)}
         heights, widths = zip(*map(subject.input_size, originals), strict=True)
         return max(heights), max(widths)
     sizes = list(map(subject.input_size, _PROBES))
@@ -85,12 +85,12 @@ def _largest_input(plan: Plan, pictures: list[Picture]) -> Size:
     return max(sizes, key=lambda size: size[0] * size[1])
 
 
-def _readable(plan: Plan, pictures: list[Picture]) -> list[Picture]:
+def _readable(plan: Plan, images: list[ImageInfo]) -> list[ImageInfo]:
     readable = []
-    for picture in pictures:
+    for image in images:
         try:
-            picture.size()
-            readable.append(picture)
+            image.size()
+            readable.append(image)
         except UnreadableImage as error:
             raise_unless_skipped(error, plan)
     if not readable:
@@ -98,10 +98,10 @@ def _readable(plan: Plan, pictures: list[Picture]) -> list[Picture]:
     return readable
 
 
-def _most_crowded(plan: Plan, pictures: list[Picture]) -> list[Picture]:
+def _most_crowded(plan: Plan, images: list[ImageInfo]) -> list[ImageInfo]:
     """Empty if none has any object."""
-    counts = [len(picture.things()) if picture.things else 0 for picture in pictures]
+    counts = [len(image.objects()) if image.objects else 0 for image in images]
     if not any(counts):
         return []
-    most = heapq.nlargest(LARGEST_BATCH, range(len(pictures)), key=counts.__getitem__)
-    return _readable(plan, [pictures[position] for position in most if counts[position]])
+    most = heapq.nlargest(LARGEST_BATCH, range(len(images)), key=counts.__getitem__)
+    return _readable(plan, [images[position] for position in most if counts[position]])

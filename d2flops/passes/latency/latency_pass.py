@@ -9,7 +9,7 @@ from d2flops.data.synthetic import with_pixels
 from d2flops.passes.borrowing import stopwatch_for
 from d2flops.passes.cost.notes import timing_notes
 from d2flops.passes.latency.timing import Timing, may_do_less, time_in_turn
-from d2flops.passes.pipeline import Tally
+from d2flops.passes.pipeline import Pipeline
 from d2flops.passes.progress import progress
 from d2flops.planning.failures import naming
 from d2flops.planning.plan import Plan
@@ -19,22 +19,22 @@ from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call, common_batch_size
 
 
-def add_latencies(reports: list[ReportData], plans: list[Plan], tally: Tally) -> None:
+def add_latencies(reports: list[ReportData], plans: list[Plan], pipeline: Pipeline) -> None:
     """For the plans that ask. Those with equally many samples take turns."""
     asked = [at for at, plan in enumerate(plans) if plan.settings.latency]
     for samples in dict.fromkeys(reports[at].num_samples for at in asked):
         together = [at for at in asked if reports[at].num_samples == samples]
-        _time_together([reports[at] for at in together], [plans[at] for at in together], tally)
+        _time_together([reports[at] for at in together], [plans[at] for at in together], pipeline)
 
 
-def _time_together(reports: list[ReportData], plans: list[Plan], tally: Tally) -> None:
+def _time_together(reports: list[ReportData], plans: list[Plan], pipeline: Pipeline) -> None:
     plans = list(map(_for_real, plans))
-    macs = [_timed_macs(data, plan, tally) for data, plan in zip(reports, plans, strict=True)]
-    if tally.interrupted:
+    macs = [_timed_macs(data, plan, pipeline) for data, plan in zip(reports, plans, strict=True)]
+    if pipeline.interrupted:
         return
     with ExitStack() as stack:
         timings = [_timing(plan, stack) for plan in plans]
-        with progress("Timing", reports[0].num_samples, tally.terminal) as advance:
+        with progress("Timing", reports[0].num_samples, pipeline.terminal) as advance:
             time_in_turn(timings, reports[0].num_samples, advance)
         for data, plan, timing, timed_macs in zip(reports, plans, timings, macs, strict=True):
             data.latency = timing.summary(
@@ -47,13 +47,13 @@ def _for_real(plan: Plan) -> Plan:
     """Where the data has sizes alone, scenes of those sizes stand in."""
     dataset = plan.dataset
     if not dataset.has_pixels:
-        dataset = replace(dataset, pictures=with_pixels(dataset.pictures))
+        dataset = replace(dataset, images=with_pixels(dataset.images))
     return replace(plan, mode="measured", dataset=dataset, purpose="time")
 
 
-def _timed_macs(data: ReportData, plan: Plan, tally: Tally) -> float:
+def _timed_macs(data: ReportData, plan: Plan, pipeline: Pipeline) -> float:
     with naming_row(plan.place):
-        timed = tally.count(plan, "Counting what is timed") if may_do_less(data) else data
+        timed = pipeline.count(plan, "Counting what is timed") if may_do_less(data) else data
     return timed.total["macs"].mean
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from d2flops.errors import InputError
 from d2flops.guard.gradients import differentiable_results, substitute_parameters
 from d2flops.guard.interception import intercept_modules
-from d2flops.guard.model_guard import Loan
+from d2flops.guard.model_guard import ModelGuard
 from d2flops.guard.snapshot import Snapshot
 from d2flops.torch_utils.call import Call, first_float_weight
 from d2flops.torch_utils.cuda_calls import cuda_on_cpu
@@ -24,12 +24,12 @@ from d2flops.torch_utils.objects import map_tensors, memory_of, private_copy, te
 class Stopwatch:
     """Runs the model as its user would: forward without gradients, or forward and backward."""
 
-    def __init__(self, loan: Loan, training: bool) -> None:
-        self._model, self._training = loan.model, training
-        self.device = first_float_weight(loan.model).device
+    def __init__(self, guard: ModelGuard, training: bool) -> None:
+        self._model, self._training = guard.model, training
+        self.device = first_float_weight(guard.model).device
         if self.device.type == "meta":
             raise InputError("Nothing is computed on the meta device, so it cannot be timed there.")
-        self._leaves = substitute_parameters(loan.model) if training else {}
+        self._leaves = substitute_parameters(guard.model) if training else {}
         #: None until the first run has shown whether the model asks for a GPU that it is not on.
         self._calls_cuda: bool | None = None if self.device.type == "cpu" else False
         #: The most that the device's allocator has held for the model and one run.

@@ -11,7 +11,7 @@ from torch import nn
 
 from d2flops.passes.memory.lifetimes import Lifetimes
 from d2flops.recording.events import TargetsDropped
-from d2flops.recording.tracker import Run
+from d2flops.recording.tracker import OpTracker
 from d2flops.torch_utils.call import Call, first_float_weight
 from d2flops.torch_utils.objects import tensors_in
 from d2flops.torch_utils.operators import Operator, flat_tensors
@@ -19,7 +19,7 @@ from d2flops.torch_utils.operators import Operator, flat_tensors
 _SMALL_BYTES = 1 << 24
 
 
-class MemoryRun(Run):
+class MemoryTracker(OpTracker):
     """Sees each tensor as an operator makes or reads it."""
 
     #: Capacity mode really holds the anchors' targets, which grow with the batch. Past this many
@@ -34,13 +34,13 @@ class MemoryRun(Run):
         super().call(model, call, is_on_cpu)
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
         gradients = gradients if self._backward else []
-        self._ledger.add(self._lifetimes.peak(gradients, self._largest_convolution))
-        if self._execution.has_spared_memory and type(self) is MemoryRun:
-            self._ledger.add(TargetsDropped())
+        self._event_log.add(self._lifetimes.peak(gradients, self._largest_convolution))
+        if self._execution.has_spared_memory and type(self) is MemoryTracker:
+            self._event_log.add(TargetsDropped())
 
     def _saw(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
-            self._lifetimes.saw(tensor, is_real=self._execution.marks.of(tensor) is None)
+            self._lifetimes.saw(tensor, is_real=self._execution.taints.of(tensor) is None)
         if self._decisions.decided:
             self._lifetimes.values_have_decided()
 
@@ -97,7 +97,7 @@ class MemoryRun(Run):
         return result
 
 
-class SparingMemoryRun(MemoryRun):
+class SparingMemoryTracker(MemoryTracker):
     """For a model whose cost no value can raise, and so loses nothing with its targets."""
 
     most_real_bytes = 1 << 29

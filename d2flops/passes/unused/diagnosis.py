@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from d2flops.errors import InputError
-from d2flops.families.importing.stubs import standing_in
+from d2flops.families.importing.stubs import stubbed
 from d2flops.families.registry import isolated_libraries
 from d2flops.guard.gradients import losses_in
-from d2flops.guard.model_guard import borrowed
+from d2flops.guard.model_guard import guarded
 from d2flops.guard.randomness import same_randomness_after, seed_everything
 from d2flops.guard.train_mode import notes_on_skipped_methods
-from d2flops.parallel.distributed import Team
+from d2flops.parallel.distributed import World
 from d2flops.passes.borrowing import probe_for
 from d2flops.passes.cost.notes import input_notes
 from d2flops.passes.own_inputs import require_stream
@@ -87,7 +87,7 @@ def _diagnose_on_batches(
     if model.mapper is not None or model.loader is not None:
         raise InputError("Your `batches` are run as they are. Leave out `mapper=` and `loader=`.")
     devices = DeviceChoice(settings.device or "cpu")  # the batches are not moved
-    with standing_in(model.stubs):
+    with stubbed(model.stubs):
         subject = load_subject(model, _in_training(settings), devices)
         if isinstance(model.source, str):
             subject.move_to(devices.device(is_measured=True))
@@ -111,7 +111,7 @@ def diagnose_on_data(
     terminal: TextIO | None = None,
 ) -> DiagnosisData:
     """`indices` are DDP's, to be named in the result. `terminal` is where progress shows."""
-    with planned([model], _in_training(settings), Team()) as (plan,):
+    with planned([model], _in_training(settings), World()) as (plan,):
         return _diagnose_plan(plan, loss, indices, terminal)
 
 
@@ -159,8 +159,8 @@ def find_unused_parameters(model: nn.Module, inputs: Any) -> list[str]:
     require_module(model)
     if not model.training:
         raise InputError("The model must be in training mode. Call model.train() first.")
-    with borrowed(model, training=None) as loan:
-        probe = Probe(loan, None, isolated_libraries)
+    with guarded(model, training=None) as guard:
+        probe = Probe(guard, None, isolated_libraries)
         outcomes = probe.step(as_call(inputs), "this batch", require_finite=False)
     used = {name for name, outcome in outcomes.items() if outcome.has_gradient}
     return [name for name, _ in model.named_parameters() if name not in used]

@@ -13,7 +13,7 @@ from d2flops.anatomy import ancestors
 from d2flops.errors import InputError
 from d2flops.guard.gradients import losses_in, substitute_parameters
 from d2flops.guard.interception import intercept_modules
-from d2flops.guard.model_guard import Isolation, Loan
+from d2flops.guard.model_guard import Isolation, ModelGuard
 from d2flops.guard.snapshot import Snapshot, WriteWatch
 from d2flops.passes.unused.cuts import Cut, CutTracer
 from d2flops.torch_utils import private
@@ -37,9 +37,11 @@ class Outcome:
 class Probe:
     """Runs training steps. The end of the loan undoes its changes to the model."""
 
-    def __init__(self, loan: Loan, loss: Callable[[Any], Any] | None, libraries: Isolation) -> None:
-        self._model = model = loan.model
-        self._loan, self._loss, self._libraries = loan, loss, libraries
+    def __init__(
+        self, guard: ModelGuard, loss: Callable[[Any], Any] | None, libraries: Isolation
+    ) -> None:
+        self._model = model = guard.model
+        self._guard, self._loss, self._libraries = guard, loss, libraries
         self._leaves = substitute_parameters(model)
         self._ran: dict[str, bool] = {}
         intercept_modules(model, self._module)
@@ -56,7 +58,7 @@ class Probe:
         self._ran.clear()
         with ExitStack() as stack:
             stack.callback(self._snapshot.restore)
-            stack.enter_context(self._loan.run(call, self._libraries))
+            stack.enter_context(self._guard.run(call, self._libraries))
             stack.enter_context(torch.enable_grad())
             for name, leaves in self._leaves.items():
                 for leaf in leaves:

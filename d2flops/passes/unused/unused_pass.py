@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TextIO
 
-from d2flops.data.dataset import Picture, UnreadableImage
-from d2flops.errors import InputError, ModelError, StandInError
+from d2flops.data.dataset import ImageInfo, UnreadableImage
+from d2flops.errors import InputError, ModelError, StubError
 from d2flops.passes.progress import progress
 from d2flops.passes.unused.examiner import Examiner
 from d2flops.planning.failures import explain, naming
@@ -50,15 +50,15 @@ class Batches:
 
     def _run_pictures(self, terminal: TextIO | None) -> None:
         plan = self.plan
-        pictures = plan.dataset.pictures[: plan.settings.num_inputs]
+        images = plan.dataset.images[: plan.settings.num_inputs]
         takes_targets = plan.subject.takes_targets or plan.mapper is not None
-        readable: list[Picture] = []
-        with progress("Diagnosing", len(pictures), terminal) as advance:
-            for index, picture in enumerate(pictures):
-                is_empty = takes_targets and picture.things is not None and not picture.things()
+        readable: list[ImageInfo] = []
+        with progress("Diagnosing", len(images), terminal) as advance:
+            for index, image in enumerate(images):
+                is_empty = takes_targets and image.objects is not None and not image.objects()
                 try:
-                    self._step(picture, index, picture.name, is_empty)
-                    readable.append(picture)
+                    self._step(image, index, image.name, is_empty)
+                    readable.append(image)
                 except UnreadableImage as error:
                     raise_unless_skipped(error, plan)
                 advance(1)
@@ -66,7 +66,7 @@ class Batches:
             raise InputError(f"All the images in {plan.dataset.description} are unreadable.")
         if not self.names:
             raise ModelError(f"No batch ran: {self.failures[0].cause}. Use images with objects.")
-        if skipped := len(pictures) - len(readable):
+        if skipped := len(images) - len(readable):
             self.notes.append(f"Skipped {skipped} unreadable image{'s' * (skipped > 1)}.")
         if takes_targets:
             number = len(self.names)
@@ -74,26 +74,26 @@ class Batches:
             if len(self.names) > number:
                 self.notes.append(f"Also tried a batch with no ground truth: batch {number}.")
 
-    def _step(self, picture: Picture, index: int, name: str, is_empty: bool) -> None:
+    def _step(self, image: ImageInfo, index: int, name: str, is_empty: bool) -> None:
         plan = self.plan
         try:
             with naming(lambda: name, we_made_it=plan.mapper is None):
-                self.examiner.step(sample_for(plan, picture, index, is_empty, may_pair=True))
+                self.examiner.step(sample_for(plan, image, index, is_empty, may_pair=True))
         except UnreadableImage:
             raise
-        except (InputError, StandInError) as error:
+        except (InputError, StubError) as error:
             if not is_empty:
                 raise
-            self._add_failure(error, picture)
+            self._add_failure(error, image)
         else:
             self.names.append(name)
 
-    def _add_failure(self, error: Exception, picture: Picture) -> None:
+    def _add_failure(self, error: Exception, image: ImageInfo) -> None:
         """Only the first, since every empty image will fail as it does."""
         if self.failures:
             return
         raised = error.__cause__ or error
         line = failing_line(raised) if error.__cause__ else None
-        cause = f"the step failed on {picture.name} with no ground truth. {explain(raised)}"
+        cause = f"the step failed on {image.name} with no ground truth. {explain(raised)}"
         source = str(line) if line and line.number else None
         self.failures.append(Finding(None, [], [], cause.rstrip("."), _IF_EMPTY, False, [], source))

@@ -19,7 +19,7 @@ from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
 from d2flops.recording.capacity.unknowns import Unknowns
 from d2flops.recording.measured import Handler, Measured
-from d2flops.recording.taint.table import Mark, Marks
+from d2flops.recording.taint.table import Taint, TaintTable
 from d2flops.recording.uncounted.hidden_filters import kept_next_to_nothing
 from d2flops.torch_utils import private
 from d2flops.torch_utils.objects import memory_of, tensors_in
@@ -39,13 +39,13 @@ class Capacity(Measured):
 
     def __init__(
         self,
-        marks: Marks,
+        taints: TaintTable,
         shapes: ShapeInference,
         variation: Variation,
         most_operators: int = sys.maxsize,
     ) -> None:
-        super().__init__(marks)
-        self.guesses = Guesses(self.ledger, self.scopes, variation)
+        super().__init__(taints)
+        self.guesses = Guesses(self.event_log, self.scopes, variation)
         self.open_filters = OpenFilters()
         self.operators = 0
         #: From any of torch's generators, on any device.
@@ -84,7 +84,7 @@ class Capacity(Measured):
         return self._unknowns.dense(result.shape, result)
 
     def _mark(self, tensor: Tensor, holds_values: bool) -> None:
-        self._unknowns.pretend_written(tensor, Mark.ASSUMED if holds_values else Mark.UNKNOWN)
+        self._unknowns.pretend_written(tensor, Taint.ASSUMED if holds_values else Taint.UNKNOWN)
 
     # ---- operators
 
@@ -132,7 +132,7 @@ class Capacity(Measured):
         return self._unknowns.by_shape(operator, args, kwargs, tensors)
 
     def _index(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if function is Tensor.__getitem__ and self.marks.of(args[0]):
+        if function is Tensor.__getitem__ and self.taints.of(args[0]):
             if (column := known_column(self._unknowns.facts, *args)) is not None:
                 return column
             self.open_filters.saw_slice(*args)
@@ -184,36 +184,36 @@ class Capacity(Measured):
 
     def _export(self, function: Any, args: Any, kwargs: Any) -> Any:
         tensor, *rest = args
-        mark = self.marks.of(tensor)
+        mark = self.taints.of(tensor)
         if mark is None:
             return function(*args, **kwargs)
         self.decisions.decided = True
         self.decisions.pixels_lost |= function is not Tensor.tolist
         with private.no_dispatch():
             values = self._unknowns.stand_in(tensor.detach())
-            if mark is Mark.DISTINCT:
+            if mark is Taint.DISTINCT:
                 values = values[: self.guesses.groups()]
-            elif mark is Mark.COUNT:
+            elif mark is Taint.COUNT:
                 self.guesses.derived()
             elif (change := self.guesses.array()) is not None:
                 values = _for_a_trial(values, change)
             return function(values, *rest, **kwargs)
 
     def _share(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if self.marks.of(args[0]):
+        if self.taints.of(args[0]):
             self.guesses.number(0)  # the other library sees zeros, and no trial can vary them
         return super()._share(function, args, kwargs)
 
     def _iterate(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A loop over `unique(labels)` would see every element as a class of its own."""
-        if self.marks.of(args[0]) is Mark.DISTINCT and args[0].ndim == 1:
+        if self.taints.of(args[0]) is Taint.DISTINCT and args[0].ndim == 1:
             return function(args[0][: self.guesses.groups()])
         return function(*args, **kwargs)
 
     def _health(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Unknown values are taken to be finite, unless the model itself made some infinite."""
         tensor = args[0] if args else kwargs["input"]
-        if self.marks.of(tensor) is None or self.infinities.are_in(tensor):
+        if self.taints.of(tensor) is None or self.infinities.are_in(tensor):
             return function(*args, **kwargs)
         finite = function in (torch.isfinite, Tensor.isfinite)
         with private.no_dispatch():

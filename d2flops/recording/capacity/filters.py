@@ -10,7 +10,7 @@ from d2flops.recording.capacity.guesses import Kind
 from d2flops.recording.capacity.shapes import map_arguments
 from d2flops.recording.capacity.unknowns import Unknowns
 from d2flops.recording.taint.decisions import MASK_TYPES
-from d2flops.recording.taint.table import Mark
+from d2flops.recording.taint.table import Taint
 from d2flops.torch_utils.operators import Operator, flat_tensors
 
 #: Each returns the operator's result, or NotImplemented to have it treated as any other.
@@ -28,7 +28,7 @@ def _handles(names: str) -> Callable[[Filter], Filter]:
 
 def _most_kept(unknowns: Unknowns, mask: Tensor) -> int:
     most = unknowns.facts.most_true(mask)
-    return most if unknowns.marks.of(mask) is None else unknowns.kept(most, mask)
+    return most if unknowns.taints.of(mask) is None else unknowns.kept(most, mask)
 
 
 @_handles("nms")
@@ -68,7 +68,7 @@ def _unique(unknowns: Unknowns, operator: Operator, args: Any, kwargs: Any) -> A
     distinct = unknowns.kept_at_least_one(size)
     shape = [distinct] if dim is None else list(source.shape)
     shape[dim or 0] = distinct
-    values = unknowns.dense(shape, source, mark=Mark.DISTINCT)
+    values = unknowns.dense(shape, source, mark=Taint.DISTINCT)
     inverse = unknowns.dense(source.shape if dim is None else [size], source, torch.int64)
     counts = unknowns.dense([distinct], source, torch.int64)
     return (values, inverse, counts)[: operator.returned_count]
@@ -76,29 +76,31 @@ def _unique(unknowns: Unknowns, operator: Operator, args: Any, kwargs: Any) -> A
 
 @_handles("_pack_padded_sequence")
 def _pack(unknowns: Unknowns, operator: Operator, args: Any, kwargs: Any) -> Any:
-    if unknowns.marks.of(args[1]):  # unknown lengths: every sequence is as long as it can be
+    if unknowns.taints.of(args[1]):  # unknown lengths: every sequence is as long as it can be
         unknowns.decisions.decided = True
         args = (args[0], torch.full_like(args[1], args[0].shape[int(args[2])]), *args[2:])
     data, batch_sizes = operator.overload(*map_arguments(args, unknowns.stand_in), **kwargs)
-    unknowns.marks.set(data, Mark.UNKNOWN)
+    unknowns.taints.set(data, Taint.UNKNOWN)
     return data, batch_sizes
 
 
 @_handles("sum count_nonzero")
 def _count(unknowns: Unknowns, operator: Operator, args: Any, kwargs: Any) -> Any:
     """`mask.sum()` agrees with `x[mask]`."""
-    mask, mark = args[0], unknowns.marks.of(args[0])
+    mask, mark = args[0], unknowns.taints.of(args[0])
     is_mask = unknowns.is_mask(mask) or operator.name == "aten::count_nonzero"
-    if not is_mask or operator.mutates or mark in (None, Mark.COUNT):
+    if not is_mask or operator.mutates or mark in (None, Taint.COUNT):
         return NotImplemented
-    if mark is Mark.LIMITED:
+    if mark is Taint.LIMITED:
         counts = operator.overload(*args, **kwargs)
     else:
         counts = unknowns.by_shape(operator, args, kwargs, [mask])
         each = mask.numel() // max(counts.numel(), 1)
         counts = torch.full_like(counts, each)
     most = min(int(counts.max()), unknowns.facts.most_true(mask)) if counts.numel() else 0
-    unknowns.marks.set(counts.clamp_(max=unknowns.guesses.kept(most, mask, Kind.TALLY)), Mark.COUNT)
+    unknowns.taints.set(
+        counts.clamp_(max=unknowns.guesses.kept(most, mask, Kind.TALLY)), Taint.COUNT
+    )
     return counts
 
 
@@ -107,12 +109,12 @@ def _both(unknowns: Unknowns, operator: Operator, args: Any, kwargs: Any) -> Any
     """A real mask, such as padding, still limits what an unknown one can keep."""
     if operator.mutates or not all(isinstance(x, Tensor) and x.dtype is torch.bool for x in args):
         return NotImplemented
-    limits = [mask for mask in args if unknowns.marks.of(mask) in (None, Mark.LIMITED)]
+    limits = [mask for mask in args if unknowns.taints.of(mask) in (None, Taint.LIMITED)]
     if not limits:
         return NotImplemented
     shape = torch.broadcast_shapes(args[0].shape, args[1].shape)
     result = limits[0].expand(shape).contiguous() & limits[-1]
-    unknowns.marks.set(result, Mark.LIMITED)
+    unknowns.taints.set(result, Taint.LIMITED)
     return result
 
 
@@ -136,7 +138,7 @@ def _read(unknowns: Unknowns, operator: Operator, args: Any, kwargs: Any) -> Any
     if decisions.read_as_an_index():
         return type(value)(0)
     decisions.decided = True
-    is_a_count = unknowns.marks.of(tensor) is Mark.COUNT
+    is_a_count = unknowns.taints.of(tensor) is Taint.COUNT
     if isinstance(value, bool):
         return guesses.condition(value, is_derived=is_a_count)
     if is_a_count:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from d2flops.errors import CapacityError
 from d2flops.recording.capacity import bytecode
-from d2flops.recording.event_log import Ledger
+from d2flops.recording.event_log import EventLog
 from d2flops.recording.scopes import Scopes
-from d2flops.recording.taint.storage_table import MemoryTable
+from d2flops.recording.taint.storage_table import StorageTable
 from d2flops.torch_utils.source_lines import SourceLine, line_of, model_frames
 
 # A loop over a detector's boxes reads one line thousands of times; an endless one does not stop.
@@ -104,19 +104,19 @@ class Variation:
 class Guesses:
     """Makes up the values of one run, and remembers each site."""
 
-    def __init__(self, ledger: Ledger, scopes: Scopes, variation: Variation) -> None:
-        self._ledger, self._scopes, self._variation = ledger, scopes, variation
+    def __init__(self, event_log: EventLog, scopes: Scopes, variation: Variation) -> None:
+        self._event_log, self._scopes, self._variation = event_log, scopes, variation
         self.reads: dict[Site, Reads] = {}
         #: The latest site at which Python read a value, and whether that was true or false.
         self.last_read: Site | None = None
         self.last_was_a_condition = False
         #: The numbers that a filter's count was compared with.
         self.compared_counts: set[int] = set()
-        self._site_of_mask = MemoryTable[Choice]()
+        self._site_of_mask = StorageTable[Choice]()
 
     def _note(self, kind: Kind) -> Choice:
         frames = list(islice(model_frames(), _FRAMES_OF_A_SITE))
-        scope, contractions = self._scopes.innermost, self._ledger.contractions
+        scope, contractions = self._scopes.innermost, self._event_log.contractions
         site = Site(
             line_of(frames[0] if frames else None),
             scope.name if scope else "",

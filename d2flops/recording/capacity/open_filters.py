@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from d2flops.recording.events import OpenFilter
-from d2flops.recording.taint.storage_table import MemoryTable
+from d2flops.recording.taint.storage_table import StorageTable
 from d2flops.torch_utils.operators import Operator, flat_tensors
 from d2flops.torch_utils.source_lines import running_line
 
@@ -17,7 +17,7 @@ class OpenFilters:
     """Follows what each filter kept, until a top-k or a slice limits it."""
 
     def __init__(self) -> None:
-        self._origins = MemoryTable[OpenFilter | Literal["capped"]]()
+        self._origins = StorageTable[OpenFilter | Literal["capped"]]()
         #: The filters whose elements reached a priced operator with no cap on the way.
         self.before_work: set[OpenFilter] = set()
 

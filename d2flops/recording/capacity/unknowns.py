@@ -23,7 +23,7 @@ from d2flops.recording.capacity.placeholders import (
 from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
 from d2flops.recording.measured import Measured
-from d2flops.recording.taint.table import HOLDS_VALUES, Mark
+from d2flops.recording.taint.table import HOLDS_VALUES, Taint
 from d2flops.recording.uncounted.hidden_filters import kept_next_to_nothing
 from d2flops.torch_utils import private
 from d2flops.torch_utils.objects import memory_of
@@ -51,9 +51,9 @@ class Unknowns:
     """The unknown tensors of one run. They have shapes, and no values."""
 
     def __init__(self, execution: Measured, guesses: Guesses, shapes: ShapeInference) -> None:
-        self.marks, self.decisions = execution.marks, execution.decisions
+        self.taints, self.decisions = execution.taints, execution.decisions
         self.infinities, self.guesses = execution.infinities, guesses
-        self.facts = Facts(self.marks)
+        self.facts = Facts(self.taints)
         #: Set by each filter, for whoever called it to read.
         self.latest_filter: Filtered | None = None
         self._thresholds: dict[float, tuple[Ranked, Site]] = {}
@@ -67,16 +67,16 @@ class Unknowns:
         """The memory that the run pretended to overwrite is real again."""
         for reference in self._overwritten:
             if (memory := reference()) is not None:
-                self.marks.forget(id(memory))
+                self.taints.forget(id(memory))
         self._overwritten.clear()
 
-    def new(self, spec: Spec, device: torch.device, mark: Mark = Mark.UNKNOWN) -> Tensor:
+    def new(self, spec: Spec, device: torch.device, mark: Taint = Taint.UNKNOWN) -> Tensor:
         tensor = self._placeholders.new(spec, device)
-        self.marks.set(tensor, mark)
+        self.taints.set(tensor, mark)
         return tensor
 
     def dense(
-        self, shape: Sequence[int], like: Tensor, dtype: Any = None, mark: Mark = Mark.UNKNOWN
+        self, shape: Sequence[int], like: Tensor, dtype: Any = None, mark: Taint = Taint.UNKNOWN
     ) -> Tensor:
         with private.no_dispatch():
             return self.new(dense_spec(shape, dtype or like.dtype), like.device, mark)
@@ -115,17 +115,17 @@ class Unknowns:
                 found.append(cap)
         return found
 
-    def pretend_written(self, tensor: Tensor, mark: Mark = Mark.UNKNOWN) -> None:
-        if self.marks.of(tensor) is None:
+    def pretend_written(self, tensor: Tensor, mark: Taint = Taint.UNKNOWN) -> None:
+        if self.taints.of(tensor) is None:
             self._overwritten.append(weakref.ref(memory_of(tensor)))
-        self.marks.set(tensor, mark)
+        self.taints.set(tensor, mark)
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """What an unknown tensor reads as: true, one, or zero if it may be an index."""
-        mark = self.marks.of(tensor)
+        mark = self.taints.of(tensor)
         if mark is None or mark in HOLDS_VALUES or not is_plain(tensor):
             return tensor
-        ones = tensor.is_floating_point() or tensor.dtype is torch.bool or mark is Mark.MASK
+        ones = tensor.is_floating_point() or tensor.dtype is torch.bool or mark is Taint.MASK
         return torch.full(tensor.shape, int(ones), dtype=tensor.dtype, device=tensor.device)
 
     def allocate(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
@@ -164,35 +164,37 @@ class Unknowns:
         if not single:
             return map_arguments(specs, partial(self.new, device=device), Spec)
         is_cast = operator.copies and specs.dtype is not torch.bool and self.is_mask(tensors[0])
-        return self.new(specs, device, Mark.MASK if is_cast else Mark.UNKNOWN)
+        return self.new(specs, device, Taint.MASK if is_cast else Taint.UNKNOWN)
 
     def is_mask(self, tensor: Tensor) -> bool:
-        return tensor.dtype is torch.bool or self.marks.of(tensor) is Mark.MASK
+        return tensor.dtype is torch.bool or self.taints.of(tensor) is Taint.MASK
 
     def _assume(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """Compute for real on stand-ins. None where they do not suit the operator."""
-        marks = set(map(self.marks.of, tensors)) - {None}
-        if not marks or (operator.copies and self.is_mask(tensors[0]) and Mark.COUNT not in marks):
+        taints = set(map(self.taints.of, tensors)) - {None}
+        if not taints or (
+            operator.copies and self.is_mask(tensors[0]) and Taint.COUNT not in taints
+        ):
             return None
         try:
             result = self._run_on_stand_ins(operator, args, kwargs)
         except (RuntimeError, IndexError):
             return None
         for output in flat_tensors([result]):
-            if marks == {Mark.COUNT}:
-                self.marks.set(output, Mark.COUNT)
+            if taints == {Taint.COUNT}:
+                self.taints.set(output, Taint.COUNT)
                 if output.dtype is torch.bool:
                     self.guesses.compared_counts.update(n for n in args if type(n) is int)
             elif output.dtype is torch.bool:
-                self.marks.set(output, Mark.UNKNOWN)
+                self.taints.set(output, Taint.UNKNOWN)
             else:
                 if output.is_floating_point():
                     output.nan_to_num_(1.0, 1.0, 1.0)
-                self.marks.set(output, Mark.ASSUMED)
+                self.taints.set(output, Taint.ASSUMED)
         return result
 
     def _as_zeros(self, tensor: Tensor) -> Tensor:
-        return torch.zeros_like(tensor) if self.marks.of(tensor) else tensor
+        return torch.zeros_like(tensor) if self.taints.of(tensor) else tensor
 
     def _run_on_stand_ins(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         # Each row of an ROI operator's boxes starts with the index of its image.
@@ -217,13 +219,13 @@ class Unknowns:
             self.decisions.decided |= is_a_filter
             self.guesses.number(0)  # the shapes may have followed from the stand-ins
         for output in flat_tensors([result]):
-            self.marks.set(output, Mark.ASSUMED if operator.decides else Mark.UNKNOWN)
+            self.taints.set(output, Taint.ASSUMED if operator.decides else Taint.UNKNOWN)
         return result
 
     def overwrite(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """An in-place operator writes nothing. Its targets become unknown."""
         targets = operator.written(args, kwargs)
-        if all(self.marks.of(target) in (Mark.ASSUMED, Mark.COUNT) for target in targets):
+        if all(self.taints.of(target) in (Taint.ASSUMED, Taint.COUNT) for target in targets):
             if all(tensor.numel() <= _FEW for tensor in tensors):
                 if (result := self._assume(operator, args, kwargs, tensors)) is not None:
                     return result

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from d2flops.recording.event_log import Ledger
-from d2flops.recording.taint.storage_table import MemoryTable
+from d2flops.recording.event_log import EventLog
+from d2flops.recording.taint.storage_table import StorageTable
 from d2flops.torch_utils.objects import memory_of, tensors_in
 from d2flops.torch_utils.operators import flat_tensors
 
@@ -41,16 +41,16 @@ class Decisions:
     goes into counted work, or anywhere that its length may be read.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, event_log: EventLog) -> None:
         #: Something derived from the pixels has decided a shape or a branch.
         self.decided = False
         #: The pixels are, or have been, out of torch's sight. Any contraction may hold them.
         self.pixels_lost = True
         #: The tensors that are selections, and have decided nothing yet.
-        self.selections = MemoryTable[bool]()
+        self.selections = StorageTable[bool]()
         #: How many times a marked value was read to be used as an index.
         self.indices_read = 0
-        self._ledger = ledger
+        self._event_log = event_log
         self._reading: tuple[Any, Any, Any] | None = None
 
     def follow_selections(self, function: Any, arguments: Any, run: Callable[[], Any]) -> Any:
@@ -59,9 +59,9 @@ class Decisions:
         takes_one = any(map(self.selections.of, given))
         if not takes_one and function not in SELECTING:
             return run()
-        self.decided, contractions = takes_one, self._ledger.contractions
+        self.decided, contractions = takes_one, self._event_log.contractions
         result = run()
-        if not self.decided or self._ledger.contractions > contractions:
+        if not self.decided or self._event_log.contractions > contractions:
             return result
         if function in _WRITES_THROUGH_INDICES and not self.selections.of(given[0]):
             self.decided = False

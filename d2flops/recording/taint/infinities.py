@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from d2flops.recording.taint.storage_table import MemoryTable
-from d2flops.recording.taint.table import Marks
+from d2flops.recording.taint.storage_table import StorageTable
+from d2flops.recording.taint.table import TaintTable
 from d2flops.torch_utils import private
 from d2flops.torch_utils.operators import Operator, flat_tensors
 
@@ -25,8 +25,8 @@ _MAKES_FINITE = re.compile(r"aten::\w*(softmax|sigmoid|exp|tanh|clamp|nan_to_num
 class Infinities:
     """The marked tensors that may hold one."""
 
-    def __init__(self, marks: Marks) -> None:
-        self._marks, self._holders = marks, MemoryTable[bool]()
+    def __init__(self, taints: TaintTable) -> None:
+        self._taints, self._holders = taints, StorageTable[bool]()
 
     def are_in(self, tensor: Tensor) -> bool:
         return bool(self._holders.of(tensor))
@@ -37,7 +37,7 @@ class Infinities:
         else:
             holds_one = operator.name in _WRITES and any(map(self._is_infinite, args[1:]))
         for output in flat_tensors([result]) if holds_one else ():
-            if output.is_floating_point() and self._marks.of(output):
+            if output.is_floating_point() and self._taints.of(output):
                 self._holders.set(output, True)
 
     def _is_infinite(self, value: Any) -> bool:
@@ -45,7 +45,7 @@ class Infinities:
             isinstance(value, Tensor)
             and value.ndim == 0
             and value.is_cpu
-            and not self._marks.of(value)
+            and not self._taints.of(value)
         ):
             with private.no_dispatch():
                 value = None if private.under_vmap() else value.item()

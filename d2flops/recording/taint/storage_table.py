@@ -11,7 +11,7 @@ from d2flops.torch_utils.objects import memory_of
 Value = TypeVar("Value")
 
 
-class MemoryTable(Generic[Value]):
+class StorageTable(Generic[Value]):
     """A value for each storage that was given one, for as long as the storage lives."""
 
     def __init__(self) -> None:

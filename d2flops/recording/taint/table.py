@@ -2,10 +2,10 @@
 
 import enum
 
-from d2flops.recording.taint.storage_table import MemoryTable
+from d2flops.recording.taint.storage_table import StorageTable
 
 
-class Mark(enum.IntEnum):
+class Taint(enum.IntEnum):
     """What is known of a tensor that derives from the pixels."""
 
     #: Nothing. In capacity mode its memory does not hold its values.
@@ -23,7 +23,7 @@ class Mark(enum.IntEnum):
     LIMITED = 6
 
 
-HOLDS_VALUES = (Mark.ASSUMED, Mark.COUNT, Mark.LIMITED)
+HOLDS_VALUES = (Taint.ASSUMED, Taint.COUNT, Taint.LIMITED)
 
 #: A tensor without a mark is real.
-Marks = MemoryTable[Mark]
+TaintTable = StorageTable[Taint]

@@ -11,7 +11,7 @@ def is_matrix(tensor: torch.Tensor) -> bool:
     return nn.parameter.is_lazy(tensor) or sum(size > 1 for size in tensor.shape) >= 2
 
 
-class Weights:
+class WeightStorages:
     """Where a model's weight matrices are. It is worked out once, and serves every run."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from d2flops.recording.event_log import Ledger
+from d2flops.recording.event_log import EventLog
 from d2flops.recording.events import WeightBranch
 from d2flops.recording.taint.decisions import MASK_TYPES
-from d2flops.recording.taint.storage_table import MemoryTable
-from d2flops.recording.taint.table import Marks
-from d2flops.recording.taint.weight_storages import Weights, is_matrix
+from d2flops.recording.taint.storage_table import StorageTable
+from d2flops.recording.taint.table import TaintTable
+from d2flops.recording.taint.weight_storages import WeightStorages, is_matrix
 from d2flops.torch_utils.objects import memory_of
 from d2flops.torch_utils.operators import Operator, flat_tensors
 from d2flops.torch_utils.source_lines import running_line
@@ -18,16 +18,20 @@ from d2flops.torch_utils.source_lines import running_line
 class WeightValues:
     """Notes where they decide a shape or a branch. A count then holds only for these weights."""
 
-    def __init__(self, ledger: Ledger, marks: Marks, weights: Weights) -> None:
-        self._ledger, self._marks, self._parameter_keys = ledger, marks, weights.parameter_keys
+    def __init__(self, event_log: EventLog, taints: TaintTable, weights: WeightStorages) -> None:
+        self._event_log, self._taints, self._parameter_keys = (
+            event_log,
+            taints,
+            weights.parameter_keys,
+        )
         self._matrix_keys = weights.matrix_parameter_keys
-        self._derived = MemoryTable[bool]()
+        self._derived = StorageTable[bool]()
 
     def are_among(self, keys: list[int]) -> bool:
         return self._derived.has_any(keys) or not self._parameter_keys.isdisjoint(keys)
 
     def are_in(self, tensor: Tensor) -> bool:
-        return self.are_among([id(memory_of(tensor))]) and not self._marks.of(tensor)
+        return self.are_among([id(memory_of(tensor))]) and not self._taints.of(tensor)
 
     def is_from_a_matrix(self, tensor: Tensor) -> bool:
         """Whether it is a matrix of them, or any part of a parameter that is one."""
@@ -42,7 +46,7 @@ class WeightValues:
             self._note_decision([index for index in tensors[1:] if index.dtype in MASK_TYPES])
         elif operator.decides:
             self._note_decision(tensors)
-        if not operator.allocates and not self._marks.has_any(keys):
+        if not operator.allocates and not self._taints.has_any(keys):
             for output in flat_tensors([result]):
                 self._derived.set(output, True)
 
@@ -51,4 +55,4 @@ class WeightValues:
 
     def _note_decision(self, deciding: list[Tensor]) -> None:
         if any(map(self.are_in, deciding)):
-            self._ledger.add(WeightBranch(running_line()))
+            self._event_log.add(WeightBranch(running_line()))

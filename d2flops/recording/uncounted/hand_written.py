@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from d2flops.recording.taint.storage_table import MemoryTable
-from d2flops.recording.taint.table import Marks
+from d2flops.recording.taint.storage_table import StorageTable
+from d2flops.recording.taint.table import TaintTable
 from d2flops.recording.taint.weight_values import WeightValues
 from d2flops.torch_utils.operators import Operator
 
@@ -30,9 +30,9 @@ class _Terms(NamedTuple):
 class HandWrittenProducts:
     """Follows weight matrices through the element-wise operators of one run."""
 
-    def __init__(self, marks: Marks, weight_values: WeightValues) -> None:
-        self._marks, self._weight_values = marks, weight_values
-        self._terms = MemoryTable[_Terms]()
+    def __init__(self, taints: TaintTable, weight_values: WeightValues) -> None:
+        self._taints, self._weight_values = taints, weight_values
+        self._terms = StorageTable[_Terms]()
 
     def saw_weights(
         self, operator: Operator, tensors: list[Tensor], result: Any, module: str
@@ -40,7 +40,7 @@ class HandWrittenProducts:
         """A kernel has run on values that come from the weights."""
         if operator.name not in _PRODUCTS + _DIFFERENCES:
             return
-        activations = next((tensor for tensor in tensors if self._marks.of(tensor)), None)
+        activations = next((tensor for tensor in tensors if self._taints.of(tensor)), None)
         has_a_matrix = any(map(self._weight_values.is_from_a_matrix, tensors))
         if activations is not None and has_a_matrix:
             # Adding a table of positions repeats no activation, and is no layer.

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from d2flops.costs import Charge
-from d2flops.recording.event_log import Ledger
-from d2flops.recording.events import Entry, Gap, is_work
+from d2flops.costs import CountedOp
+from d2flops.recording.event_log import EventLog
+from d2flops.recording.events import Event, UncountedOp, is_work
 from d2flops.recording.scopes import Scope, Scopes
-from d2flops.recording.taint.storage_table import MemoryTable
-from d2flops.recording.taint.weight_storages import Weights, is_matrix
+from d2flops.recording.taint.storage_table import StorageTable
+from d2flops.recording.taint.weight_storages import WeightStorages, is_matrix
 from d2flops.recording.uncounted.watches import Watches
 from d2flops.torch_utils.objects import memory_of, tensors_in
 from d2flops.torch_utils.operators import Operator, flat_tensors
@@ -36,14 +36,14 @@ class _Function:
 class HiddenWork:
     """Runs modules and foreign functions, and says whether each did work out of sight."""
 
-    def __init__(self, ledger: Ledger, scopes: Scopes, weights: Weights) -> None:
-        self._ledger, self._scopes, self._weights = ledger, scopes, weights
+    def __init__(self, event_log: EventLog, scopes: Scopes, weights: WeightStorages) -> None:
+        self._event_log, self._scopes, self._weights = event_log, scopes, weights
         self._watches = Watches()
         #: The running modules that have handed a weight matrix to NumPy or to a raw pointer.
         self._exporters: set[Scope] = set()
         self._functions: list[_Function] = []
         #: Memory that a running function allocated, and that no visible operator has written.
-        self._unwritten = MemoryTable[bool]()
+        self._unwritten = StorageTable[bool]()
 
     def saw_kernel(
         self,
@@ -98,14 +98,14 @@ class HiddenWork:
     def saw_other_thread(self, name: str, module: nn.Module) -> None:
         """A module runs in a thread of the model's own, where torch's modes do not reach."""
         if self._weights.of(module):
-            self._ledger.add(Gap(name, type(module).__name__))
+            self._event_log.add(UncountedOp(name, type(module).__name__))
 
     def run_function(self, inputs: list[Any], run: Callable[[], Any]) -> tuple[Any, bool]:
         """The result of an autograd function or a C++ operator, and whether it hid work."""
         operands = [t for t in flat_tensors(inputs) if t.is_floating_point() and t.numel() > 1]
         if not operands:
             return run(), False
-        largest, start, function = max(operands, key=torch.numel), len(self._ledger), _Function()
+        largest, start, function = max(operands, key=torch.numel), len(self._event_log), _Function()
         matrices = [tensor for tensor in operands if is_matrix(tensor)]
         watches = [self._watches.start(tensor) for tensor in (largest, *matrices)]
         self._functions.append(function)
@@ -118,7 +118,7 @@ class HiddenWork:
         return result, (
             self._accounted_for(result)
             or function.hid_work
-            or (not largest_was_read and not self._ledger.has_work_since(start))
+            or (not largest_was_read and not self._event_log.has_work_since(start))
             # An operand may be unread because it is only saved for the backward pass. With a
             # buffer to write to, a hidden kernel is the likelier cause.
             or (function.allocated and not all(others_were_read))
@@ -135,7 +135,7 @@ class HiddenWork:
 
     def run_module(self, scope: Scope, run: Callable[[], Any]) -> tuple[Any, bool]:
         """The result of a module, and whether it hid work."""
-        start = len(self._ledger)
+        start = len(self._event_log)
         watches = [self._watches.start(weight) for weight in self._weights.of(scope.module)]
         try:
             result = run()
@@ -143,15 +143,17 @@ class HiddenWork:
             self._watches.stop(watches)
         if scope in self._exporters:
             self._exporters.remove(scope)
-            return result, not any(_is_own_work(e, scope) for e in self._ledger.since(start))
-        if all(watch.explains(result) for watch in watches) or self._ledger.has_work_since(start):
+            return result, not any(_is_own_work(e, scope) for e in self._event_log.since(start))
+        if all(watch.explains(result) for watch in watches) or self._event_log.has_work_since(
+            start
+        ):
             return result, False
         # A layer may rightly skip its weights when it is given nothing.
         return result, all(tensor.numel() for tensor in tensors_in((scope.args, scope.kwargs)))
 
 
-def _is_own_work(entry: Entry, scope: Scope) -> bool:
-    return is_work(entry) and (type(entry) is not Charge or entry.module == scope.name)
+def _is_own_work(event: Event, scope: Scope) -> bool:
+    return is_work(event) and (type(event) is not CountedOp or event.module == scope.name)
 
 
 def operators_hidden_in(script: torch.jit.ScriptModule) -> list[str]:

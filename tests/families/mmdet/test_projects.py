@@ -17,7 +17,7 @@ from mmdet_models import (
 
 import d2flops
 from d2flops.families.mmdet.recipe import recipe_of
-from d2flops.families.recipe import Recipe
+from d2flops.families.recipes import Recipe
 
 pytestmark = pytest.mark.mmdet
 

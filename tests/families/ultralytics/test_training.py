@@ -8,7 +8,7 @@ from PIL import Image
 from yolo_models import HEADS, built, write_model
 
 import d2flops
-from d2flops.data.dataset import Thing
+from d2flops.data.dataset import Annotation
 from d2flops.data.targets import Targets
 from d2flops.families.registry import adopt
 
@@ -70,7 +70,7 @@ def test_labels_lie_on_their_objects_in_the_letterbox(tmp_path):
     pixels = np.zeros((*original, 3), np.uint8)
     pixels[20:60, 160:480] = 255
     image = subject.prepare(Image.fromarray(pixels), resize=True)
-    targets = Targets.scaled([Thing(box, 1, [], [])], original, (128, 640))
+    targets = Targets.scaled([Annotation(box, 1, [], [])], original, (128, 640))
     (batch,) = subject.call(image, original, targets).args
     rows, columns = (batch["img"][0, 0] == 1).nonzero().T
     left, right, top, bottom = columns.min(), columns.max() + 1, rows.min(), rows.max() + 1

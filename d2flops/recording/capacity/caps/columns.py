@@ -23,7 +23,7 @@ class FirstColumn(NamedTuple):
 def _first_column(facts: Facts, matrix: Tensor) -> Tensor | None:
     if matrix.ndim != 2 or not matrix.shape[1]:
         return None
-    if facts.marks.of(matrix) is None or not len(matrix):
+    if facts.taints.of(matrix) is None or not len(matrix):
         return matrix.detach()[:, 0]
     fact = facts.get(matrix, FirstColumn)
     if fact is None or matrix.shape[1] != fact.width or not matrix.is_contiguous():

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from d2flops.recording.capacity.placeholders import is_plain
-from d2flops.recording.taint.storage_table import MemoryTable
-from d2flops.recording.taint.table import Mark, Marks
+from d2flops.recording.taint.storage_table import StorageTable
+from d2flops.recording.taint.table import Taint, TaintTable
 from d2flops.torch_utils.objects import memory_of
 
 Fact = TypeVar("Fact")
@@ -65,9 +65,9 @@ def _repeats_elements(tensor: Tensor) -> bool:
 class Facts:
     """The facts of one run. Each sits on a storage, and holds for the views that repeat nothing."""
 
-    def __init__(self, marks: Marks) -> None:
-        self.marks = marks
-        self._table = MemoryTable[dict[type, Any]]()
+    def __init__(self, taints: TaintTable) -> None:
+        self.taints = taints
+        self._table = StorageTable[dict[type, Any]]()
 
     def get(self, tensor: Any, kind: type[Fact]) -> Fact | None:
         known = self._table.of(tensor) if isinstance(tensor, Tensor) else None
@@ -100,6 +100,6 @@ class Facts:
 
     def most_true(self, mask: Tensor) -> int:
         """The most elements of a tensor that can be other than zero."""
-        holds_a_limit = self.marks.of(mask) in (None, Mark.LIMITED)
+        holds_a_limit = self.taints.of(mask) in (None, Taint.LIMITED)
         most = int(mask.count_nonzero()) if holds_a_limit else mask.numel()
         return min(most, cap.most) if (cap := self.get(mask, Cap)) else most
