@@ -13,6 +13,7 @@ from d2flops.data.coco import annotation_of
 from d2flops.data.dataset import Annotation, Dataset, ImageInfo
 from d2flops.data.fields import category_names, id_order, stated_size
 from d2flops.errors import InputError, first_line, suggestion
+from d2flops.results.method import DataKind, DataSource
 
 
 class DatasetNotHere(InputError):  # noqa: N818
@@ -81,7 +82,8 @@ def dataset_of_records(records: list[dict[str, Any]], name: str) -> Dataset:
         for record in sorted(records, key=lambda record: id_order(record.get("image_id", 0)))
     ]
     has_pixels = any(image.path for image in images)
-    return Dataset(name + ("" if has_pixels else " (sizes only)"), images, has_pixels)
+    source = DataSource(DataKind.REGISTERED, name, sizes_only=not has_pixels)
+    return Dataset(source, images, has_pixels)
 
 
 def _local_path(file_name: str) -> str | None:

@@ -21,6 +21,7 @@ from d2flops.data.finding import ImageFinder
 from d2flops.data.parsers import OtherFormat, skim_json
 from d2flops.errors import InputError
 from d2flops.files import parse_json
+from d2flops.results.method import DataKind, DataSource
 
 _TRIED_BEFORE_GIVING_UP = 200
 _NULL = Raw(b"null")
@@ -77,10 +78,8 @@ def read_coco(path: Path, image_root: Path | None, wants_targets: bool = False) 
         # Now, so that forked workers share it. An error can wait for a model that takes targets.
         with suppress(InputError):
             _ = annotations.index
-    description = str(path) + ("" if has_pixels else " (sizes only)")
-    return Dataset(
-        description, images, has_pixels, read_categories=partial(_names, categories, path)
-    )
+    source = DataSource(DataKind.PATH, str(path), sizes_only=not has_pixels)
+    return Dataset(source, images, has_pixels, read_categories=partial(_names, categories, path))
 
 
 def _categories(text: bytes, path: Path) -> dict[Any, dict[str, Any]]:

@@ -14,6 +14,9 @@ from PIL import ExifTags, Image, ImageOps
 from PIL.TiffImagePlugin import TiffImageFile
 
 from d2flops.errors import InputError, first_line
+from d2flops.render.method import data_text
+from d2flops.results.method import DataSource
+from d2flops.results.notes import Note
 
 Size = tuple[int, int]  # height, width
 
@@ -154,7 +157,7 @@ class ImageInfo:
 class Dataset:
     """The images to count over."""
 
-    description: str
+    source: DataSource
     #: In id order.
     images: list[ImageInfo] = field(default_factory=list)
     #: Whether there are photographs, as opposed to sizes or drawn scenes.
@@ -162,9 +165,14 @@ class Dataset:
     #: In place of pictures: a config's own loader of finished inputs.
     loader: Iterable[Any] | None = None
     #: Remarks for the report, such as which files were left out.
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     #: Called only for a model that needs the names, since VOC has them in every image's file.
     read_categories: Callable[[], list[str]] = list
+
+    @property
+    def description(self) -> str:
+        """What an error message calls the dataset."""
+        return data_text(self.source)
 
     @cached_property
     def categories(self) -> list[str]:

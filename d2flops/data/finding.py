@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
+from d2flops.results.notes import Note, UnlabelledImages
+
 _IMAGE_FOLDERS = ("images", "jpegimages")
 
 
@@ -80,8 +82,8 @@ def label_files(images: list[str | None], folder_name: str, suffix: str) -> list
     return [file_for(image) if image else None for image in images]
 
 
-def unlabelled_notes(files: list[str | None]) -> list[str]:
+def unlabelled_notes(files: list[str | None]) -> list[Note]:
     missing = files.count(None)
     if missing in (0, len(files)):
         return []
-    return [f"Images with no label file have no objects: {missing:,} of {len(files):,}."]
+    return [UnlabelledImages(missing, len(files))]

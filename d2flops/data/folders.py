@@ -9,6 +9,9 @@ from pathlib import Path
 from d2flops.data.dataset import SUFFIXES, Dataset, ImageInfo, is_image
 from d2flops.data.fields import name_order
 from d2flops.data.parsers import OtherFormat
+from d2flops.render.notes import counts_text
+from d2flops.results.method import DataKind, DataSource
+from d2flops.results.notes import LabelImagesLeftOut, Note, UnopenedFolders, UnreadFormats
 
 _NOT_READ = frozenset(
     """.heic .heif .hif .jxl .exr .hdr .psd .tga .svg .dcm .nii .raw .dng .cr2 .cr3 .crw .nef .nrw
@@ -30,7 +33,11 @@ _LABEL_ENDING = re.compile(r"[_-](mask|seg|label|gt|parts_\d+)\.png$", re.IGNORE
 
 
 def one_image(path: Path) -> Dataset:
-    return Dataset(str(path), [ImageInfo(path.name, path=str(path))], has_pixels=True)
+    return Dataset(
+        DataSource(DataKind.PATH, str(path)),
+        [ImageInfo(path.name, path=str(path))],
+        has_pixels=True,
+    )
 
 
 class Folder:
@@ -55,23 +62,20 @@ class Folder:
 
     def dataset(self) -> Dataset:
         """The images without the label images, and notes on all that was left out."""
-        unread = _tally(Path(file).suffix[1:].upper() for file in self.files(_NOT_READ))
+        unread = Counter(Path(file).suffix[1:].upper() for file in self.files(_NOT_READ))
         if not self._images:
-            others = f" that we read, but {unread}" if unread else ""
+            others = f" that we read, but {counts_text(unread)}" if unread else ""
             raise OtherFormat(f"{self.root} holds no images{others}.")
         labels = self._labels if self.has_photos() else {}  # or else they are what was meant
-        notes = []
+        root, notes = str(self.root), list[Note]()
         if labels:
-            notes.append(f"Label images in {self.root} were left out: {_tally(labels.values())}.")
+            notes.append(LabelImagesLeftOut(root, Counter(labels.values())))
         if unread:
-            notes.append(f"Files in {self.root} could not be read, for their format: {unread}.")
+            notes.append(UnreadFormats(root, unread))
         if self._closed:
-            notes.append(
-                f"Folders or links in {self.root} could not be opened: {len(self._closed):,}, "
-                f"such as {min(self._closed)}."
-            )
+            notes.append(UnopenedFolders(root, list(self._closed)))
         images = [ImageInfo(image, path=image) for image in self._images if image not in labels]
-        return Dataset(str(self.root), images, has_pixels=True, notes=notes)
+        return Dataset(DataSource(DataKind.PATH, root), images, has_pixels=True, notes=notes)
 
     def _label_images(self, images: list[str]) -> dict[str, str]:
         """Each with where it is. A JPEG is seldom one, so it must have a photo's name too."""
@@ -135,10 +139,3 @@ class Folder:
             else:
                 self._closed.append(entry.path)
         return subfolders, files
-
-
-def _tally(kinds: Iterable[str]) -> str:
-    """Such as "12 HEIC, 3 CR2"."""
-    counts = Counter(kinds).most_common()
-    rest = sum(count for _, count in counts[4:])
-    return ", ".join([f"{n:,} {kind}" for kind, n in counts[:4]] + [f"{rest:,} more"] * (rest > 0))

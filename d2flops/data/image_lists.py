@@ -7,6 +7,8 @@ from d2flops.data.dataset import Dataset, ImageInfo, is_image
 from d2flops.data.finding import ImageFinder
 from d2flops.data.parsers import OtherFormat, read_lines
 from d2flops.errors import InputError
+from d2flops.results.method import DataKind, DataSource
+from d2flops.results.notes import MovedImages, Note
 
 
 def listed_names(path: Path) -> list[tuple[int, str]]:
@@ -36,12 +38,8 @@ def read_list(path: Path, image_root: Path | None, root: Path | None = None) -> 
             "Correct the list, or pass it as `data=` with their folder as `images=`."
         )
     images = [ImageInfo(name, path=files[name]) for _, name in lines]
-    notes = [
-        f"Images that are not where {path} says were found by name: {len(moved):,}, "
-        f"such as {name} at {moved[name]}."
-        for name in list(moved)[:1]
-    ]
-    return Dataset(str(path), images, has_pixels=True, notes=notes)
+    notes: list[Note] = [MovedImages(str(path), moved)] if moved else []
+    return Dataset(DataSource(DataKind.PATH, str(path)), images, has_pixels=True, notes=notes)
 
 
 def _as_written(name: str, starts: list[Path]) -> str | None:

@@ -9,6 +9,7 @@ from itertools import chain, count, islice
 from PIL import Image, ImageDraw
 
 from d2flops.data.dataset import Annotation, Dataset, ImageInfo, Size
+from d2flops.results.method import DataKind, DataSource
 
 NAME = "d2flops_synthetic"
 _SCENES = 100
@@ -77,12 +78,12 @@ def builtin_dataset() -> Dataset:
     rng = random.Random(0)
     sizes = rng.sample(_SIZES * math.ceil(_SCENES / len(_SIZES)), _SCENES)
     images = [scene(size, seed) for seed, size in enumerate(sizes)]
-    return _dataset(f"the built-in synthetic scenes ({NAME})", images)
+    return _dataset(DataKind.SCENES, images)
 
 
 def one_scene(size: Size) -> Dataset:
-    return _dataset("one synthetic scene", [scene(size, 0)])
+    return _dataset(DataKind.ONE_SCENE, [scene(size, 0)])
 
 
-def _dataset(description: str, scenes: list[ImageInfo]) -> Dataset:
-    return Dataset(description, scenes, read_categories=partial(list, _CLASSES))
+def _dataset(kind: DataKind, scenes: list[ImageInfo]) -> Dataset:
+    return Dataset(DataSource(kind, NAME), scenes, read_categories=partial(list, _CLASSES))

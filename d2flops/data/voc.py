@@ -15,6 +15,7 @@ from d2flops.data.finding import by_stem, label_files, parallel_folders, unlabel
 from d2flops.data.image_lists import listed_names
 from d2flops.data.parsers import OtherFormat, read_lines, read_xml
 from d2flops.errors import InputError
+from d2flops.results.method import DataKind, DataSource
 
 _ANNOTATION_FOLDERS = ("annotations", "xmls", "xml", "labels")
 _CLASS_LISTS = ("classes.txt", "labels.txt", "label_list.txt", "class_names.txt")
@@ -119,7 +120,8 @@ def _dataset(
         raise InputError(
             f"{image_root} holds none of the images in {path}, such as {images[0].name}."
         )
-    dataset = Dataset(str(path) + ("" if has_pixels else " (sizes only)"), images, has_pixels)
+    source = DataSource(DataKind.PATH, str(path), sizes_only=not has_pixels)
+    dataset = Dataset(source, images, has_pixels)
     if any(files):
         _attach(dataset, files, wants_targets)
     return dataset

@@ -15,6 +15,9 @@ from d2flops.data.folders import SPLIT, Folder, one_image
 from d2flops.data.image_lists import read_list
 from d2flops.data.parsers import OtherFormat, read_lines, read_yaml
 from d2flops.errors import InputError
+from d2flops.render.notes import note_text
+from d2flops.results.method import DataKind, DataSource
+from d2flops.results.notes import MissingSplit, Note
 
 _FOR_INFERENCE = ("val", "validation", "valid", "test", "train")
 _FOR_TRAINING = ("train", "val", "validation", "valid", "test")
@@ -96,20 +99,22 @@ def read_yolo(path: Path, wants_targets: bool) -> Dataset:
     splits = _splits(content, path, _FOR_TRAINING if wants_targets else _FOR_INFERENCE)
     # One root for all splits, or a missing one could be taken from another dataset.
     for root in _roots(content, path):
-        notes: list[str] = []
+        notes: list[Note] = []
         for split, entries in splits.items():
             places = {entry: _locate(entry, root) for entry in entries}
             missing = [entry for entry, place in places.items() if place is None]
             if not missing:
-                dataset = _read_split(list(filter(None, places.values())), root)
-                dataset.description = f"{path} ({split} split: {dataset.description})"
+                found = list(filter(None, places.values()))
+                paths = list(map(os.path.normpath, found))
+                source = DataSource(DataKind.PATH, str(path), split, paths)
+                dataset = _read_split(source, found, root)
                 dataset.notes += notes
                 dataset.read_categories = partial(_names, content.get("names"))
                 _labels_of(content, path).attach(dataset, _label_files(dataset), wants_targets)
                 return dataset
-            absence = f"The {split} split of {path} names {missing[0]}, which is not here."
+            absence = MissingSplit(str(path), split, missing[0])
             if len(missing) < len(places):
-                raise InputError(f"{absence} Correct it, or take it off the list.")
+                raise InputError(f"{note_text(absence)} Correct it, or take it off the list.")
             notes.append(absence)
     raise InputError(
         f"No split of {path} is here, such as {next(iter(splits.values()))[0]}. d2flops downloads "
@@ -184,9 +189,9 @@ def _tails(name: str) -> list[str]:
     return tails[:last_split]
 
 
-def _read_split(places: list[Path], root: Path) -> Dataset:
+def _read_split(source: DataSource, places: list[Path], root: Path) -> Dataset:
     """In name order, as Ultralytics reads it."""
-    dataset = Dataset(", ".join(map(os.path.normpath, places)), has_pixels=True)
+    dataset = Dataset(source, has_pixels=True)
     for place in places:
         if place.is_dir():
             part = Folder(place).dataset()

@@ -18,11 +18,12 @@ import torch
 from torch import nn
 
 from d2flops.errors import InputError, first_line
-from d2flops.families.checkpoints.reading import Weights, checkpoint_file, read_checkpoint
+from d2flops.families.checkpoints.reading import checkpoint_file, read_checkpoint
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.plain.subject import PlainSubject
 from d2flops.families.subject import Subject
 from d2flops.guard.randomness import seed_everything
+from d2flops.results.method import Weights
 from d2flops.torch_utils.cuda_calls import cuda_on_cpu
 from d2flops.torch_utils.devices import made_current
 from d2flops.torch_utils.wrappers import unwrapped

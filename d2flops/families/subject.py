@@ -16,11 +16,12 @@ from d2flops.data.targets import Targets
 from d2flops.errors import InputError
 from d2flops.families.batching import joined_calls
 from d2flops.families.checkpoints.loading import load_checkpoint
-from d2flops.families.checkpoints.reading import Checkpoint, Weights
+from d2flops.families.checkpoints.reading import Checkpoint
 from d2flops.families.layouts import anatomy_by_names
 from d2flops.families.recipes import Recipe
 from d2flops.recording.events import Event
 from d2flops.results.cost_data import ReportData
+from d2flops.results.method import Weights
 from d2flops.torch_utils.call import Call, argument_names, as_call
 from d2flops.torch_utils.objects import map_tensors
 

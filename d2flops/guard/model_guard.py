@@ -16,6 +16,7 @@ from d2flops.guard.sharding import has_other_ranks, refuse_if_sharded
 from d2flops.guard.shared_caches import SharedCaches
 from d2flops.guard.snapshot import Snapshot, WriteWatch
 from d2flops.guard.train_mode import notes_on_skipped_methods, set_mode
+from d2flops.render.notes import note_text
 from d2flops.torch_utils import private
 from d2flops.torch_utils.call import first_float_weight, require_module
 from d2flops.torch_utils.cuda_calls import cuda_on_cpu, needs_no_gpu
@@ -100,7 +101,7 @@ def guarded(model: nn.Module, training: bool | None, is_eager: bool = True) -> I
 def guarded_for_inference(model: nn.Module) -> AbstractContextManager[ModelGuard]:
     """For a counter that has no report to hold a note. It warns of a skipped `train` or `eval`."""
     for note in notes_on_skipped_methods(model, training=False):
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(note_text(note), stacklevel=2)
     return guarded(model, training=False)
 
 

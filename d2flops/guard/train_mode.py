@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from d2flops.results.notes import Note, SkippedMethod
 from d2flops.torch_utils.wrappers import unwrapped
 
 _NAME_OF_THE_MODE = re.compile(r"(\w+_)?mode|(is_)?train(ing)?|flag")
@@ -52,17 +53,13 @@ def _as_in_torch(module: nn.Module, name: str) -> Iterator[None]:
         attributes.update(own)
 
 
-def notes_on_skipped_methods(model: nn.Module, training: bool) -> list[str]:
-    """A sentence for each method that torch would call, and `set_mode` does not."""
+def notes_on_skipped_methods(model: nn.Module, training: bool) -> list[Note]:
+    """A note for each method that torch would call, and `set_mode` does not."""
     others = (module for module in model.modules() if not _only_switches(module, "train"))
     skipped = {f"{type(module).__name__}.train" for module in others}
     if not training and _only_switches(model, "train") and not _only_switches(model, "eval"):
         skipped.add(f"{type(model).__name__}.eval")
-    return [
-        f"{name} is not like nn.Module's, and may start a trainer, so it was not called. Only the "
-        "module's `training` flag was set. If it changes the model, call it yourself first."
-        for name in sorted(skipped)
-    ]
+    return [SkippedMethod(name) for name in sorted(skipped)]
 
 
 def _is_exported(module: nn.Module) -> bool:

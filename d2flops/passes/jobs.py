@@ -17,12 +17,8 @@ from d2flops.planning.samples import (
     sample_for,
 )
 from d2flops.recording.events import Event
+from d2flops.results.notes import WholeBatches
 from d2flops.torch_utils.call import Call, batch_size_of
-
-_WHOLE_BATCHES = (
-    "The loader's batches hold several images. Each sample is a whole batch, so these figures are "
-    "not for one image."
-)
 
 
 @dataclass
@@ -78,8 +74,8 @@ def jobs_of(plan: Plan) -> Iterable[Job]:
 
 def _noting_its_size(plan: Plan, call: Call) -> Call:
     """A figure for 16 images must not pass for one image's."""
-    if (batch_size_of(call) or 1) > 1 and _WHOLE_BATCHES not in plan.dataset.notes:
-        plan.dataset.notes.append(_WHOLE_BATCHES)
+    if (batch_size_of(call) or 1) > 1 and WholeBatches() not in plan.dataset.notes:
+        plan.dataset.notes.append(WholeBatches())
     return call
 
 

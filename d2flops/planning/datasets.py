@@ -1,6 +1,7 @@
 """Which data each model of a run gets: what was named, its own loader, or a default."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from d2flops.data import synthetic
@@ -10,6 +11,7 @@ from d2flops.data.formats import load_dataset
 from d2flops.errors import InputError
 from d2flops.families.subject import Subject
 from d2flops.planning.mappers import loader_dataset
+from d2flops.results.method import Fallback
 from d2flops.settings import Model, Settings
 
 
@@ -82,7 +84,7 @@ def _named_dataset(settings: Settings) -> Dataset | None:
 def _default_dataset(
     subject: Subject, training: bool, as_images: bool, needs_own_data: bool
 ) -> Dataset:
-    why = "no data was given"
+    why = Fallback.NO_DATA_GIVEN
     try:
         if (dataset := subject.own_dataset(training, as_images)) is not None:
             return dataset
@@ -91,7 +93,7 @@ def _default_dataset(
     except DatasetNotHere:
         if needs_own_data:
             raise
-        why = "the config's dataset is not here"
+        why = Fallback.DATASET_NOT_HERE
     dataset = synthetic.builtin_dataset()
-    dataset.description += f", as {why}"
+    dataset.source = replace(dataset.source, fallback=why)
     return dataset

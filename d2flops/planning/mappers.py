@@ -12,6 +12,7 @@ from d2flops.families.importing.user_code import find_function, names_a_config, 
 from d2flops.families.registry import libraries_as_set_up_by
 from d2flops.families.subject import ProjectConfig
 from d2flops.planning.failures import explain
+from d2flops.results.method import DataKind, DataSource
 from d2flops.settings import Code, name_of
 
 _MEANS_TRAINING = re.compile(r"(is_)?train(ing)?")
@@ -38,7 +39,9 @@ def build_mapper(code: Code, config: ProjectConfig, training: bool) -> Callable[
 
 def loader_dataset(code: Code, config: ProjectConfig, training: bool) -> Dataset:
     return Dataset(
-        f"the loader {name_of(code)}", has_pixels=True, loader=_Loader(code, config, training)
+        DataSource(DataKind.LOADER, name_of(code)),
+        has_pixels=True,
+        loader=_Loader(code, config, training),
     )
 
 

@@ -20,6 +20,7 @@ from d2flops.planning.parts import choose_parts, describe_parts
 from d2flops.planning.prompts import Prompt, choose_prompts
 from d2flops.planning.setups import run_setups
 from d2flops.planning.subjects import is_stock, load_subject
+from d2flops.render.method import weights_text
 from d2flops.settings import Mode, Model, Settings, name_of, overrides_text
 from d2flops.torch_utils.call import first_float_weight
 from d2flops.torch_utils.devices import DeviceChoice
@@ -70,7 +71,7 @@ class Plan:
         if not (shape or self.has_own_pipeline) and self.subject.assumed_resizing:
             method["resizing"] = self.subject.assumed_resizing
         return method | {
-            "weights": self.subject.weights.description,
+            "weights": weights_text(self.subject.weights),
             "run": f"on {first_float_weight(self.subject.model).device}, seed {self.seed}",
         }
 

@@ -16,6 +16,7 @@ from PIL import Image
 from d2flops import files
 from d2flops.data.formats import load_dataset
 from d2flops.errors import InputError
+from d2flops.render.notes import note_text
 
 SIZE = (20, 40)
 BOX = "0 0.5 0.5 0.5 0.5"  # in an image of SIZE, from (10, 5) to (30, 15)
@@ -185,7 +186,7 @@ def test_which_split():
     assert paths("set", wants_targets=True) == ["set/train/images/1.jpg"]
     assert paths("set/data.yaml") == ["set/test/images/2.jpg"]
     dataset = load_dataset("set/data.yaml")
-    assert "test split" in dataset.description and "../valid/images" in dataset.notes[0]
+    assert "test split" in dataset.description and "../valid/images" in note_text(dataset.notes[0])
     assert dataset.images[0].objects is None
 
 
@@ -257,7 +258,7 @@ def test_the_ways_to_name_voc():
 def test_xml_beside_each_image():
     write(photos("set/a.rf.1.jpg", "set/b.jpg") | {"set/a.rf.1.xml": voc([("x", 1, 1, 4, 4)])})
     assert boxes("set") == [[(0, 0, 0, 4, 4)], []]
-    assert "1 of 2" in load_dataset("set", wants_targets=True).notes[0]
+    assert "1 of 2" in note_text(load_dataset("set", wants_targets=True).notes[0])
     write({"set/b.xml": voc(size=(200, 400))})
     with pytest.raises(InputError, match="200x400"):
         load_dataset("set", wants_targets=True).images[1].size()
@@ -268,7 +269,7 @@ def test_voc_without_its_images():
     write(photos("voc/SegmentationObject/7.png"))
     dataset = load_dataset("voc")
     assert (dataset.has_pixels, dataset.images[0].size()) == (False, SIZE)
-    assert paths("voc", images=Path("away")) == ["away/old.png"]
+    assert paths("voc", image_root=Path("away")) == ["away/old.png"]
 
 
 # COCO and its relatives
@@ -384,7 +385,7 @@ def test_a_list_keeps_its_order(encoding):
     write({"set/list.txt": "\r\n".join(lines).encode(encoding)})
     dataset = load_dataset("set/list.txt")
     assert [p.path for p in dataset.images] == ["set/b é.jpg", "set/a/1.png", "set/2.jpg", None]
-    assert "D:/old/a/1.png" in dataset.notes[0]
+    assert "D:/old/a/1.png" in note_text(dataset.notes[0])
 
 
 def test_links():
@@ -394,7 +395,7 @@ def test_links():
     for name, target in links.items():
         Path("top/set", name).symlink_to(target)
     assert paths("top/set") == ["top/set/s/2.jpg", "top/set/z/1.jpg"]
-    assert "2, such as top/set/gone" in load_dataset("top/set").notes[0]
+    assert "2, such as top/set/gone" in note_text(load_dataset("top/set").notes[0])
 
 
 @pytest.mark.parametrize(
@@ -469,4 +470,4 @@ def test_folders_that_are_refused():
     with pytest.raises(InputError, match="1 HEIC, 1 CR2"):
         load_dataset("phone")
     with pytest.raises(InputError, match="goes with"):
-        load_dataset("set", images=Path("phone"))
+        load_dataset("set", image_root=Path("phone"))

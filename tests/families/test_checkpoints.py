@@ -20,6 +20,8 @@ from user_models import tiny
 import d2flops
 from d2flops.families.checkpoints.reading import read_checkpoint
 from d2flops.families.registry import adopt
+from d2flops.render.method import weights_text
+from d2flops.render.notes import note_text
 
 
 def load_weights(model, path):
@@ -98,7 +100,7 @@ def test_formats(tmp_path, name, save):
     state, model = tiny().state_dict(), tiny()
     save(state, tmp_path / name)
     weights = load_weights(model, tmp_path / name)
-    assert weights.trained and "4 of 4 keys matched" in weights.description
+    assert weights.trained and "4 of 4 keys matched" in weights_text(weights)
     assert all(map(torch.equal, model.state_dict().values(), state.values()))
 
 
@@ -180,8 +182,8 @@ def test_a_model_with_a_compiled_part(load):
 def test_the_choice_among_equals_is_told(load):
     first, second, deeper, model = *(stack(n).state_dict() for n in (2, 2, 3)), stack()
     weights = load(model, under("student.", first) | under("teacher.", second))
-    assert holds(model, first) and "under student" in weights.description
-    assert "teacher" in weights.notes[0]
+    assert holds(model, first) and "under student" in weights_text(weights)
+    assert "teacher" in note_text(weights.notes[0])
     assert load(model, {"teacher": deeper, "student": second}).trained and holds(model, second)
     assert load(model, {"best": second, "model": first}).trained and holds(model, first)
 
@@ -199,9 +201,9 @@ def test_the_choice_among_equals_is_told(load):
 def test_averaged_weights_are_taken_if_they_are_all_there_is(load, average):
     own, averaged, model = stack().state_dict(), stack().state_dict(), stack()
     alone = load(model, {"model": None, **average(averaged)})
-    assert holds(model, averaged) and "EMA" in alone.description
+    assert holds(model, averaged) and "EMA" in weights_text(alone)
     beside = load(model, {**average(averaged), "model": own})
-    assert holds(model, own) and "EMA" not in beside.description
+    assert holds(model, own) and "EMA" not in weights_text(beside)
     assert alone.trained and beside.trained and alone.notes == beside.notes == ()
 
 
@@ -217,9 +219,11 @@ def test_left_over_keys(load):
     harmless += [f"ema_{key.replace('.', '_')}" for key in state]
     assert load(stack(), state | dict.fromkeys(harmless, one)).notes == ()
     weights = load(stack(), state | {"mask_head.weight": one, "blocks.ema.gate": one})
-    assert weights.trained and "2 of the checkpoint's keys" in weights.notes[0]
+    assert weights.trained and "2 of the checkpoint's keys" in note_text(weights.notes[0])
     weights = load(stack(2), stack(4).state_dict())
-    assert not weights.trained and "12 of the checkpoint's keys" in weights.notes[0]  # 2 x (2 + 4)
+    assert not weights.trained and "12 of the checkpoint's keys" in note_text(
+        weights.notes[0]
+    )  # 2 x (2 + 4)
 
 
 def test_missing_buffers(load):
@@ -228,7 +232,7 @@ def test_missing_buffers(load):
     model.register_buffer("order", torch.arange(3))
     assert load(model, without("num_batches_tracked", state)).trained
     weights = load(model, without("running_", state))
-    assert not weights.trained and "4 buffers are missing" in weights.description
+    assert not weights.trained and "4 buffers are missing" in weights_text(weights)
 
 
 def test_tied_weights_need_one_name(load):
@@ -312,8 +316,8 @@ def test_transformers_converts_its_own_files(load, tmp_path, prefix):
     content = under(prefix, load_file(tmp_path / "model.safetensors"))
     weights = load(model, content)
     assert weights.trained and not weights.notes and holds(model, saved.state_dict())
-    assert "deeper" in load(detr(decoder_layers=1), content).notes[0]
-    assert "1 parameters stay random" in load(detr(num_queries=7), content).description
+    assert "deeper" in note_text(load(detr(decoder_layers=1), content).notes[0])
+    assert "1 parameters stay random" in weights_text(load(detr(num_queries=7), content))
 
 
 def test_checkpoints_that_do_not_fit(cli, tmp_path):

@@ -18,7 +18,9 @@ from d2flops.families.checkpoints.keys import (
     has_shape_of,
     plain,
 )
-from d2flops.families.checkpoints.reading import Checkpoint, Tensors, Weights
+from d2flops.families.checkpoints.reading import Checkpoint, Tensors
+from d2flops.results.method import LoadedKeys, Weights
+from d2flops.results.notes import AmbiguousCheckpoint, Note, UnexpectedKeys
 
 #: What a config sets or a tool keeps count in. Either side may lack these.
 _NOT_LEARNED = re.compile(
@@ -70,23 +72,9 @@ def judge(
     extra = _worth_a_warning(model, left_over)
     deeper = further_layers(map(plain, extra), set(map(plain, slots)))
 
-    description = f"{source}: {len(loaded)} of {len(slots)} keys matched"
-    if parameters:
-        description += f"; {len(parameters)} parameters stay random, from {parameters[0]}"
-    if buffers:
-        description += f"; {len(buffers)} buffers are missing, from {buffers[0]}"
-    notes = []
-    if extra:
-        notes.append(
-            f"The model has no place for {len(extra)} of the checkpoint's keys, such as "
-            f"{(deeper or extra)[0]}. "
-            + (
-                "They are layers of a deeper model, so the weights do not count as trained."
-                if deeper
-                else "Check that this is the model that it was trained as."
-            )
-        )
-    return Weights(description, not (parameters or buffers or deeper), notes=tuple(notes))
+    notes = (UnexpectedKeys(len(extra), (deeper or extra)[0], bool(deeper)),) if extra else ()
+    keys = LoadedKeys(len(loaded), len(slots), parameters, buffers)
+    return Weights(source, not (parameters or buffers or deeper), notes=notes, keys=keys)
 
 
 def _slots(model: nn.Module) -> Tensors:
@@ -148,14 +136,8 @@ def _origin(fit: Fit) -> str:
     return f" ({', '.join(parts)})" if parts else ""
 
 
-def _choice_notes(fits: list[Fit]) -> list[str]:
+def _choice_notes(fits: list[Fit]) -> list[Note]:
     """A moving average beside the weights is usual, and no cause for a note."""
     taken, *others = fits
     rivals = [f for f in others if (f.added, f.is_ema) == (taken.added, taken.is_ema)]
-    if not rivals:
-        return []
-    here, there = (fit.place[:-1] or "its top level" for fit in (taken, rivals[0]))
-    return [
-        f"The checkpoint's weights under {here} were loaded. Those under {there} match as many "
-        "keys: to count with them, save them in a file of their own."
-    ]
+    return [AmbiguousCheckpoint(taken.place[:-1], rival.place[:-1]) for rival in rivals[:1]]

@@ -19,19 +19,6 @@ _QUERIES = ("", "matching_heuristics=True", "matching_heuristics=False")
 _OR_TRUST = "If you trust its author, `trust_checkpoint=True` uses pickle, which can run code."
 
 
-@dataclass(frozen=True)
-class Weights:
-    """Where a model's weights came from."""
-
-    description: str = "random"
-    #: All that training sets was loaded, so that the filters see meaningful scores.
-    trained: bool = False
-    #: The user's own code built the model, and may have loaded weights itself.
-    from_user_code: bool = False
-    #: Warnings for the report, on how well a checkpoint fitted.
-    notes: tuple[str, ...] = ()
-
-
 @dataclass
 class StateDict:
     """One dict of tensors in a checkpoint."""

@@ -9,10 +9,11 @@ from torch import nn
 from d2flops.errors import InputError, first_line
 from d2flops.families.building import no_published_weights
 from d2flops.families.checkpoints.keys import Converter
-from d2flops.families.checkpoints.reading import Checkpoint, Tensors, Weights, split_query
+from d2flops.families.checkpoints.reading import Checkpoint, Tensors, split_query
 from d2flops.families.detectron2.config import Config
 from d2flops.families.detectron2.zoo import published_checkpoint
 from d2flops.families.family import BuildOptions
+from d2flops.results.method import Weights
 
 
 def own_checkpoint(path: Path, config: Config, options: BuildOptions) -> Path | None:
@@ -45,7 +46,7 @@ def weights_not_loaded(config: Config) -> Weights:
     why = f"names {config.weights}, which is not on this machine"
     if "://" in config.weights:
         why = "is not downloaded unless you ask for pretrained weights"
-    return Weights(f"random ({config.weights_key} {why})")
+    return Weights(why_random=f"{config.weights_key} {why}")
 
 
 def _downloaded(url: str) -> Path:

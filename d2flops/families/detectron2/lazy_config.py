@@ -21,6 +21,7 @@ from d2flops.families.family import BuildOptions
 from d2flops.families.importing.user_code import import_from_working_folder
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
+from d2flops.results.method import DataKind, DataSource
 
 
 class LazyConfigFile:
@@ -140,11 +141,12 @@ class LazyConfigFile:
                 registered_dataset(n) for n in ([names] if isinstance(names, str) else names)
             ]
             images = [image for dataset in datasets for image in dataset.images]
-            description = ", ".join(dataset.description for dataset in datasets)
+            name = ", ".join(dataset.source.name for dataset in datasets)
             has_pixels = any(dataset.has_pixels for dataset in datasets)
             # detectron2 requires datasets that are joined to have the same classes.
             names = datasets[0].read_categories if datasets else list
-            return Dataset(description, images, has_pixels, read_categories=names)
+            source = DataSource(DataKind.REGISTERED, name, sizes_only=not has_pixels)
+            return Dataset(source, images, has_pixels, read_categories=names)
         key = "dataloader.train" if training else "dataloader.test"
         try:
             if is_plain:
@@ -152,7 +154,8 @@ class LazyConfigFile:
                 return dataset_of_records(list(records), "dataloader.test")
             if self._target_of(key) is None:
                 return None
-            return Dataset(key, has_pixels=True, loader=self._instantiated(key))
+            source = DataSource(DataKind.REGISTERED, key)
+            return Dataset(source, has_pixels=True, loader=self._instantiated(key))
         except (OSError, KeyError, RuntimeError, AssertionError) as error:
             raise DatasetNotHere(
                 f"Cannot load {key}: {first_line(error)}. Pass `data=`."

@@ -12,7 +12,7 @@ from torch import nn
 
 from d2flops.errors import Error, InputError
 from d2flops.families.building import building
-from d2flops.families.checkpoints.reading import Weights, read_checkpoint
+from d2flops.families.checkpoints.reading import read_checkpoint
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.mmdet.config import cause_of, default_scope, read_config
 from d2flops.families.mmdet.config_overrides import notes_on_overrides
@@ -29,6 +29,7 @@ from d2flops.families.mmdet.subject import Detector
 from d2flops.families.mmdet.zoo import find_config
 from d2flops.families.subject import Subject
 from d2flops.guard.randomness import seed_everything
+from d2flops.results.method import Weights
 from d2flops.torch_utils.devices import kept_on
 
 _LEAST_EPSILON = 1e-30
@@ -62,7 +63,7 @@ class MMDetection(Family):
         if checkpoint is not None:
             subject.load(read_checkpoint(checkpoint, options.trust_checkpoint))
         elif cfg.get("load_from"):
-            subject.weights = Weights("random (the config's load_from is not read)")
+            subject.weights = Weights(why_random="the config's load_from is not read")
         return subject
 
     def adopt(self, model: nn.Module) -> Subject | None:

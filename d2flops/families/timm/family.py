@@ -13,9 +13,10 @@ from d2flops.data.dataset import Size
 from d2flops.errors import InputError, UnknownNameError, first_line, require, suggestion
 from d2flops.families.building import building
 from d2flops.families.checkpoints.loading import load_checkpoint
-from d2flops.families.checkpoints.reading import Checkpoint, Weights
+from d2flops.families.checkpoints.reading import Checkpoint
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.subject import Subject
+from d2flops.results.method import Weights
 
 
 class TimmSubject(Subject):

@@ -17,7 +17,7 @@ from d2flops.data.targets import Targets
 from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
 from d2flops.families.building import building
 from d2flops.families.checkpoints.loading import load_checkpoint
-from d2flops.families.checkpoints.reading import Checkpoint, Tensors, Weights
+from d2flops.families.checkpoints.reading import Checkpoint, Tensors
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.layouts import Layout, anatomy_by_names
 from d2flops.families.recipes import Recipe, within
@@ -25,6 +25,7 @@ from d2flops.families.stock import Library, treats_sides_alike
 from d2flops.families.subject import Subject
 from d2flops.families.torchvision.recipe import as_trained, notes_on_freezing
 from d2flops.recording.events import Event, InputSize
+from d2flops.results.method import Weights
 from d2flops.torch_utils.call import Call
 
 LAYOUTS = [

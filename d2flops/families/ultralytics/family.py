@@ -14,7 +14,6 @@ from torch import nn
 from d2flops.data.parsers import read_yaml
 from d2flops.errors import InputError, require
 from d2flops.families.building import building
-from d2flops.families.checkpoints.reading import Weights
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.importing.user_code import import_place
 from d2flops.families.subject import Subject
@@ -23,6 +22,7 @@ from d2flops.families.ultralytics import config as yolo_yaml
 from d2flops.families.ultralytics.forms import Usage
 from d2flops.families.ultralytics.offline import kept_offline
 from d2flops.families.ultralytics.subject import YoloSubject
+from d2flops.results.method import Weights
 
 # Ultralytics takes these for its bundled models, or for one scale of a file.
 _NAMED_LIKE_ITS_OWN = re.compile(r"(yolo(e-)?v?\d|rtdetr-).*\.(yaml|pt)")

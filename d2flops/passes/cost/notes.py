@@ -7,7 +7,9 @@ from d2flops.families.subject import Subject
 from d2flops.guard.train_mode import notes_on_skipped_methods
 from d2flops.planning.plan import Plan
 from d2flops.planning.subjects import is_stock
+from d2flops.render.notes import note_text
 from d2flops.results.cost_data import ReportData
+from d2flops.results.notes import as_notes
 from d2flops.results.resource_data import UNREAL_LATENCY
 from d2flops.torch_utils.call import first_float_weight
 from d2flops.version import __version__
@@ -48,7 +50,8 @@ def annotate(data: ReportData, subject: Subject) -> None:
         data.notes.append(_UNKNOWN_HEADS if subject.weights.from_user_code else RANDOM_HEADS)
     if data.memory is not None and first_float_weight(subject.model).is_cpu:
         data.method["memory"] = memory_method(data.precision)
-    data.notes += notes_on_skipped_methods(subject.model, data.training) + subject.notes_on(data)
+    data.notes += map(note_text, notes_on_skipped_methods(subject.model, data.training))
+    data.notes += subject.notes_on(data)
     data.versions = {"d2flops": __version__, "torch": str(torch.__version__)}
     data.versions |= library_versions(subject.model)
 
@@ -95,7 +98,9 @@ def shape_notes(data: ReportData, plan: Plan) -> list[str]:
 def input_notes(plan: Plan) -> list[str]:
     """What was guessed or made up to feed the model."""
     subject, images = plan.subject, plan.dataset.images
-    notes = [*subject.notes, *subject.weights.notes, *plan.dataset.notes]
+    notes = list(
+        map(note_text, as_notes([*subject.notes, *subject.weights.notes, *plan.dataset.notes]))
+    )
     if not plan.has_own_pipeline and plan.settings.shape is None:
         notes += subject.resizing_notes()
     if plan.mapper is not None and not any(image.path or image.draw for image in images):

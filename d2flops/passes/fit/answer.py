@@ -22,6 +22,7 @@ from d2flops.planning.failures import NEEDS_TWO_IMAGES
 from d2flops.planning.plan import Plan, planned
 from d2flops.planning.saved import is_saved_report
 from d2flops.render.document import listed
+from d2flops.render.notes import note_text
 from d2flops.reports import FitReport
 from d2flops.results.cost_data import ReportData
 from d2flops.results.fit_data import FitData
@@ -147,7 +148,7 @@ def _answer(steps: _Steps, recipe: Recipe, asked: FitSettings) -> FitData:
     need, data, batches = steps.need(size), steps.counted(size), steps.batches
     plan = batches.plan_for(steps.plan, size)
     annotate(data, plan.subject)
-    notes = [*plan.subject.notes, *plan.dataset.notes, *shape_notes(data, plan)]
+    notes = [*plan.subject.notes, *map(note_text, plan.dataset.notes), *shape_notes(data, plan)]
     if data.uncounted:
         notes.append(f"The memory that {', '.join(data.uncounted)} keeps to itself is not seen.")
     notes += steps.notes_on_dropped_targets({size, largest + 1}, asked.gpu_bytes)

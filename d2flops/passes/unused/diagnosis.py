@@ -24,6 +24,7 @@ from d2flops.passes.unused.probe import Probe
 from d2flops.passes.unused.unused_pass import Batches
 from d2flops.planning.plan import Plan, planned
 from d2flops.planning.subjects import load_subject
+from d2flops.render.notes import note_text
 from d2flops.reports import ParameterDiagnosis
 from d2flops.results.diagnosis_data import DiagnosisData, names_at
 from d2flops.settings import Model, PathName, Settings, as_model
@@ -98,7 +99,7 @@ def _diagnose_on_batches(
             for batch in batches:
                 examiner.step(batch)
             data = examiner.diagnosis()
-    data.notes += notes_on_skipped_methods(subject.model, training=True)
+    data.notes += map(note_text, notes_on_skipped_methods(subject.model, training=True))
     return data
 
 
@@ -139,7 +140,7 @@ def _diagnose_plan(
     data.indices, data.method = named_indices, plan.method()
     data.notes = [*batches.notes, *_batch_names(data, batches.names)]
     data.notes += [_NO_LOSS] * lacked_a_loss + input_notes(plan)
-    data.notes += notes_on_skipped_methods(subject.model, training=True)
+    data.notes += map(note_text, notes_on_skipped_methods(subject.model, training=True))
     return data
 
 

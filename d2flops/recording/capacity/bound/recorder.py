@@ -15,6 +15,7 @@ from d2flops.recording.capacity.shapes import ShapeInference
 from d2flops.recording.events import Event, UnknownBranch
 from d2flops.recording.recorder import Recorder
 from d2flops.recording.taint.table import TaintTable
+from d2flops.results.notes import LeakedTensors, Note
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.source_lines import failing_line
 
@@ -102,16 +103,11 @@ class BoundedRecorder:
             events += run.open_filters.before_work
         return events
 
-    def finish(self) -> list[str]:
+    def finish(self) -> list[Note]:
         """Notes for the report, once every sample has run."""
         if self._taints.by_key:
             gc.collect()
-        if not self._taints.by_key:
-            return []
-        return [
-            "Tensors from this count are still held outside the model, by a hook or a cache. "
-            "They hold zeros, not results: discard them."
-        ]
+        return [LeakedTensors()] if self._taints.by_key else []
 
 
 def _outcome(run: Capacity) -> Outcome:
