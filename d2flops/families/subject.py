@@ -1,4 +1,9 @@
-"""A model to be counted, with all that its family knows about it."""
+"""`Subject`: a model to be counted, with all that its family knows about it.
+
+A family subclasses `Subject` and overrides the hooks whose defaults do not suit its models. The
+hooks come in groups, one class each, and most families need only the first, `InputHooks`.
+`original` is always an image's (height, width) before any resizing.
+"""
 
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -25,16 +30,16 @@ from d2flops.results.method import Weights
 from d2flops.torch_utils.call import Call, argument_names, as_call
 from d2flops.torch_utils.objects import map_tensors
 
-_NAMES_A_TENSOR = re.compile(r"x|input|im(g|age)s?|pixel_values")
+_IMAGE_ARGUMENT = re.compile(r"x|input|im(g|age)s?|pixel_values")
 
 
 def unit_tensor(image: Image.Image) -> torch.Tensor:
-    """(C, H, W), in [0, 1]."""
+    """The image as a (C, H, W) tensor of floats in [0, 1]."""
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous() / 255
 
 
 class ProjectConfig(NamedTuple):
-    """What a project's mapper or loader is built from."""
+    """The config that a project's own mapper or loader is built from."""
 
     cfg: Any = None
     test_dataset: str | None = None
@@ -43,43 +48,18 @@ class ProjectConfig(NamedTuple):
 
 
 class LabelRanges(NamedTuple):
-    """How many of each a model has, for ground truth to be fitted to. 0 is none, or not known."""
+    """How many of each a model predicts, to keep a mapper's labels in range. 0: none or unknown."""
 
     classes: int = 0
     keypoints: int = 0
     pixel_classes: int = 0
 
 
-class Subject:
-    """By default, a model that takes one batch of RGB images, in [0, 1], at their own size.
+class InputHooks:
+    """What the model's parts are, and how an image becomes its arguments."""
 
-    A family overrides what differs. The constructor must leave the model as it is.
-    """
-
-    #: The type of the tensor that `prepare` returns.
+    #: The dtype of the tensor that `prepare` returns.
     pixel_type = torch.float32
-    #: Whether the model returns a loss when `call` gives it targets.
-    takes_targets = False
-    #: Whether the model is told in words what to find.
-    takes_prompt = False
-    #: A vocabulary that the model already has. It is used unless the user gives a prompt.
-    own_prompt: Sequence[str] = ()
-    #: One text for each class, set before `adjust` is called or any input is made: the user's,
-    #: `own_prompt`, or the data's category names. Empty where the user brings ready inputs.
-    prompt: Sequence[str] = ()
-    #: For the report: what a model is given that is prompted by something other than text.
-    fixed_prompt = ""
-    weights = Weights()
-    #: Remarks for the report, on how the model was built or is fed.
-    notes: Sequence[str] = ()
-    #: How images are resized, for the report, if that is a guess.
-    assumed_resizing = ""
-    #: The library's own defaults that the user's code has changed, as text for the report.
-    changed_defaults: Sequence[str] = ()
-    label_ranges = LabelRanges()
-    #: The seed and the device that its config asks for.
-    seed: int | None = None
-    device: str | None = None
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -88,19 +68,13 @@ class Subject:
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        """Its parts, its box heads and its inputs. By default, going by the usual names."""
+        """The model's parts and box heads. By default, guessed from the names of its modules."""
         return anatomy_by_names(self.model)
-
-    # ---- from an image to the model's inputs
 
     @property
     def channels(self) -> int:
-        """Those of the tensor that `prepare` returns."""
+        """The number of channels of the tensor that `prepare` returns."""
         return 3
-
-    def set_prompt(self, texts: Sequence[str]) -> None:
-        """Extend it to refuse a prompt that the model cannot take, or to add `notes` on it."""
-        self.prompt = texts
 
     def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
         """An RGB image as a (C, H, W) tensor. Unless `resize` is true, it must keep its size."""
@@ -108,7 +82,7 @@ class Subject:
 
     @final
     def prepared(self, image: Image.Image, resize: bool) -> torch.Tensor:
-        """What `prepare` returns, checked."""
+        """Call `prepare`, and check what it returns."""
         tensor = self.prepare(image, resize)
         if not isinstance(tensor, torch.Tensor) or tensor.ndim != 3:
             raise InputError(f"{type(self).__name__}.prepare must return a (C, H, W) tensor.")
@@ -119,41 +93,71 @@ class Subject:
         height, width = self.prepared(Image.new("RGB", original[::-1]), resize=True).shape[1:]
         return height, width
 
-    def resizing_notes(self) -> list[str]:
-        """Remarks for a report whose images were resized by `prepare`."""
-        return []
-
     def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
-        """The model's arguments for a prepared image. `targets` are given for training."""
+        """The model's arguments for a prepared image. `targets` is None unless it takes them."""
         return Call(image[None])
 
     def batch(self, calls: Sequence[Call]) -> Call:
-        """The arguments for several images, from those for each."""
+        """The model's arguments for several images, from what `call` returned for each."""
         return joined_calls(calls)
 
-    def own_call(self, call: Call) -> Call:
-        """The arguments for `model`, if the caller wrote theirs for an object that wraps it."""
-        return call
+
+class TrainingHooks:
+    """What it takes to run a training step."""
+
+    #: In training, `call` gets the ground truth as `targets`, and the model returns its loss.
+    takes_targets = False
+    label_ranges = LabelRanges()
 
     def trainable_batch(self, call: Call) -> Call:
-        """Batch norm on a 1x1 map cannot train on one image, so add its mirror image."""
+        """Add one image's mirror image to its call: batch norm cannot train on a single 1x1 map."""
         if self.takes_targets:
             return call
         return map_tensors(call, lambda images, _: torch.cat([images, images.flip(-1)]))
 
-    # ---- a project's own data
+    def recipe(self) -> Recipe:
+        """How the model is trained, as far as that is known. `d2flops.fit` starts from it."""
+        return Recipe()
+
+
+class PromptHooks:
+    """For an open-vocabulary model, which is told what to find."""
+
+    #: The model is told its classes in words.
+    takes_prompt = False
+    #: A vocabulary that the model already has. It is used unless the user gives a prompt.
+    own_prompt: Sequence[str] = ()
+    #: One text for each class, set before `adjust` is called or any input is made: the user's,
+    #: `own_prompt`, or the data's category names. Empty where the user brings ready inputs.
+    prompt: Sequence[str] = ()
+    #: For the report: a description of a prompt that is not text, such as a point.
+    fixed_prompt = ""
+
+    def set_prompt(self, texts: Sequence[str]) -> None:
+        """Store `prompt`. Extend it to refuse one that the model cannot take, or to add `notes`."""
+        self.prompt = texts
+
+
+class ConfigHooks:
+    """For a model that comes with a config, or with its project's own data pipeline."""
+
+    model: nn.Module
+    #: The seed and the device that the config asks for.
+    seed: int | None = None
+    device: str | None = None
 
     def own_dataset(self, training: bool, as_images: bool) -> Dataset | None:
-        """The dataset that its config names. Unless `as_images`, that may be a loader."""
+        """The dataset that the config names. Unless `as_images`, it may wrap a data loader."""
         return None
 
     def project_config(self) -> ProjectConfig:
+        """What the user's `mapper=` or `loader=` is built from."""
         return ProjectConfig()
 
     def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
-        """The model's arguments for what a mapper made of one image.
+        """The model's arguments for `mapped`, which the user's mapper returned for one image.
 
-        `call_on` gives them for a prepared image, with our own targets.
+        `call_on` makes the arguments for a prepared image, with the dataset's ground truth.
         """
         names = argument_names(self.model)
         if isinstance(mapped, torch.Tensor) and mapped.ndim == 3:
@@ -161,47 +165,78 @@ class Subject:
         if not isinstance(mapped, Mapping):
             return as_call(mapped)
         if mapped.keys() <= set(names):
-            is_batched = any(getattr(value, "ndim", 0) > 3 for value in mapped.values())
-            return Call(
-                **(mapped if is_batched else map_tensors(dict(mapped), lambda t, _: t[None]))
-            )
-        if "image" in mapped and names and _NAMES_A_TENSOR.fullmatch(names[0]):
+            if any(getattr(value, "ndim", 0) > 3 for value in mapped.values()):  # already a batch
+                return Call(**mapped)
+            return Call(**map_tensors(dict(mapped), lambda tensor, _: tensor[None]))
+        if "image" in mapped and names and _IMAGE_ARGUMENT.fullmatch(names[0]):
             return call_on(mapped["image"])
         return Call([mapped])
 
-    def recipe(self) -> Recipe:
-        """How it is trained, as far as that is known."""
-        return Recipe()
 
-    # ---- running it
+class ReportHooks:
+    """Text for the report. It is shown as it is, and no code reads it."""
+
+    #: Notes on how the model was built or is fed.
+    notes: Sequence[str] = ()
+    #: How images are resized, if that is a guess.
+    assumed_resizing = ""
+    #: The library's own defaults that the user's code has changed.
+    changed_defaults: Sequence[str] = ()
+
+    def resizing_notes(self) -> list[str]:
+        """Notes that apply only if the images were resized by `prepare`."""
+        return []
+
+    def notes_on(self, data: ReportData) -> list[str]:
+        """Notes that depend on the report's figures."""
+        return []
+
+
+class RunHooks:
+    """Getting the model ready to run, and shortcuts that spare runs in capacity mode.
+
+    A wrong shortcut gives a wrong count, so take one only for code that you know: see `stock.py`.
+    """
+
+    model: nn.Module
+    runnable: nn.Module
+    #: Where the model's weights came from. Set it if `Family.build` loads some.
+    weights = Weights()
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Load a checkpoint into the model, and record in `weights` how many keys matched."""
+        self.weights = load_checkpoint(self.model, checkpoint)
 
     def move_to(self, device: torch.device) -> None:
-        """Called once the mode is settled, on a model that its family built."""
+        """Move a model that its family built to the device where it will run."""
         self.runnable.to(device)
 
     def adjust(self, mode: str, shape: Size | None) -> None:
-        """Change the model's attributes for one count. They are restored afterwards.
+        """Change the model's attributes for one pass. They are restored afterwards.
 
-        `shape` is the size that the user fixed, which the model must not resize.
+        `mode` is "measured" or "capacity". The model must not resize a `shape` that the user fixed.
         """
 
-    def notes_on(self, data: ReportData) -> list[str]:
-        """Remarks for the report that depend on its figures."""
-        return []
+    def own_call(self, call: Call) -> Call:
+        """The arguments for `model`, if the caller wrote theirs for an object that wraps it."""
+        return call
 
     def cost_key(self, original: Size) -> Hashable:
-        """Equal for two sizes only if the family vouches that they cost the same at capacity."""
+        """A value that is equal only for image sizes that cost the same, so one run serves all."""
         return original
 
     def size_events(self, original: Size) -> tuple[Event, ...]:
-        """The entries of a run that may differ among sizes with one cost key."""
+        """The events of a run at this size that may differ among sizes with one `cost_key`."""
         return ()
 
     @property
     def capacity_is_a_bound(self) -> bool:
-        """The family vouches that no values make this model cost more, so no trials are run."""
+        """True if no values can cost more than capacity mode counts. That is then not checked."""
         return False
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        """Load a checkpoint into the model, and note how well it fitted."""
-        self.weights = load_checkpoint(self.model, checkpoint)
+
+class Subject(InputHooks, TrainingHooks, PromptHooks, ConfigHooks, ReportHooks, RunHooks):
+    """By default, a model that takes one batch of RGB images, in [0, 1], at their own size.
+
+    This is the class to subclass. The constructor must leave the model as it is.
+    """
