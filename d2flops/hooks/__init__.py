@@ -1,1 +1,1 @@
-"""Counting from inside a trainer, without changing its run."""
+"""Trainer hooks that log a model's cost when training starts, and do not affect the training."""

@@ -1,4 +1,4 @@
-"""A hook for detectron2's trainers."""
+"""`CostHook`, which logs the model's cost from inside a detectron2 trainer."""
 
 import logging
 from collections.abc import Iterable
@@ -20,18 +20,20 @@ from detectron2.utils import comm  # noqa: E402
 
 __all__ = ["CostHook"]
 
-# Under detectron2's name, so that it reaches the training log.
+# A child of detectron2's logger, so that its messages reach the training log.
 _logger = logging.getLogger("detectron2.d2flops")
 
 
 class CostHook(HookBase):
     """Before training, writes the model's mean cost over `samples` to the `EventStorage`.
 
-    `samples` is a test loader, or any of the model's inputs. The default mode is capacity, as
-    the heads are not trained yet. With `diagnose`, some training batches, it also logs the
-    parameters that would not train. Do not take those from the trainer's own iterator, which
-    would then skip them. At most `num_inputs` of each are read. A failure is logged, and
-    training goes on.
+    `samples` is a test loader, or any iterable of the model's inputs. The default mode is
+    capacity, which counts every proposal and detection that the config allows: the heads are
+    not trained yet, so the number that they really keep means little.
+
+    If `diagnose` holds training batches, the hook also logs the parameters that would not train.
+    Do not take them from the trainer's own iterator, which would then skip them. At most
+    `num_inputs` samples and as many batches are read. A failure is logged, and training goes on.
     """
 
     def __init__(

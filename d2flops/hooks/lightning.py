@@ -1,11 +1,10 @@
-"""The `FlopCount` callback for Lightning, and the two profilers behind it."""
+"""Lightning's `FlopCount` callback, and functions that count a model as fvcore or DeepSpeed do."""
 
 import copy
 import importlib
 import importlib.util
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,12 +31,9 @@ _DEFAULT_SIZE = (3, 224, 224)
 
 
 def _callback_classes() -> list[Any]:
-    """Lightning ships under two names, and each trainer accepts only its own `Callback`."""
-    names = [
-        n
-        for n in ("lightning.pytorch", "pytorch_lightning")
-        if importlib.util.find_spec(n.split(".")[0])
-    ]
+    """The `Callback` of each installed Lightning package, as a trainer accepts only its own."""
+    packages = ("lightning.pytorch", "pytorch_lightning")
+    names = [name for name in packages if importlib.util.find_spec(name.split(".")[0])]
     if not names:
         raise MissingDependencyError(
             "d2flops.hooks.lightning needs Lightning. Run `pip install lightning`."
@@ -64,7 +60,11 @@ def profile_fvcore(
     batch_size: int = 1,
     detailed: bool = False,
 ) -> tuple[FlopCountAnalysis, int, ActivationCountAnalysis, int]:
-    """The FLOP analysis and its total, then the same for activations. In eval mode."""
+    """Counts the model in eval mode, on zeros of shape `(batch_size, *input_size)`.
+
+    Returns the FLOP analysis, its total, the activation analysis and its total. `detailed` also
+    prints fvcore's table, down to `max_depth`.
+    """
     example = blank_input(model, input_size, batch_size, input_dtype)
     flops, activations = FlopCountAnalysis(model, example), ActivationCountAnalysis(model, example)
     with guarded_for_inference(model):
@@ -83,38 +83,32 @@ def profile_deepspeed(
     batch_size: int = 1,
     detailed: bool = False,
 ) -> tuple[int, int]:
-    """`(macs, 0)`, from DeepSpeed's own profiler, which counts no activations."""
+    """Returns `(macs, 0)` for an input of zeros: DeepSpeed's profiler counts no activations."""
     example = blank_input(model, input_size, batch_size, input_dtype)
     return _deepspeed_macs(model, Call(example), detailed), 0
 
 
 def _deepspeed_macs(model: nn.Module, call: Call, detailed: bool = False) -> int:
     _require_deepspeed()
+    from deepspeed.profiling.flops_profiler import FlopsProfiler
+
     with guarded_for_inference(model) as guard:
-        guard.snapshot.copy_everything()
+        guard.snapshot.copy_everything()  # no recorder is watching for in-place writes
         copies = map_tensors(call, private_copy)
-        with _deepspeed_profiler(model) as profiler:
+        profiler = FlopsProfiler(model)
+        profiler.start_profile()
+        try:
             with guard.run(call, isolated_libraries), torch.no_grad():
                 model(*copies.args, **copies.kwargs)
             if detailed:
                 profiler.print_model_profile(detailed=True)
             return int(profiler.get_total_macs())
-
-
-@contextmanager
-def _deepspeed_profiler(model: nn.Module) -> Iterator[Any]:
-    from deepspeed.profiling.flops_profiler import FlopsProfiler
-
-    profiler = FlopsProfiler(model)
-    profiler.start_profile()
-    try:
-        yield profiler
-    finally:
-        profiler.end_profile()  # it patches torch until then
+        finally:
+            profiler.end_profile()  # which undoes its patches of torch
 
 
 class FlopCount(*_callback_classes()):  # type: ignore[misc]
-    """Logs the hyperparameters `GMACs` (the fvcore metric) and `MActs` when fitting starts.
+    """Logs `GMACs` (fvcore's metric) and `MActs` as hyperparameters when `Trainer.fit` starts.
 
     The model is counted on `inputs` if given, which is what `d2flops.analyze` takes. Otherwise
     it gets zeros of `input_size`, or, if that is left at its default, the module's
@@ -154,6 +148,7 @@ class FlopCount(*_callback_classes()):  # type: ignore[misc]
             logger.log_hyperparams(dict(figures))
 
     def _count(self, module: Any, precision: Any) -> dict[str, float]:
+        """Chooses the inputs, and counts on them under the trainer's precision plug-in."""
         refuse_if_sharded(module)
         if self.device is not None and usable(self.device) != module.device:
             # A copy moves, so that the optimizer's parameters stay where they are.
@@ -167,7 +162,8 @@ class FlopCount(*_callback_classes()):  # type: ignore[misc]
         if self.inputs is not None:
             return count(as_call(self.inputs))
         example = module.example_input_array
-        if example is None or not (self.input_size is None or self.input_size is _DEFAULT_SIZE):
+        size_is_given = self.input_size is not None and self.input_size is not _DEFAULT_SIZE
+        if example is None or size_is_given:
             size = self.input_size or _DEFAULT_SIZE
             return count(Call(blank_input(module, size, dtype=self.input_dtype)))
         if isinstance(example, dict):
@@ -175,9 +171,9 @@ class FlopCount(*_callback_classes()):  # type: ignore[misc]
         if not isinstance(example, list):
             return count(as_call(example))
         try:
-            return count(Call(*example))  # as Lightning's own summary reads a list
+            return count(Call(*example))  # Lightning's own summary takes a list for the arguments
         except Exception:
-            return count(Call(example))  # a detector's batch
+            return count(Call(example))  # but a detector takes its batch as one list
 
     def _figures(self, module: Any, call: Call) -> dict[str, float]:
         figures = {}
