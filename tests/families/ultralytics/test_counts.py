@@ -2,6 +2,8 @@
 
 import copy
 import json
+import socket
+import sys
 
 import numpy as np
 import pytest
@@ -283,17 +285,30 @@ def test_nothing_reaches_for_the_network(tmp_path):
     assert watched(tmp_path, "ultralytics:yolo11-cls-resnet18") == [[], False, False, False]
 
 
-def test_nor_does_a_fork_of_a_version_that_always_probes(tmp_path):
+def test_a_fork_in_the_working_folder_is_used_and_told_to_keep_offline(tmp_path):
     for folder in ("nn", "utils"):
         (tmp_path / "ultralytics" / folder).mkdir(parents=True)
     for empty in ("__init__.py", "nn/tasks.py"):
         (tmp_path / "ultralytics" / empty).touch()
     (tmp_path / "ultralytics/utils/__init__.py").write_text(
-        "import socket\nAUTOINSTALL = 'the fork'\ntry:\n"
-        "    ONLINE = bool(socket.create_connection(('127.0.0.1', 9)))\n"
-        "except OSError:\n    ONLINE = False\n"
+        "import os\nAUTOINSTALL = 'the fork'\nONLINE = os.getenv('YOLO_OFFLINE') != 'true'\n"
     )
     assert watched(tmp_path, TINY) == [[], False, "the fork", False]
+
+
+def test_building_a_plain_model_leaves_socket_alone(monkeypatch):
+    """As in a process that has not imported Ultralytics. No connection is opened."""
+    monkeypatch.delitem(sys.modules, "ultralytics")
+    before, seen = dict(vars(socket)), []
+    d2flops.count(d2flops.Model(TINY, setup=lambda: seen.append(dict(vars(socket)))), shape=(8, 8))
+    assert seen == [before]
+
+
+def test_an_imported_ultralytics_installs_nothing_during_a_build(monkeypatch):
+    checks, seen = ultralytics.utils.checks, []
+    monkeypatch.setattr(checks, "AUTOINSTALL", True)
+    d2flops.count(d2flops.Model(TINY, setup=lambda: seen.append(checks.AUTOINSTALL)), shape=(8, 8))
+    assert (seen, checks.AUTOINSTALL) == ([False], True)
 
 
 @pytest.mark.detectron2
