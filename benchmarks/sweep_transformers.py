@@ -11,7 +11,7 @@ from sweeping import Case, sweep
 
 import d2flops
 from d2flops.families.transformers.architectures import detectors
-from d2flops.families.transformers.hub_access import hub_closed
+from d2flops.families.transformers.hub import hub_closed
 
 _OCR_BLOCK = {"reduce_channel": [1, 1, 0], "return_channel": [1, 1, 0]} | {
     f"{name}_{ratio}ratio": [kernel, 1, [side // 2 for side in kernel]]

@@ -1,7 +1,10 @@
 """The mmdetection family: from a config to a model with its weights."""
 
 import copy
+import importlib
+import importlib.util
 import os
+import re
 import sys
 from collections.abc import Hashable, MutableMapping, Sequence
 from contextlib import AbstractContextManager
@@ -10,23 +13,20 @@ from typing import Any
 
 from torch import nn
 
-from d2flops.errors import Error, InputError
+from d2flops.errors import Error, InputError, MissingDependencyError, first_line, require
 from d2flops.families.building import building
 from d2flops.families.checkpoints.reading import read_checkpoint
 from d2flops.families.family import BuildOptions, Family
-from d2flops.families.mmdet.config import cause_of, default_scope, read_config
-from d2flops.families.mmdet.config_overrides import notes_on_overrides
-from d2flops.families.mmdet.global_state import own_state, scope_of
-from d2flops.families.mmdet.initial_weights import (
+from d2flops.families.mmdet.checkpoints import (
     clear_weights,
     initialise,
     published_weights,
     random_language_models,
 )
-from d2flops.families.mmdet.installation import import_mmdet
-from d2flops.families.mmdet.recognition import is_its_config
+from d2flops.families.mmdet.config import cause_of, default_scope, notes_on_overrides, read_config
+from d2flops.families.mmdet.global_state import own_state, scope_of
 from d2flops.families.mmdet.subject import Detector
-from d2flops.families.mmdet.zoo import find_config
+from d2flops.families.mmdet.zoo import find_config, package_folder
 from d2flops.families.subject import Subject
 from d2flops.guard.randomness import seed_everything
 from d2flops.results.method import Weights
@@ -139,3 +139,68 @@ def _adapt_batch_norms(node: Any) -> None:
         node = list(node.values())
     for item in node if isinstance(node, list | tuple) else ():
         _adapt_batch_norms(item)
+
+
+_MMCV = "`conda install -c conda-forge mmcv`, or `mim install mmcv`"
+_INSTALL = "Use `conda install -c conda-forge mmdet mmcv`, or `mim install mmdet`."
+
+
+def import_mmdet(purpose: str) -> None:
+    """`purpose` is what needs it, such as "The config x.py"."""
+    try:
+        mmdet = require("mmdet", purpose, _INSTALL)
+        if not mmdet.__version__.startswith("3."):
+            raise MissingDependencyError(
+                f"{purpose} needs mmdet 3, but {mmdet.__version__} is installed. {_INSTALL}"
+            )
+        importlib.import_module("mmdet.models")
+    except MissingDependencyError:
+        raise
+    except AssertionError as error:
+        raise MissingDependencyError(_refusal(error)) from error
+    except ImportError as error:
+        lacks_operators = "_ext" in str(error) or error.name == "mmcv"
+        fix = f"It needs mmcv with operators that are compiled for this torch: use {_MMCV}."
+        raise MissingDependencyError(
+            f"Cannot import mmdet: {first_line(error)}. {fix if lacks_operators else _INSTALL}"
+        ) from error
+
+
+def _refusal(error: AssertionError) -> str:
+    """mmdet checks the versions of mmcv and mmengine as it is imported."""
+    version = getattr(sys.modules.get("mmcv"), "__version__", "")
+    if "MMCV" not in str(error) or not version.startswith("2.2."):
+        return f"Cannot import mmdet: {first_line(error)}"
+    return (
+        f"mmdet refuses mmcv {version} by its number alone, though they work together. Set "
+        f"mmcv_maximum_version = '2.3.0' in {package_folder('mmdet')}/__init__.py, or install "
+        "mmcv 2.1."
+    )
+
+
+_MOST_BYTES = 1 << 21
+_DETECTRON2S = re.compile(r"^\s*(from|import)\s+detectron2\b|\b_target_\b", re.MULTILINE)
+_INHERITS_OR_HAS_A_SCOPE = r"^(_base_|default_scope)\s*[=:]"
+# In each, the last sign is a model that is a plain mapping with a `type`.
+_PYTHON = re.compile(
+    rf"{_INHERITS_OR_HAS_A_SCOPE}|^with\s+read_base\(\)"
+    r"""|^model\s*=\s*(dict\(|\{)[\s\S]*?(\btype\s*=|["']type["']\s*:)""",
+    re.MULTILINE,
+)
+_YAML = re.compile(
+    rf"{_INHERITS_OR_HAS_A_SCOPE}|^model:[ \r]*\n( .*\n)*? {{1,4}}type:", re.MULTILINE
+)
+_SIGNS = {".py": _PYTHON, ".yaml": _YAML, ".yml": _YAML}
+
+
+def is_its_config(name: str) -> bool:
+    path = os.path.expanduser(name)
+    signs = _SIGNS.get(Path(path).suffix.lower())
+    if signs is None or not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            text = file.read(_MOST_BYTES).decode("utf-8-sig", "replace")
+    except OSError:  # the family that takes what is left says why
+        return False
+    return bool(signs.search(text)) and not _DETECTRON2S.search(text)

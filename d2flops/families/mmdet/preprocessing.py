@@ -12,7 +12,7 @@ from PIL import Image
 from d2flops.data.dataset import Size
 from d2flops.errors import Error, InputError
 from d2flops.families.mmdet.config import cause_of, default_scope
-from d2flops.families.mmdet.config_data import innermost_dataset
+from d2flops.families.mmdet.datasets import innermost_dataset
 from d2flops.families.mmdet.global_state import own_state
 
 _USUAL = [

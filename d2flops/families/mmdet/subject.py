@@ -13,13 +13,13 @@ from d2flops.anatomy import Anatomy
 from d2flops.data.dataset import Dataset, Size, padded
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError
-from d2flops.families.mmdet import vouching
+from d2flops.families.mmdet import shortcuts
 from d2flops.families.mmdet.anatomy import anatomy_of
 from d2flops.families.mmdet.config import default_scope
-from d2flops.families.mmdet.config_data import instantiate, named_dataset
+from d2flops.families.mmdet.datasets import instantiate, named_dataset
+from d2flops.families.mmdet.global_state import own_state
 from d2flops.families.mmdet.preprocessing import Prepared, Preprocessing, unchanged
 from d2flops.families.mmdet.recipe import recipe_of
-from d2flops.families.mmdet.stepping import MadeBatch, accept_batches
 from d2flops.families.mmdet.targets import (
     add_ground_truth,
     data_sample,
@@ -161,22 +161,22 @@ class Detector(Subject):
 
     def adjust(self, mode: str, shape: Size | None) -> None:
         self._has_a_fixed_shape = shape is not None
-        if mode == "capacity" and vouching.has_stock_heads(self.model):
-            vouching.skip_mask_resampling(self.model)
+        if mode == "capacity" and shortcuts.has_stock_heads(self.model):
+            shortcuts.skip_mask_resampling(self.model)
         accept_batches(self.model, default_scope(self._cfg))
 
     @cached_property
     def _is_stock(self) -> bool:
-        return vouching.is_stock(self.model)
+        return shortcuts.is_stock(self.model)
 
     @cached_property
     def capacity_is_a_bound(self) -> bool:
         """It is for mmdetection's own models as they predict. Its samplers are left to trials."""
-        return self._only_predicts and self._is_stock and not vouching.needs_trials(self.model)
+        return self._only_predicts and self._is_stock and not shortcuts.needs_trials(self.model)
 
     @cached_property
     def _sees_only_the_padded_size(self) -> bool:
-        return self._is_stock and not vouching.sees_the_original_size(self.model)
+        return self._is_stock and not shortcuts.sees_the_original_size(self.model)
 
     @cached_property
     def _treats_sides_alike(self) -> bool:
@@ -193,7 +193,55 @@ class Detector(Subject):
         size = self._padded(original)
         is_filled = tuple(self._preprocessing.prepared(original).facts.get("img_shape", ())) == size
         sides = tuple(sorted(size)) if self._treats_sides_alike else size
-        return sides, is_filled and vouching.sees_the_padding(self.model)
+        return sides, is_filled and shortcuts.sees_the_padding(self.model)
 
     def size_events(self, original: Size) -> tuple[Event, ...]:
         return (InputSize(*self._padded(original)),) if self._sees_only_the_padded_size else ()
+
+
+class MadeBatch(dict[str, Any]):
+    """A batch that we made, at its final size. The preprocessor must not augment it."""
+
+
+def accept_batches(model: Any, scope: str) -> None:
+    """Let `forward` also take what a data loader gives. The end of the model's loan undoes it."""
+    forward = model.forward
+    for module in model.modules():
+        # mmdet 3.3 asks every dense head for its loss as it predicts, and SSD's has none.
+        if hasattr(module, "prior_generator") and not hasattr(module, "loss_cls"):
+            vars(module)["loss_cls"] = None
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        is_a_batch = len(args) == 1 and isinstance(args[0], Mapping) and "inputs" in args[0]
+        if not is_a_batch or kwargs:
+            return forward(*args, **kwargs)
+        with own_state(scope):
+            batch = _ready_for(model.data_preprocessor, args[0])
+            if not model.training:
+                return model.test_step(batch)
+            return _losses(forward(**model.data_preprocessor(batch, True), mode="loss"))
+
+    step.__wrapped__ = forward  # type: ignore[attr-defined]
+    vars(model)["forward"] = step
+
+
+def _ready_for(preprocessor: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
+    from mmdet.models.utils import samplelist_boxtype2tensor
+    from mmengine.model import BaseDataPreprocessor
+
+    if not isinstance(batch, MadeBatch):
+        return dict(batch)
+    for module in preprocessor.modules():
+        if getattr(module, "batch_augments", None):
+            vars(module)["batch_augments"] = None
+    if type(preprocessor) is BaseDataPreprocessor:  # the model was built without one
+        samplelist_boxtype2tensor(batch["data_samples"])
+        return {**batch, "inputs": torch.stack(batch["inputs"]).float()}
+    return dict(batch)
+
+
+def _losses(returned: Any) -> Any:
+    """The terms that mmengine adds up. To us, one that is named just "loss" would be the sum."""
+    if not isinstance(returned, Mapping):
+        return returned
+    return {"loss_" if key == "loss" else key: v for key, v in returned.items() if "loss" in key}

@@ -1,13 +1,19 @@
 """The configs that come with mmdetection, and their published checkpoints."""
 
+import importlib.util
 from pathlib import Path
 
 import yaml
 
 from d2flops.errors import InputError, UnknownNameError, suggestion
-from d2flops.families.mmdet.installation import package_folder
 
 _SUFFIXES = (".py", ".yaml", ".yml", ".json")
+
+
+def package_folder(name: str) -> Path | None:
+    """Where a package is, found without importing it."""
+    spec = importlib.util.find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
 
 
 def bundled_folder() -> Path | None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
-from d2flops.families.transformers.hub_access import hub_closed
+from d2flops.families.transformers.hub import hub_closed
 
 # A config makes its `backbone_config` of these as it is read, and then never looks at them again.
 _BACKBONE_KEYS = ("backbone", "backbone_kwargs", "dilation", "use_timm_backbone")

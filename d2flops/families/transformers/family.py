@@ -14,8 +14,7 @@ from d2flops.families.subject import Subject
 from d2flops.families.transformers import segmenters, text_models
 from d2flops.families.transformers.architectures import library_class, model_class
 from d2flops.families.transformers.config import read_config
-from d2flops.families.transformers.hub_access import hub_closed
-from d2flops.families.transformers.repositories import Repository, pretrained
+from d2flops.families.transformers.hub import Repository, hub_closed, pretrained
 from d2flops.families.transformers.subject import TransformersSubject, arguments_of
 
 

@@ -23,9 +23,8 @@ from d2flops.families.subject import Subject
 from d2flops.families.transformers.anatomy import KNOWN_INPUTS, LAYOUTS, detector_anatomy
 from d2flops.families.transformers.architectures import is_a_detector, library_class
 from d2flops.families.transformers.config import fetch_no_backbone
-from d2flops.families.transformers.config_sizes import ConfigSize, config_size
-from d2flops.families.transformers.preprocessing import ImageProcessing
-from d2flops.families.transformers.repositories import Repository, pretrained
+from d2flops.families.transformers.hub import Repository, pretrained
+from d2flops.families.transformers.preprocessing import ConfigSize, ImageProcessing, config_size
 from d2flops.recording.events import Event, InputSize
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call, first_float_weight

@@ -19,7 +19,7 @@ from d2flops.families.importing.user_code import import_place
 from d2flops.families.subject import Subject
 from d2flops.families.ultralytics import checkpoints as yolo_pickles
 from d2flops.families.ultralytics import config as yolo_yaml
-from d2flops.families.ultralytics.forms import Usage
+from d2flops.families.ultralytics.fusing import Usage
 from d2flops.families.ultralytics.offline import kept_offline
 from d2flops.families.ultralytics.subject import YoloSubject
 from d2flops.results.method import Weights

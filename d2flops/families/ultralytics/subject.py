@@ -14,7 +14,7 @@ from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import Subject
-from d2flops.families.ultralytics.forms import (
+from d2flops.families.ultralytics.fusing import (
     Usage,
     arguments_of,
     as_deployed,
@@ -22,8 +22,7 @@ from d2flops.families.ultralytics.forms import (
     as_trained,
     is_fused,
 )
-from d2flops.families.ultralytics.preprocessing import Letterbox, pad_evenly
-from d2flops.families.ultralytics.sources import source_of
+from d2flops.families.ultralytics.preprocessing import Letterbox, pad_evenly, source_of
 from d2flops.families.ultralytics.targets import NOT_PIXELS, labels_for, numbered
 from d2flops.families.ultralytics.vocabulary import class_embeddings, own_classes, set_classes
 from d2flops.results.cost_data import ReportData

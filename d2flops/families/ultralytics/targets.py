@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from d2flops.data.dataset import Size
 from d2flops.data.targets import Targets
-from d2flops.families.ultralytics.forms import arguments_of
+from d2flops.families.ultralytics.fusing import arguments_of
 from d2flops.families.ultralytics.preprocessing import margins
 
 #: The keys of a training batch that hold no pixels.

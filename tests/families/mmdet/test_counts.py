@@ -161,7 +161,7 @@ def test_sharing_runs_changes_no_figure(tmp_path, name, changes):
 
 
 def test_only_unchanged_code_is_vouched_for(tmp_path, monkeypatch):
-    from d2flops.families.mmdet import vouching
+    from d2flops.families.mmdet import shortcuts
     from d2flops.families.registry import adopt
 
     def shares_a_run(model):
@@ -174,7 +174,7 @@ def test_only_unchanged_code_is_vouched_for(tmp_path, monkeypatch):
         patch.setattr(type(model.neck), "forward", lambda self, features: features)
         assert not shares_a_run(model)
     with monkeypatch.context() as patch:  # as in a checkout that was edited
-        patch.setattr(vouching, "_is_the_release", lambda: False)
+        patch.setattr(shortcuts, "_is_the_release", lambda: False)
         assert not shares_a_run(model)
 
 

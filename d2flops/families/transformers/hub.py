@@ -1,8 +1,9 @@
 """What a folder or a repository holds beside its config: weights, a processor and a tokenizer."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -81,3 +82,20 @@ def pretrained(
     # transformers 4 lists the keys alone, and 5 gives each with its two shapes.
     resized = (key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"])
     return model, {*loading["missing_keys"], *resized}, sorted(loading["unexpected_keys"])
+
+
+@contextmanager
+def hub_closed() -> Iterator[None]:
+    """Meanwhile a file that is not in the cache raises an `OSError`."""
+    from huggingface_hub import constants
+
+    with ExitStack() as stack:
+        # Older versions read the flag once, for a session that they keep, and would stay closed.
+        if hasattr(constants, "is_offline_mode"):
+            stack.callback(setattr, constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE)
+            constants.HF_HUB_OFFLINE = True
+        hub = sys.modules.get("transformers.utils.hub")
+        if hub is not None and hasattr(hub, "_is_offline_mode"):  # transformers 4's own copy
+            stack.callback(setattr, hub, "_is_offline_mode", hub._is_offline_mode)
+            vars(hub)["_is_offline_mode"] = True
+        yield

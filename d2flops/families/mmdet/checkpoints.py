@@ -14,7 +14,7 @@ from d2flops.errors import InputError, first_line
 from d2flops.families.building import no_published_weights
 from d2flops.families.family import BuildOptions
 from d2flops.families.mmdet.zoo import published_url
-from d2flops.families.transformers.hub_access import hub_closed
+from d2flops.families.transformers.hub import hub_closed
 
 _NAME_WEIGHTS = ("pretrained", "load_from", "teacher_ckpt", "checkpoint", "checkpoint_path")
 
