@@ -10,6 +10,7 @@ ROOT = TESTS.parent
 if not (ROOT / "README.md").exists():
     pytest.skip("these need the checkout", allow_module_level=True)
 README = (ROOT / "README.md").read_text("utf-8")
+PAGES = [ROOT / "README.md", ROOT / "benchmarks" / "RESULTS.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
@@ -66,13 +67,13 @@ def test_the_python_examples_print_what_their_comments_say(capsys):
 
 
 def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.*)$", page.read_text("utf-8"))
+    """The fragments by which a link can name the page's headings."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))  # a comment is no heading
+    headings = re.findall(r"(?m)^#+ (.*)$", prose)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for link in re.findall(r"\]\((?!https://)([^)]+)\)", page.read_text("utf-8")):
         name, _, anchor = link.partition("#")
