@@ -1,9 +1,10 @@
-"""How many of the small models with known costs each counter gets exactly right.
+"""Print how many small models with known MACs each FLOP counter gets exactly right.
 
     python benchmarks/accuracy.py
 
-Each tool's figure is brought to MACs of contractions, as far as its interface allows. ptflops and
-thop add bias and other layers to theirs by design, so the number within 5% is given too.
+The models are those of tests/support/counting_cases.py. Each tool's figure is converted to the MACs
+of convolutions and matrix products, as far as its interface allows. ptflops and thop add bias and
+other layers by design, so the number of models within 5% is given too.
 """
 
 import importlib.metadata
@@ -25,7 +26,7 @@ from counting_cases import CASES  # noqa: E402
 
 
 class Closed(nn.Module):
-    """The model with its arguments built in, since ptflops divides by a batch size."""
+    """Calls a model on stored arguments, so that ptflops does not divide by their batch size."""
 
     def __init__(self, model, args):
         super().__init__()
@@ -36,6 +37,8 @@ class Closed(nn.Module):
 
 
 def traced(analysis):
+    """A counter that uses this fvcore-style analysis class, without its prices for norms."""
+
     def count(model, args):
         operators = analysis(model, args).by_operator()
         return sum(count for name, count in operators.items() if "norm" not in name)
@@ -72,7 +75,7 @@ COUNTERS = {
 
 
 def ratio(count, build):
-    """Counted over true MACs, or None if the tool fails."""
+    """The MACs that `count` finds divided by the true ones, or None if the tool fails."""
     model, args, macs = build()
     try:
         return count(model, args) / macs

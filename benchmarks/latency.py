@@ -1,4 +1,10 @@
-"""Our median latency, against that of torch.utils.benchmark on the same model and input."""
+"""Compare d2flops' median latency with torch.utils.benchmark's, on the same model and input.
+
+    python benchmarks/latency.py
+
+A machine's speed drifts, so the two take turns and are compared round by round. torch is also
+compared with itself, which shows how much of a difference is noise.
+"""
 
 import statistics
 
@@ -37,7 +43,6 @@ def median_difference(times: tuple[float, ...], reference: tuple[float, ...]) ->
 
 
 def main() -> None:
-    """A machine's speed drifts, so times are compared round by round, and torch with itself too."""
     torch.set_num_threads(1)  # the default of torch's timer, and steadier than all the cores
     print("| model | d2flops | `torch.utils.benchmark` | difference | torch against itself |")
     print("| --- | ---: | ---: | ---: | ---: |")

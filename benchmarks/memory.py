@@ -1,4 +1,9 @@
-"""The peak at capacity, against what the CPU's allocator holds in a real run."""
+"""Compare the peak memory that capacity mode finds from shapes with that of a real run on the CPU.
+
+    python benchmarks/memory.py [PART_OF_A_MODEL_NAME ...]
+
+Capacity mode keeps as many boxes as a model allows, so the real run is made to keep as many.
+"""
 
 import copy
 import sys
@@ -17,8 +22,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from real_memory import real_peak  # noqa: E402
 
 SIZE = (800, 1216)
-# Random heads must keep as many boxes as capacity mode does. Faint pixels keep their scores
-# finite, and in training a slight overlap makes a box foreground.
+# These overrides make heads with random weights keep every box. A large pixel std keeps their
+# scores finite, and a low IoU threshold fills the foreground samples in training.
 OPEN_DETECTRON2 = {
     "MODEL.PIXEL_STD": "[1000.0, 1000.0, 1000.0]",
     "MODEL.RETINANET.SCORE_THRESH_TEST": -1.0,

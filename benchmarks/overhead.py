@@ -1,9 +1,9 @@
-"""What `analyze` adds to a plain forward pass, on Faster R-CNN at 800x1216.
+"""Measure the time and memory that `analyze` adds to a forward pass of Faster R-CNN at 800x1216.
 
     python benchmarks/overhead.py
 
-Time is the ratio of medians, over runs that alternate in one process. Peak memory is that of a
-whole process for each.
+Time is the ratio of medians, over runs that alternate in one process. Peak memory is measured in a
+separate process for each of the two.
 """
 
 import resource
@@ -16,6 +16,7 @@ RUNS = 9
 
 
 def contenders():
+    """The two functions to compare, by name. Both run the same model on the same image."""
     import torch
 
     import d2flops
@@ -33,6 +34,7 @@ def contenders():
 
 
 def peak_memory(name: str) -> int:
+    """The peak resident size of a new process that runs one of `contenders` once."""
     command = [sys.executable, __file__, name]
     return int(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
 

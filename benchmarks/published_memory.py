@@ -1,4 +1,4 @@
-"""`fit --batch-size 2 --ddp` beside the training memory that two libraries publish.
+"""Compare `fit --batch-size 2 --ddp` with the memory that detectron2 and mmdetection publish.
 
     python benchmarks/published_memory.py path/to/detectron2/MODEL_ZOO.md
     .env-mmdet/bin/python benchmarks/published_memory.py
@@ -21,11 +21,12 @@ from d2flops.cli.console import quiet
 from d2flops.errors import first_line
 from d2flops.families.mmdet.zoo import bundled_folder
 
+# Only the peak is wanted. With a GPU this small, `fit` does not go on to try larger batches.
 TOO_LITTLE_TO_SEARCH = "1MiB"
 
 
 def detectron2_zoo(file: Path) -> Iterator[tuple[str, float]]:
-    """One model for each architecture, since the schedule changes nothing."""
+    """Each architecture's name and published GiB. Its other schedules need the same memory."""
     seen = set()
     for table in re.findall(r"<table>.*?</table>", file.read_text(), re.DOTALL):
         headings = re.findall(r"<th[^>]*>(.*?)</th>", table)
@@ -40,6 +41,7 @@ def detectron2_zoo(file: Path) -> Iterator[tuple[str, float]]:
 
 
 def mmdetection_zoo() -> Iterator[tuple[str, float]]:
+    """The name and published GiB of each method's first model that trains with a batch of 2."""
     from mmengine import Config
 
     folder = bundled_folder()

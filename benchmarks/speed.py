@@ -1,10 +1,13 @@
-"""Whole processes of `d2flops analyze` at capacity: against one image, and detectron2's method.
+"""Time `d2flops analyze` over a dataset, and compare it with one image and detectron2's method.
 
     python benchmarks/speed.py instances_val2017.json
 
-Only the file's image sizes are used. detectron2's method is fvcore tracing each image. It is timed
-on a few noise images at the first sizes and scaled, since 5,000 would take hours. Its weights are
-random, so its ROI heads get next to no boxes, and it decodes no files: both flatter it.
+Each time is that of a whole process in capacity mode, which needs only the file's image sizes.
+`fit` and `table` are timed too.
+
+detectron2's method is to trace each image with fvcore. It is timed on a few noise images at the
+first sizes and scaled, since 5,000 would take hours. Its weights are random, so its ROI heads get
+next to no boxes, and it decodes no files: both flatter it.
 """
 
 import argparse
@@ -34,7 +37,7 @@ REPEATS = 5
 
 
 def trace_with_fvcore(name: str, annotations: str) -> None:
-    """The other method's process. Prints the seconds that it spent on images."""
+    """Count a few images by detectron2's method, and print the seconds spent after start-up."""
     import fvcore.nn
     import torch
 
@@ -55,13 +58,14 @@ def trace_with_fvcore(name: str, annotations: str) -> None:
 
 
 def timed(*command: str) -> tuple[float, str]:
+    """Run Python with these arguments, and return its seconds and its output."""
     start = time.perf_counter()
     done = subprocess.run([sys.executable, *command], check=True, capture_output=True, text=True)
     return time.perf_counter() - start, done.stdout
 
 
 def d2flops_seconds(name: str, runs: list[tuple[Path, str]]) -> list[float]:
-    """The median for each file and number of images. They alternate, so that noise hits all."""
+    """The median seconds for each (file, `-n`) pair. They take turns, so noise hits all alike."""
     command = ("-m", "d2flops", "analyze", name, "--mode=capacity")
     rounds = [
         [timed(*command, f"--data={file}", "-n", count)[0] for file, count in runs]

@@ -1,4 +1,4 @@
-"""Count detectron2's zoo and torchvision's models, and print what each leaves uncounted."""
+"""Count detectron2's zoo and torchvision's models, and print a table of their costs."""
 
 import sys
 from collections.abc import Iterator
@@ -24,6 +24,7 @@ POINT_REND = d2flops.Model(
 
 
 def zoo_models() -> Iterator[Case]:
+    """Every complete config in detectron2's zoo, and PointRend."""
     if (zoo := zoo_folder()) is None:
         return
     for path in sorted(zoo.rglob("*")):
@@ -36,7 +37,7 @@ def zoo_models() -> Iterator[Case]:
 
 
 def torchvision_models() -> Iterator[Case]:
-    """A classifier keeps the size that it was made for."""
+    """torchvision's detectors and segmenters at `SHAPE`, and its classifiers at their own size."""
     models = torchvision.models
     for family, shape in ((models.detection, SHAPE), (models.segmentation, SHAPE), (models, None)):
         for name in models.list_models(family):

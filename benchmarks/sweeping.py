@@ -1,6 +1,7 @@
-"""What the sweeps share: their flags, one model's row, and the table.
+"""The flags and the table of the sweep*.py scripts, which each count one library's stock models.
 
-Each exits with 1 if a model that can be built fails, or leaves unexplained work uncounted.
+A script exits with 1 if a model that can be built fails, or has an uncounted operator that its
+`Case` does not explain.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from d2flops.errors import first_line
 
 
 class Case(NamedTuple):
-    """One row of a sweep."""
+    """One model to count, with its settings."""
 
     model: d2flops.Model
     #: None leaves the size to the model's family.
@@ -28,7 +29,7 @@ class Case(NamedTuple):
 
 
 def _row(case: Case, options: argparse.Namespace) -> tuple[str, bool]:
-    """The cells that follow a model's name, and whether they are a failure."""
+    """Count a model, and return the table cells after its name and whether it failed."""
     try:
         with quiet(verbose=False):
             report = d2flops.count(
@@ -58,7 +59,7 @@ def _row(case: Case, options: argparse.Namespace) -> tuple[str, bool]:
 
 
 def sweep(cases: Iterable[Case], description: str) -> int:
-    """Print the table, and return the exit status."""
+    """Count the cases, print a row for each distinct result, and return the exit status."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("filters", nargs="*", help="only models whose name holds one of these")
     parser.add_argument("--mode", default="capacity")
