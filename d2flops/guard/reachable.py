@@ -1,6 +1,10 @@
 """Finding all that a model's attributes, or its inputs, lead to and that a run could change."""
 
 import dataclasses
+import io
+import logging
+import queue
+import threading
 from collections import deque
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -14,9 +18,12 @@ from d2flops.torch_utils.objects import SCALARS, slots_of
 
 # Objects of these packages belong to the process, not to the model that refers to them.
 _FOREIGN = frozenset(
-    """asyncio builtins concurrent lightning lightning_fabric logging mlflow multiprocessing queue
-    pytorch_lightning rich tensorboardX threading torch tqdm unittest wandb""".split()
+    """asyncio builtins concurrent dbm lightning lightning_fabric logging mlflow multiprocessing os
+    pytorch_lightning queue rich shelve tarfile tensorboardX threading torch tqdm unittest wandb
+    zipfile""".split()
 )
+# So do these, with subclasses in any package. Restoring a gzip file's checksum would corrupt it.
+_FOREIGN_BASES = (type, io.IOBase, logging.Filterer, queue.Queue, threading.Thread)
 _SAMPLERS = ("torch.quasirandom", "torch.utils.data.sampler")
 _LONGEST_CONTAINER = 100_000
 # A cache or a sampler is near its module. Further out come the trainer and the dataset.
@@ -29,8 +36,9 @@ def _package_of(item: Any) -> str:
 
 
 def _is_foreign(item: Any) -> bool:
-    is_a_sampler = type(item).__module__ in _SAMPLERS
-    return isinstance(item, type) or (_package_of(item) in _FOREIGN and not is_a_sampler)
+    if _package_of(item) in _FOREIGN:
+        return type(item).__module__ not in _SAMPLERS
+    return isinstance(item, _FOREIGN_BASES)
 
 
 def _is_plain_data(item: Any) -> bool:

@@ -3,9 +3,14 @@
 import argparse
 import contextlib
 import functools
+import gzip
 import io
+import logging
+import os
+import queue
 import random
 import weakref
+import zipfile
 
 import numpy as np
 import pytest
@@ -52,12 +57,100 @@ class SharesCaches(nn.Linear):
 def test_caches_outside_the_instance(mode):
     model, x = SharesCaches(4, 4), torch.ones(1, 4)
     assert d2flops.analyze_dataset(model, [x, x], mode=mode).macs.min == 64 + 16
-    assert (TABLES, model.size, model.last, model.table.cache_info().currsize) == (
-        {},
-        None,
-        None,
-        0,
-    )
+    assert (TABLES, model.size, model.last) == ({}, None, None)
+    assert model.table.cache_info().currsize == 0
+
+
+def caller_of(cached):
+    """A model that calls `cached(model, rows)`, from the closure of its `forward`."""
+
+    class Caller(nn.Linear):
+        def forward(self, x):
+            cached(self, float(x.shape[0]))
+            return super().forward(x)
+
+    return Caller(4, 4)
+
+
+@pytest.mark.parametrize("maxsize", [None, 8])
+@pytest.mark.parametrize("mode", ["measured", "capacity"])
+def test_an_lru_cache_that_gains_no_tensor_is_kept(mode, maxsize):
+    @functools.lru_cache(maxsize)
+    def label(model, rows):
+        return {"name": f"{rows} rows", "format": lambda: rows} if rows else torch.ones(1)
+
+    model = caller_of(label)
+    users_own = label(model, 0)
+    d2flops.analyze(model, torch.ones(2, 4), mode=mode)
+    assert label.cache_info().currsize == 2 and label(model, 0) is users_own
+
+
+HIDING_PLACES = {
+    "plain": lambda tensor: tensor,
+    "dict": lambda tensor: {"a": [tensor]},
+    "set": lambda tensor: {tensor},
+    "closure": lambda tensor: lambda: tensor,
+    "partial": lambda tensor: functools.partial(torch.add, tensor),
+    "module": lambda tensor: Net(None, table=tensor),
+    "array": lambda tensor: tensor.detach().numpy()[1:],
+}
+
+
+@pytest.mark.parametrize("maxsize", [None, 8])
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_an_lru_cache_that_gains_a_tensor_is_emptied(place, maxsize):
+    @functools.lru_cache(maxsize)
+    def table(model, rows):
+        return HIDING_PLACES[place](model.weight * 2)
+
+    model, samples = caller_of(table), [torch.ones(rows, 4) for rows in (2, 3)]
+    table(model, 0)
+    d2flops.analyze_dataset(model, samples)
+    assert table.cache_info().currsize == 0
+
+
+def test_an_lru_cache_that_a_later_sample_fills_is_emptied():
+    box = functools.cache(list)
+
+    def forward(m, x):
+        box().extend(x[1:])
+        return x + 1
+
+    model = Net(forward)
+    d2flops.analyze_dataset(model, [torch.ones(1), torch.ones(2)])
+    assert box() == []
+
+
+def test_files_that_the_model_writes_stay_readable(tmp_path):
+    def forward(m, x):
+        m.log.write(b"ran")
+        m.archive.writestr("output", "ran")
+        return x + 1
+
+    with gzip.open(tmp_path / "a.gz", "w") as log, zipfile.ZipFile(tmp_path / "a.zip", "w") as zip:
+        d2flops.analyze(Net(forward, log=log, archive=zip), torch.ones(1))
+    assert gzip.decompress((tmp_path / "a.gz").read_bytes()) == b"ran"
+    assert zipfile.Path(tmp_path / "a.zip", "output").read_text() == "ran"
+
+
+def test_what_belongs_to_the_process_keeps_what_it_was_told(monkeypatch):
+    class Jobs(queue.Queue):
+        pass
+
+    class Handler(logging.Handler):
+        pass
+
+    def forward(m, x):
+        m.jobs.put("job")
+        m.handler.setLevel(logging.ERROR)
+        m.environment["D2FLOPS_TEST"] = "after"
+        return x + 1
+
+    monkeypatch.setenv("D2FLOPS_TEST", "before")
+    model = Net(forward, jobs=Jobs(), handler=Handler(), environment=os.environ)
+    d2flops.analyze(model, torch.ones(1))
+    told = model.jobs.qsize(), model.handler.level, os.environ["D2FLOPS_TEST"]
+    assert told == (1, logging.ERROR, "after")
 
 
 def test_a_pending_backward_pass_still_works():
