@@ -1,35 +1,27 @@
-"""Reading files within limits, and writing a file whole or not at all."""
+"""Reading JSON, wording the errors of reading any file, and writing output files safely."""
 
 import gzip
 import io
 import json
 import os
-import re
 import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from d2flops.errors import InputError
 
 LARGEST_JSON_BYTES = 4 << 30
-DEEPEST_NESTING = 100
 
+_GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 1 << 20
-_BEST_GZIP_RATIO = 1032
-_BEST_RATIO_OF_DATA = 100
-_ENOUGH_TO_JUDGE = 128 << 20
-_ESCAPE = re.compile(rb"\\.", re.DOTALL)
-_NO_QUOTE_OR_BRACKET = bytes(set(range(256)) - set(b'"[]{}'))
-_STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
 @contextmanager
 def reading(path: str | Path) -> Iterator[None]:
-    """Words the errors that any kind of file can give."""
+    """Turns the errors of reading or parsing a file into an `InputError` that names it."""
     try:
         yield
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -38,14 +30,12 @@ def reading(path: str | Path) -> Iterator[None]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeError as error:
         raise wrong_encoding(path) from error
+    except RecursionError as error:
+        raise InputError(f"{path} is nested too deeply to be read. Check its contents.") from error
 
 
 def wrong_encoding(path: str | Path) -> InputError:
     return InputError(f"Cannot read {path}: its encoding is not UTF-8. Save it as UTF-8.")
-
-
-def too_deep(path: Path) -> InputError:
-    return InputError(f"{path} is nested deeper than the limit of {DEEPEST_NESTING} levels.")
 
 
 def invalid_json(path: Path, cause: object) -> InputError:
@@ -57,61 +47,35 @@ def read_json(path: Path) -> Any:
 
 
 def parse_json(content: bytes | bytearray, path: Path) -> Any:
-    try:
-        return json.loads(content)
-    except ValueError as error:
-        raise invalid_json(path, error) from error
+    """Parses all or a part of the file at `path`, which errors name."""
+    with reading(path):
+        try:
+            return json.loads(content)
+        except ValueError as error:
+            raise invalid_json(path, error) from error
 
 
 def json_bytes(path: Path) -> bytearray:
-    """A JSON file that is within the limits, inflated and in UTF-8. It is in memory only once."""
-    content, nesting = bytearray(), _Nesting()
+    """Returns the text of a plain or gzipped JSON file in UTF-8, holding only one copy of it."""
+    content = bytearray()
     with reading(path), open(path, "rb") as stored:
-        is_gzip = stored.peek(2).startswith(b"\x1f\x8b")
-        if _is_too_large(path, is_gzip):
+        file: Any = stored
+        size = path.stat().st_size
+        if stored.peek(2).startswith(_GZIP_MAGIC):
+            # A gzip file states its size modulo 4 GiB only. Seeking inflates it and keeps nothing.
+            file = gzip.GzipFile(fileobj=stored)
+            size = file.seek(LARGEST_JSON_BYTES + 1)
+            file.seek(0)
+        if size > LARGEST_JSON_BYTES:
             raise InputError(f"{path} is over the limit of 4 GiB of JSON. Use a subset of it.")
-        file = gzip.GzipFile(fileobj=stored) if is_gzip else stored
         with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), newline="") as text:
-            while chunk := text.read(_CHUNK).encode():
-                if nesting.deepest_in(chunk) > DEEPEST_NESTING:
-                    raise too_deep(path)
-                content += chunk
+            while chunk := text.read(_CHUNK):
+                content += chunk.encode()
     return content
 
 
-def _is_too_large(path: Path, is_gzip: bool) -> bool:
-    size = path.stat().st_size
-    if not is_gzip or not size <= LARGEST_JSON_BYTES < size * _BEST_GZIP_RATIO:
-        return size > LARGEST_JSON_BYTES
-    # A gzip file states its size modulo 4 GiB only, so it is inflated once without being kept.
-    with open(path, "rb") as stored, gzip.open(stored) as file:
-        while file.read(_CHUNK):
-            ratio = file.tell() / stored.tell()
-            is_a_bomb = file.tell() > _ENOUGH_TO_JUDGE and ratio > _BEST_RATIO_OF_DATA
-            if (size * ratio if is_a_bomb else file.tell()) > LARGEST_JSON_BYTES:
-                return True
-    return False
-
-
-class _Nesting:
-    """Follows the depth of a JSON text from chunk to chunk, since parsers take no limit."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._unfinished = b""  # the start of a string, and of an escape, that a chunk cut off
-
-    def deepest_in(self, chunk: bytes) -> int:
-        plain = _ESCAPE.sub(b"", self._unfinished + chunk)
-        pieces = plain.translate(None, _NO_QUOTE_OR_BRACKET).replace(b'""', b"").split(b'"')
-        self._unfinished = b'"' * (len(pieces) % 2 == 0) + b"\\" * plain.endswith(b"\\")
-        steps = map(_STEP.__getitem__, b"".join(pieces[::2]))
-        depths = list(accumulate(steps, initial=self._depth))
-        self._depth = depths[-1]
-        return max(depths)
-
-
 def check_writable(path: Path) -> None:
-    """Fail before the work is done, not after."""
+    """Raises if `path` cannot be written, so that a command fails before its work and not after."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file.")
     if not path.parent.is_dir():
@@ -127,6 +91,7 @@ def check_is_no_input(output: Path, inputs: list[Path]) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Writes the whole file or leaves it as it was, by renaming a draft."""
     content = text.encode("utf-8", errors="replace")
     if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
         path.write_bytes(content)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,7 +16,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from d2flops.errors import InputError, first_line
 from d2flops.render.method import data_text
-from d2flops.results.method import DataSource
+from d2flops.results.method import DataKind, DataSource
 from d2flops.results.notes import Note
 
 Size = tuple[int, int]  # height, width
@@ -178,3 +179,13 @@ class Dataset:
     def categories(self) -> list[str]:
         """The names of the classes, in the order of their labels. Empty if the data has none."""
         return self.read_categories()
+
+
+def dataset_at(path: Path, images: list[ImageInfo], image_root: Path | None = None) -> Dataset:
+    """Makes the dataset of `images`, read from `path`. An `image_root` must hold some of them."""
+    has_pixels = any(image.path for image in images)
+    if image_root and not has_pixels:
+        first = images[0].name
+        raise InputError(f"{image_root} holds none of the images in {path}, such as {first}.")
+    source = DataSource(DataKind.PATH, str(path), sizes_only=not has_pixels)
+    return Dataset(source, images, has_pixels)

@@ -1,7 +1,7 @@
 """Finding the image that a dataset names, and the label file that goes with an image."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
@@ -82,7 +82,7 @@ def label_files(images: list[str | None], folder_name: str, suffix: str) -> list
     return [file_for(image) if image else None for image in images]
 
 
-def unlabelled_notes(files: list[str | None]) -> list[Note]:
+def unlabelled_notes(files: Sequence[str | None]) -> list[Note]:
     missing = files.count(None)
     if missing in (0, len(files)):
         return []

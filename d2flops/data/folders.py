@@ -6,12 +6,11 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from d2flops.data.dataset import SUFFIXES, Dataset, ImageInfo, is_image
+from d2flops.data.dataset import SUFFIXES, Dataset, ImageInfo, dataset_at, is_image
 from d2flops.data.fields import name_order
 from d2flops.data.parsers import OtherFormat
 from d2flops.render.notes import counts_text
-from d2flops.results.method import DataKind, DataSource
-from d2flops.results.notes import LabelImagesLeftOut, Note, UnopenedFolders, UnreadFormats
+from d2flops.results.notes import LabelImagesLeftOut, UnopenedFolders, UnreadFormats
 
 _NOT_READ = frozenset(
     """.heic .heif .hif .jxl .exr .hdr .psd .tga .svg .dcm .nii .raw .dng .cr2 .cr3 .crw .nef .nrw
@@ -33,11 +32,7 @@ _LABEL_ENDING = re.compile(r"[_-](mask|seg|label|gt|parts_\d+)\.png$", re.IGNORE
 
 
 def one_image(path: Path) -> Dataset:
-    return Dataset(
-        DataSource(DataKind.PATH, str(path)),
-        [ImageInfo(path.name, path=str(path))],
-        has_pixels=True,
-    )
+    return dataset_at(path, [ImageInfo(path.name, path=str(path))])
 
 
 class Folder:
@@ -67,15 +62,15 @@ class Folder:
             others = f" that we read, but {counts_text(unread)}" if unread else ""
             raise OtherFormat(f"{self.root} holds no images{others}.")
         labels = self._labels if self.has_photos() else {}  # or else they are what was meant
-        root, notes = str(self.root), list[Note]()
+        photos = [ImageInfo(image, path=image) for image in self._images if image not in labels]
+        dataset, root = dataset_at(self.root, photos), str(self.root)
         if labels:
-            notes.append(LabelImagesLeftOut(root, Counter(labels.values())))
+            dataset.notes.append(LabelImagesLeftOut(root, Counter(labels.values())))
         if unread:
-            notes.append(UnreadFormats(root, unread))
+            dataset.notes.append(UnreadFormats(root, unread))
         if self._closed:
-            notes.append(UnopenedFolders(root, list(self._closed)))
-        images = [ImageInfo(image, path=image) for image in self._images if image not in labels]
-        return Dataset(DataSource(DataKind.PATH, root), images, has_pixels=True, notes=notes)
+            dataset.notes.append(UnopenedFolders(root, list(self._closed)))
+        return dataset
 
     def _label_images(self, images: list[str]) -> dict[str, str]:
         """Each with where it is. A JPEG is seldom one, so it must have a photo's name too."""

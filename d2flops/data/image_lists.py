@@ -3,12 +3,11 @@
 import os
 from pathlib import Path
 
-from d2flops.data.dataset import Dataset, ImageInfo, is_image
+from d2flops.data.dataset import Dataset, ImageInfo, dataset_at, is_image
 from d2flops.data.finding import ImageFinder
 from d2flops.data.parsers import OtherFormat, read_lines
 from d2flops.errors import InputError
-from d2flops.results.method import DataKind, DataSource
-from d2flops.results.notes import MovedImages, Note
+from d2flops.results.notes import MovedImages
 
 
 def listed_names(path: Path) -> list[tuple[int, str]]:
@@ -37,9 +36,9 @@ def read_list(path: Path, image_root: Path | None, root: Path | None = None) -> 
             f"None of the images in {path} was found, such as {lines[0][1]}. "
             "Correct the list, or pass it as `data=` with their folder as `images=`."
         )
-    images = [ImageInfo(name, path=files[name]) for _, name in lines]
-    notes: list[Note] = [MovedImages(str(path), moved)] if moved else []
-    return Dataset(DataSource(DataKind.PATH, str(path)), images, has_pixels=True, notes=notes)
+    dataset = dataset_at(path, [ImageInfo(name, path=files[name]) for _, name in lines])
+    dataset.notes = [MovedImages(str(path), moved)] if moved else []
+    return dataset
 
 
 def _as_written(name: str, starts: list[Path]) -> str | None:

@@ -2,20 +2,19 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from d2flops.data.dataset import SUFFIXES, Annotation, Dataset, ImageInfo, Size, is_image
+from d2flops.data.dataset import SUFFIXES, Annotation, Dataset, ImageInfo, dataset_at, is_image
 from d2flops.data.fields import category_names, finite, id_order, stated_size
 from d2flops.data.finding import by_stem, label_files, parallel_folders, unlabelled_notes
 from d2flops.data.image_lists import listed_names
 from d2flops.data.parsers import OtherFormat, read_lines, read_xml
 from d2flops.errors import InputError
-from d2flops.results.method import DataKind, DataSource
 
 _ANNOTATION_FOLDERS = ("annotations", "xmls", "xml", "labels")
 _CLASS_LISTS = ("classes.txt", "labels.txt", "label_list.txt", "class_names.txt")
@@ -27,7 +26,7 @@ def read_voc(path: Path, files: list[str], image_root: Path | None, wants_target
     """Some XML files. Where their images are not here, they give the sizes."""
     photos_for = cache(partial(_photos_for, image_root=image_root))
     images = [_picture(file, photos_for(os.path.dirname(file))) for file in files]
-    return _dataset(path, images, list(files), image_root, wants_targets)
+    return _attach(dataset_at(path, images, image_root), files, wants_targets)
 
 
 def image_set_root(path: Path) -> Path | None:
@@ -57,7 +56,8 @@ def read_image_set(path: Path, root: Path, image_root: Path | None, wants_target
         else ImageInfo(photos[name], path=photos[name], identifier=name)
         for name in ordered
     ]
-    return _dataset(path, images, [xmls.get(name) for name in ordered], image_root, wants_targets)
+    dataset, files = dataset_at(path, images, image_root), [xmls.get(name) for name in ordered]
+    return _attach(dataset, files, wants_targets) if any(files) else dataset
 
 
 def attach_voc_annotations(dataset: Dataset, wants_targets: bool) -> bool:
@@ -89,7 +89,7 @@ def _text(element: Element, tag: str) -> str:
     return (element.findtext(tag) or "").strip()
 
 
-def _size(annotation: Element, file: str) -> Size | None:
+def _size(annotation: Element, file: str) -> tuple[int, int] | None:
     return stated_size({key: _text(annotation, f"size/{key}") for key in ("height", "width")}, file)
 
 
@@ -108,26 +108,7 @@ def _picture(file: str, photos: dict[str, str]) -> ImageInfo:
     return ImageInfo(photo or stated.name or stem, _size(annotation, file), photo, identifier=stem)
 
 
-def _dataset(
-    path: Path,
-    images: list[ImageInfo],
-    files: list[str | None],
-    image_root: Path | None,
-    wants_targets: bool,
-) -> Dataset:
-    has_pixels = any(image.path for image in images)
-    if image_root and not has_pixels:
-        raise InputError(
-            f"{image_root} holds none of the images in {path}, such as {images[0].name}."
-        )
-    source = DataSource(DataKind.PATH, str(path), sizes_only=not has_pixels)
-    dataset = Dataset(source, images, has_pixels)
-    if any(files):
-        _attach(dataset, files, wants_targets)
-    return dataset
-
-
-def _attach(dataset: Dataset, files: list[str | None], wants_targets: bool) -> None:
+def _attach(dataset: Dataset, files: Sequence[str | None], wants_targets: bool) -> Dataset:
     labels = cache(partial(_labels, list(filter(None, files))))
     dataset.read_categories = lambda: category_names(labels())
     for image, file in zip(dataset.images, files, strict=True):
@@ -135,6 +116,7 @@ def _attach(dataset: Dataset, files: list[str | None], wants_targets: bool) -> N
     if wants_targets:
         labels()  # now, or each forked worker would read every file
         dataset.notes += unlabelled_notes(files)
+    return dataset
 
 
 def _labels(files: list[str]) -> dict[str, int]:

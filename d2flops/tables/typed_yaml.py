@@ -1,4 +1,4 @@
-"""YAML whose scalars keep their spelling, so that 41.20 or `no` can be shown as it was typed."""
+"""Reading YAML with its scalars' spelling kept, so that a table shows 41.20 or `no` as typed."""
 
 from pathlib import Path
 from typing import Any
@@ -6,17 +6,16 @@ from typing import Any
 import yaml
 
 from d2flops.data.parsers import SAFE_LOADER, read_yaml
-from d2flops.files import too_deep
 
 
 class Spelled(str):
-    """The text of a scalar that YAML reads as a number or a truth value."""
+    """The text of a scalar that YAML reads as a number or a boolean, which is in `value`."""
 
     value: Any
 
 
 class _Loader(SAFE_LOADER):
-    """Also refuses a repeated key, of which YAML would silently keep the last."""
+    """Builds `Spelled` scalars, and refuses a repeated key, of which PyYAML would keep the last."""
 
     def construct_spelled(self, node: yaml.ScalarNode) -> Spelled:
         spelled = Spelled(node.value)
@@ -45,15 +44,12 @@ def _refuse_repeated_keys(node: yaml.Node) -> None:
 
 
 def read_yaml_as_typed(path: Path) -> Any:
-    """Numbers and truth values come as `Spelled`."""
-    try:
-        return read_yaml(path, _Loader)
-    except RecursionError as error:  # an alias within its own anchor
-        raise too_deep(path) from error
+    """Reads a YAML file, with numbers and booleans as `Spelled`, and dates as plain text."""
+    return read_yaml(path, _Loader)
 
 
 def with_values(content: Any) -> Any:
-    """As YAML reads it."""
+    """Returns a copy of `content` with each `Spelled` replaced by its value."""
     if isinstance(content, list):
         return list(map(with_values, content))
     if isinstance(content, dict):

@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 import tracemalloc
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -318,15 +319,24 @@ def test_what_pythons_json_writes(encoding):
     assert boxes("odd.json") == [[(0, 0, 0, 4, 4)]]
 
 
+@contextmanager
+def peak_bytes():
+    """Yields a list that gets the most memory that Python held during the block."""
+    tracemalloc.start()
+    try:
+        yield (peak := [])
+        peak.append(tracemalloc.get_traced_memory()[1])
+    finally:
+        tracemalloc.stop()
+
+
 def test_annotations_are_not_built():
     annotation = {"image_id": 1, "bbox": [1.5] * 4, "segmentation": [[100.25] * 60]}
     write({"big.json": {"annotations": [annotation] * 30_000, "images": IMAGES}})
-    tracemalloc.start()
-    load_dataset("big.json")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with peak_bytes() as peak:
+        load_dataset("big.json")
     # As objects, a float of 8 characters takes 24 bytes, and 8 more in its list.
-    assert peak < 2 * os.path.getsize("big.json")
+    assert peak[0] < 2 * os.path.getsize("big.json")
 
 
 def test_workers_need_not_read_the_file_again():
@@ -345,19 +355,21 @@ def test_no_truncated_file_passes():
                 load_dataset("cut.json")
 
 
-@given(st.text('"\\[]{}é', max_size=12), st.integers(1, 5), st.integers(99, 102))
-def test_the_depth_is_known_across_chunks(text, chunk, depth):
-    value = text
-    for _ in range(depth):
-        value = [text, value]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_CHUNK", chunk)
-        write({"deep.json": json.dumps(value, ensure_ascii=False)})
-        if depth <= 100:
-            assert files.read_json(Path("deep.json")) == value
-        else:
-            with pytest.raises(InputError, match="nested"):
-                files.read_json(Path("deep.json"))
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"images": DEEP}',
+        '{"images": [IMAGE], "info": DEEP}',
+        '{"images": [IMAGE], "annotations": [{"image_id": 1, "segmentation": DEEP}]}',
+    ],
+)
+def test_very_deep_json_is_refused(text):
+    deep = "[" * 10**5 + "]" * 10**5
+    write({"deep.json": text.replace("IMAGE", json.dumps(IMAGES[0])).replace("DEEP", deep)})
+    with pytest.raises(InputError, match="nested too deeply"):
+        load_dataset("deep.json")
+    with pytest.raises(InputError, match="nested too deeply"):
+        files.read_json(Path("deep.json"))
 
 
 def test_the_limit_is_on_the_inflated_size(monkeypatch):
@@ -368,11 +380,13 @@ def test_the_limit_is_on_the_inflated_size(monkeypatch):
         load_dataset("10001.json.gz")
 
 
-def test_a_gzip_bomb_is_not_inflated_to_its_end():
+def test_a_gzip_bomb_is_neither_kept_nor_inflated_to_its_end(monkeypatch):
     """Its damaged end would be another error."""
-    write({"bomb.json": gzip.compress(b" " * 2**24) * 400 + b"damage"})
-    with pytest.raises(InputError, match="4 GiB"):
+    monkeypatch.setattr(files, "LARGEST_JSON_BYTES", limit := 64 << 20)
+    write({"bomb.json": gzip.compress(b" " * 2**20) * 100 + b"damage"})
+    with peak_bytes() as peak, pytest.raises(InputError, match="4 GiB"):
         load_dataset("bomb.json")
+    assert peak[0] < limit / 10
 
 
 # Lists and folders
@@ -429,7 +443,6 @@ REFUSALS = [
     ("a.json", "[]", "not in COCO format.*YOLO"),
     ("a.json", '{"images": [],\n"a": }', "line 2"),
     ("a.json", '{"images": [], "info": "é"}'.encode("cp1252"), "encoding.*UTF-8"),
-    ("a.json", '{"annotations": ' + "[" * 100 + "]" * 100 + "}", "nested"),
     ("a.json", {"images": IMAGES, "annotations": [{"bbox": [0] * 4}]}, "image_id"),
     ("a.json", {"images": IMAGES, "annotations": [{"image_id": 1, "bbox": [0]}]}, "four numbers"),
     ("a.json", {"images": IMAGES, "annotations": [7]}, "malformed"),

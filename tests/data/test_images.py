@@ -155,7 +155,12 @@ def test_ambiguous_or_broken_entries(cli, coco, change, named):
 
 @pytest.mark.parametrize(
     ("text", "named"),
-    [("", "not valid JSON"), ('{"images": [', "not valid JSON"), ("[" * 10**5, "nested")],
+    [
+        ("", "not valid JSON"),
+        ('{"images": [', "not valid JSON"),
+        ('{"images": ' + "[" * 10**5, "nested"),
+        ("[" * 10**5, "not in COCO format"),
+    ],
     ids=str.__len__,
 )
 def test_broken_json(cli, coco, text, named):
