@@ -29,13 +29,11 @@ def reading(path: str | Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeError as error:
-        raise wrong_encoding(path) from error
+        raise InputError(
+            f"Cannot read {path}: its encoding is not UTF-8. Save it as UTF-8."
+        ) from error
     except RecursionError as error:
         raise InputError(f"{path} is nested too deeply to be read. Check its contents.") from error
-
-
-def wrong_encoding(path: str | Path) -> InputError:
-    return InputError(f"Cannot read {path}: its encoding is not UTF-8. Save it as UTF-8.")
 
 
 def invalid_json(path: Path, cause: object) -> InputError:

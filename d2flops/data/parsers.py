@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 import msgspec
 import yaml
 
-from d2flops.errors import InputError
-from d2flops.files import invalid_json, json_bytes, reading, wrong_encoding
+from d2flops.errors import InputError, first_line
+from d2flops.files import invalid_json, json_bytes, reading
 
 SAFE_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -65,37 +65,33 @@ def split_json(path: Path, structure: Any) -> Any:
 
 def read_lines(path: str | Path) -> list[tuple[int, str]]:
     """Returns the number and stripped text of each line that is neither empty nor a comment."""
-    with reading(path):
-        content = _read_bytes(path, "text")
-        lines = map(str.strip, content.decode(json.detect_encoding(content)).splitlines())
+    lines = map(str.strip, _read_text(path, "text").splitlines())
     return [(number, line) for number, line in enumerate(lines, 1) if line and line[0] != "#"]
 
 
 def read_yaml(path: Path, loader: Any = SAFE_LOADER) -> Any:
-    with reading(path):
-        content = _read_bytes(path, "YAML")
-        try:
-            _check_yaml_limits(content, path)
-            return yaml.load(content, loader)
-        except InputError:
-            raise
-        except yaml.reader.ReaderError as error:
-            raise wrong_encoding(path) from error
-        except (yaml.YAMLError, ValueError) as error:
-            cause = str(getattr(error, "problem", error))
-            mark = getattr(error, "problem_mark", None)
-            line = f" in line {mark.line + 1}" if mark else ""
-            fix = next((fix for sign, fix in _YAML_FIXES.items() if sign in cause), "Correct it.")
-            raise InputError(f"{path} is not valid YAML: {cause}{line}. {fix}") from error
+    text = _read_text(path, "YAML")
+    try:
+        _check_yaml_limits(text, path)
+        with reading(path):  # an alias within its own anchor can make a loader recurse for ever
+            return yaml.load(text, loader)
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:
+        cause = getattr(error, "problem", None) or first_line(error)
+        mark = getattr(error, "problem_mark", None)
+        line = f" in line {mark.line + 1}" if mark else ""
+        fix = next((fix for sign, fix in _YAML_FIXES.items() if sign in cause), "Correct it.")
+        raise InputError(f"{path} is not valid YAML: {cause}{line}. {fix}") from error
 
 
-def _check_yaml_limits(content: bytes, path: Path) -> None:
+def _check_yaml_limits(text: str, path: Path) -> None:
     """Refuses YAML that is unsafe to build.
 
     Deep nesting crashes PyYAML's C loader, and a few aliases can stand for billions of values.
     """
     values, anchor_sizes, unfinished = 0, dict[str, int](), []
-    for event in yaml.parse(content, SAFE_LOADER):
+    for event in yaml.parse(text, SAFE_LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
             unfinished.append((event.anchor, values))
         elif isinstance(event, yaml.CollectionEndEvent):
@@ -128,6 +124,12 @@ def read_xml(path: str | Path) -> ElementTree.Element:
         raise InputError(
             f"{path} is not valid XML: {error}. Correct it, and check that its encoding is UTF-8."
         ) from error
+
+
+def _read_text(path: str | Path, kind: str) -> str:
+    with reading(path):
+        content = _read_bytes(path, kind)
+        return content.decode(json.detect_encoding(content))
 
 
 def _read_bytes(path: str | Path, kind: str) -> bytes:
