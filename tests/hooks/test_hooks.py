@@ -31,6 +31,20 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
+@pytest.fixture
+def outputs(monkeypatch):
+    """The device type and dtype of each forward pass's output. The callback's pass is first."""
+    seen, forward = [], Module.forward
+
+    def watched(self, x):
+        output = forward(self, x)
+        seen.append((output.device.type, output.dtype))
+        return output
+
+    monkeypatch.setattr(Module, "forward", watched)
+    return seen
+
+
 def fit(callbacks, folder=None, example=None, **settings):
     torch.manual_seed(0)
     module = Module()
@@ -81,18 +95,20 @@ def test_lightning_reads_any_example(tmp_path, wrap):
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "64-true"])
-def test_lightning_counts_in_the_trainers_precision(tmp_path, precision):
+def test_lightning_counts_in_the_trainers_precision(tmp_path, outputs, precision):
     state, logged = fit([FlopCount(input_size=(3, 8, 8))], tmp_path, precision=precision)
     assert logged == {"GMACs": (MACS + NORM) / 1e9, "MActs": ACTIVATIONS / 1e6}
+    assert outputs[0] == outputs[-1] != ("cpu", torch.float32)
     assert all(map(torch.equal, state.values(), fit([], precision=precision)[0].values()))
 
 
-def test_lightning_survives_a_failure_and_no_logger(caplog):
+def test_lightning_survives_a_failure_and_no_logger(caplog, outputs):
     assert (
         fit([FlopCount(input_size=(3, 8, 8), device="meta")])[0]["layers.1.num_batches_tracked"]
         == 2
     )
     assert "could not count" not in caplog.text
+    assert (outputs[0][0], outputs[-1][0]) == ("meta", "cpu")
     assert fit([FlopCount(input_size=(5, 8, 8))])[0]["layers.1.num_batches_tracked"] == 2
     assert "could not count" in caplog.text
 
