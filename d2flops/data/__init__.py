@@ -1,1 +1,1 @@
-"""From a path or a name to images, their sizes and their objects. One file for each format."""
+"""Reading datasets: their images, sizes and annotations. `formats.py` chooses the reader."""

@@ -1,4 +1,4 @@
-"""Datasets that are registered with detectron2."""
+"""Reading the datasets in detectron2's `DatasetCatalog`, each a list of dataset dicts."""
 
 import os
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ class DatasetNotHere(InputError):  # noqa: N818
 
 
 def registered_dataset(name: str) -> Dataset:
+    """Loads a dataset by name. That of the built-in scenes needs no detectron2."""
     if name == synthetic.NAME:
         return synthetic.builtin_dataset()
     from detectron2.data import DatasetCatalog
@@ -33,7 +34,7 @@ def registered_dataset(name: str) -> Dataset:
         )
     try:
         with _numpy_aliases():
-            records = DatasetCatalog.get(name)
+            dicts = DatasetCatalog.get(name)
     except (OSError, ImportError, AssertionError) as error:
         missing = getattr(error, "filename", None)
         cause = f"{missing} is missing" if missing else first_line(error)
@@ -41,7 +42,7 @@ def registered_dataset(name: str) -> Dataset:
             f"Cannot load the dataset {name}: {cause}. Set DETECTRON2_DATASETS to the folder that "
             "holds it, or pass `data=`."
         ) from error
-    dataset = dataset_of_records(list(records), name)
+    dataset = dataset_of_records(list(dicts), name)
     dataset.read_categories = partial(_class_names, name)
     return dataset
 
@@ -55,7 +56,7 @@ def _class_names(name: str) -> list[str]:
 
 @contextmanager
 def _numpy_aliases() -> Iterator[None]:
-    """The Pascal VOC loader of detectron2's release needs `np.str`."""
+    """Defines `np.str` for a while. NumPy dropped it, but detectron2 0.6's VOC loader uses it."""
     missing = "str" not in vars(np)
     vars(np).setdefault("str", str)
     try:
@@ -65,32 +66,32 @@ def _numpy_aliases() -> Iterator[None]:
             del vars(np)["str"]
 
 
-def dataset_of_records(records: list[dict[str, Any]], name: str) -> Dataset:
-    if not records:
+def dataset_of_records(dicts: list[dict[str, Any]], name: str) -> Dataset:
+    """Converts detectron2's dataset dicts, in the order of their image ids."""
+    if not dicts:
         raise InputError(f"The dataset {name} is empty. Choose one that has images.")
-    if not all(isinstance(record, dict) and "file_name" in record for record in records):
+    if not all(isinstance(one, dict) and "file_name" in one for one in dicts):
         raise InputError(f'Each item of the dataset {name} must be a dict with a "file_name".')
-    images = [
-        ImageInfo(
-            str(record["file_name"]),
-            stated_size(record, f"Image {record['file_name']}"),
-            _local_path(str(record["file_name"])),
-            partial(_objects, record) if "annotations" in record else None,
-            identifier=record.get("image_id"),
-            record=record,
-        )
-        for record in sorted(records, key=lambda record: id_order(record.get("image_id", 0)))
-    ]
+    ordered = sorted(dicts, key=lambda one: id_order(one.get("image_id", 0)))
+    images = list(map(_image_info, ordered))
     has_pixels = any(image.path for image in images)
     source = DataSource(DataKind.REGISTERED, name, sizes_only=not has_pixels)
     return Dataset(source, images, has_pixels)
 
 
-def _local_path(file_name: str) -> str | None:
-    return file_name if os.path.isfile(file_name) else None
+def _image_info(dataset_dict: dict[str, Any]) -> ImageInfo:
+    file_name = str(dataset_dict["file_name"])
+    return ImageInfo(
+        file_name,
+        stated_size(dataset_dict, f"Image {file_name}"),
+        file_name if os.path.isfile(file_name) else None,
+        partial(_objects, dataset_dict) if "annotations" in dataset_dict else None,
+        identifier=dataset_dict.get("image_id"),
+        record=dataset_dict,
+    )
 
 
-def _objects(record: dict[str, Any]) -> list[Annotation]:
+def _objects(dataset_dict: dict[str, Any]) -> list[Annotation]:
     from detectron2.structures import BoxMode
 
     return [
@@ -99,6 +100,6 @@ def _objects(record: dict[str, Any]) -> list[Annotation]:
             tuple(BoxMode.convert(annotation["bbox"], annotation["bbox_mode"], BoxMode.XYXY_ABS)),
             annotation["category_id"],
         )
-        for annotation in record["annotations"]
+        for annotation in dataset_dict["annotations"]
         if not annotation.get("iscrowd")
     ]

@@ -1,4 +1,4 @@
-"""One image of a dataset, whose pixels may or may not be at hand."""
+"""`Dataset`, `ImageInfo` and `Annotation`, which every reader returns, and opening images."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ LONGEST_SIDE = 65_535
 SUFFIXES = frozenset(
     ".jpg .jpeg .jfif .mpo .png .bmp .tif .tiff .webp .ppm .pgm .gif .avif .jp2".split()
 )
-_TURNED_ON_ITS_SIDE = (5, 6, 7, 8)
+_SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
 
 class UnreadableImage(InputError):  # noqa: N818
@@ -47,26 +47,26 @@ def check_size(size: Size, name: str) -> Size:
 
 
 def padded(size: Size, multiple: int) -> Size:
-    """Each side rounded up to a multiple. A multiple of 0 leaves them as they are."""
+    """Rounds each side up to a multiple of `multiple`. With 0, the size stays as it is."""
     height, width = (side + -side % max(multiple, 1) for side in size)
     return height, width
 
 
-def _too_large(subject: str) -> InputError:
+def _too_large(opening: str) -> InputError:
     return InputError(
-        f"{subject} over the limit of {MOST_PIXELS // 10**6} megapixels and {LONGEST_SIDE:,} "
+        f"{opening} over the limit of {MOST_PIXELS // 10**6} megapixels and {LONGEST_SIDE:,} "
         "pixels a side. Cut it into tiles, or scale it down."
     )
 
 
 def _open_image(file: BinaryIO) -> Image.Image:
-    """Ultralytics replaces Pillow's function by one that runs pip when a file is damaged."""
+    """Calls Pillow's own `open`. Ultralytics patches it to run pip when a file is damaged."""
     patches = sys.modules.get("ultralytics.utils.patches")
     return getattr(patches, "_image_open", Image.open)(file)
 
 
 def _stored_size(image: Image.Image) -> Size:
-    """Before any rotation. For a TIFF, Pillow's own size is rotated from version 11 on."""
+    """Returns the size before EXIF rotation, which Pillow 11 applies to a TIFF's own `size`."""
     if isinstance(image, TiffImageFile):
         return image.tag_v2[ExifTags.Base.ImageLength], image.tag_v2[ExifTags.Base.ImageWidth]
     return image.height, image.width
@@ -84,35 +84,32 @@ class Annotation:
 
 @dataclass(slots=True)
 class ImageInfo:
-    """An image: a file, a size alone, or a scene to be drawn."""
+    """One image of a dataset: a file, a size without pixels, or a synthetic scene to be drawn."""
 
     name: str
-    #: As the dataset states it.
+    #: The size that the dataset gives, which `size()` checks against the file.
     stated_size: Size | None = None
     path: str | None = None
     #: Reads the annotations. None where the dataset has none.
     objects: Callable[[], list[Annotation]] | None = None
-    #: Makes the pixels of a picture that has no file.
+    #: Makes the pixels of an image that has no file.
     draw: Callable[[], Image.Image] | None = None
     #: Its id in the dataset, if it has one.
     identifier: Any = None
-    #: The dict that a registered dataset has for it.
+    #: detectron2's dataset dict for it, if the dataset is a registered one.
     record: dict[str, Any] | None = None
 
     def size(self) -> Size:
-        """From the file's header if there is a file: upright, as its EXIF data says."""
+        """Returns the size after EXIF rotation, from the file's header if there is a file."""
         if self.path is None and self.stated_size is not None:
             return self.stated_size
         with self._opened() as image:
             stored = _stored_size(image)
             # Asking a PNG for EXIF data that is not in its header would decode it.
             has_exif = image.format != "PNG" or "exif" in image.info
-            turned = (
-                has_exif and image.getexif().get(ExifTags.Base.Orientation) in _TURNED_ON_ITS_SIDE
-            )
-            upright = stored[::-1] if turned else stored
-        if self.stated_size not in (None, upright, upright[::-1] if turned else upright):
-            assert self.stated_size is not None
+            sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+        upright = stored[::-1] if sideways else stored
+        if self.stated_size is not None and self.stated_size not in (upright, stored):
             raise InputError(
                 f"{self.path} is {upright[0]}x{upright[1]} (height x width), but the dataset says "
                 f"{self.stated_size[0]}x{self.stated_size[1]}. Correct the annotations, or pass "
@@ -121,10 +118,10 @@ class ImageInfo:
         return upright
 
     def pixels(self) -> Image.Image:
-        """Upright, 8-bit RGB."""
+        """Returns the image in 8-bit RGB, after EXIF rotation."""
         if self.draw is not None:
             return self.draw()
-        self.size()
+        self.size()  # which raises if the file contradicts the stated size
         with self._opened() as stored:
             stored.load()  # which turns a TIFF upright
             image = stored if stored.format == "TIFF" else ImageOps.exif_transpose(stored)
@@ -159,15 +156,15 @@ class Dataset:
     """The images to count over."""
 
     source: DataSource
-    #: In id order.
+    #: In the order in which they are counted: by id, by name, or as listed.
     images: list[ImageInfo] = field(default_factory=list)
-    #: Whether there are photographs, as opposed to sizes or drawn scenes.
+    #: Whether there are image files, as opposed to sizes alone or synthetic scenes.
     has_pixels: bool = False
-    #: In place of pictures: a config's own loader of finished inputs.
+    #: Used in place of `images`: a data loader that yields the model's inputs, ready to run.
     loader: Iterable[Any] | None = None
-    #: Remarks for the report, such as which files were left out.
+    #: Notes for the report, such as which files were left out.
     notes: list[Note] = field(default_factory=list)
-    #: Called only for a model that needs the names, since VOC has them in every image's file.
+    #: Reads `categories`. It is put off because for VOC it opens every image's XML file.
     read_categories: Callable[[], list[str]] = list
 
     @property

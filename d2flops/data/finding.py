@@ -6,20 +6,23 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
+from d2flops.data.dataset import Dataset
 from d2flops.results.notes import Note, UnlabelledImages
 
+#: How many label files are read to tell whether a dataset has labels in some format.
+FILES_TO_JUDGE_BY = 20
 _IMAGE_FOLDERS = ("images", "jpegimages")
 
 
 class ImageFinder:
-    """Finds files by the names that a dataset gives them, in some folders."""
+    """Looks in the given folders for the image files that a dataset names."""
 
     def __init__(self, folders: list[Path]) -> None:
         self._roots = [str(folder) for folder in folders if os.path.isdir(folder)]
         self._listing = cache(_listing)
 
     def find(self, file_name: str) -> str | None:
-        """The longest tail of the name that exists: exports keep paths of other machines."""
+        """Returns the file's path or None. Drops leading folders, as of another machine."""
         name = file_name.strip().replace("\\", "/")
         if os.path.isabs(name) and os.path.isfile(name):
             return name
@@ -35,7 +38,7 @@ class ImageFinder:
 
 
 def _listing(folder: str) -> dict[str, str]:
-    """A folder's names, also in lower case: Windows does not tell them apart."""
+    """Maps each name in a folder, and its lower case, to that name: Windows ignores case."""
     try:
         names = os.listdir(folder)
     except (OSError, ValueError):
@@ -44,7 +47,7 @@ def _listing(folder: str) -> dict[str, str]:
 
 
 def by_stem(folder: str | Path, suffixes: Collection[str]) -> dict[str, str]:
-    """A folder's files of some kinds. Of two with one stem, the first by name: .jpg, not .png."""
+    """Maps stems to a folder's files with `suffixes`. The first by name wins: .jpg, not .png."""
     names = map(os.path.splitext, sorted(set(_listing(str(folder)).values()), reverse=True))
     return {
         stem: os.path.join(folder, stem + suffix)
@@ -54,21 +57,21 @@ def by_stem(folder: str | Path, suffixes: Collection[str]) -> dict[str, str]:
 
 
 def parallel_folders(folder: str, own_names: Collection[str], names: Collection[str]) -> list[str]:
-    """From `set/images/val` to `set/labels/val`, if `folder` is in one of `own_names`."""
+    """Returns the folders that mirror `folder`, as `set/labels/val` mirrors `set/images/val`.
+
+    The last part of the path that is in `own_names` is replaced by each of `names` that exists.
+    """
     found = []
     for parts in (Path(os.path.abspath(folder)).parts, Path(folder).resolve().parts):
-        for at in [at for at, part in enumerate(parts) if part.lower() in own_names][-1:]:
-            beside = _listing(os.path.join(*parts[:at]))
-            found += [
-                os.path.join(*parts[:at], beside[name], *parts[at + 1 :])
-                for name in names
-                if name in beside
-            ]
+        if own := [index for index, part in enumerate(parts) if part.lower() in own_names]:
+            above, below = os.path.join(*parts[: own[-1]]), parts[own[-1] + 1 :]
+            beside = _listing(above)
+            found += [os.path.join(above, beside[name], *below) for name in names if name in beside]
     return found
 
 
-def label_files(images: list[str | None], folder_name: str, suffix: str) -> list[str | None]:
-    """Each image's file of the same stem: in a folder that mirrors `images`, or else beside it."""
+def label_files(dataset: Dataset, folder_name: str, suffix: str) -> list[str | None]:
+    """Finds each image's file of the same stem, in a mirror folder or else beside the image."""
 
     @cache
     def files_for(folder: str) -> dict[str, str]:
@@ -79,11 +82,10 @@ def label_files(images: list[str | None], folder_name: str, suffix: str) -> list
         folder, name = os.path.split(image)
         return files_for(folder or ".").get(os.path.splitext(name)[0])
 
-    return [file_for(image) if image else None for image in images]
+    return [file_for(image.path) if image.path else None for image in dataset.images]
 
 
 def unlabelled_notes(files: Sequence[str | None]) -> list[Note]:
+    """Returns a note if some images, but not all, have no label file."""
     missing = files.count(None)
-    if missing in (0, len(files)):
-        return []
-    return [UnlabelledImages(missing, len(files))]
+    return [UnlabelledImages(missing, len(files))] if 0 < missing < len(files) else []

@@ -1,4 +1,8 @@
-"""Folders of images, with their subfolders."""
+"""Reading a folder of images, with its subfolders.
+
+Datasets keep "label images", such as segmentation masks, among their photos. No model is run on
+those, so they are recognized by the names of their folders and files, and left out with a note.
+"""
 
 import os
 import re
@@ -12,7 +16,7 @@ from d2flops.data.parsers import OtherFormat
 from d2flops.render.notes import counts_text
 from d2flops.results.notes import LabelImagesLeftOut, UnopenedFolders, UnreadFormats
 
-_NOT_READ = frozenset(
+_UNREAD_SUFFIXES = frozenset(
     """.heic .heif .hif .jxl .exr .hdr .psd .tga .svg .dcm .nii .raw .dng .cr2 .cr3 .crw .nef .nrw
     .arw .orf .pef .raf .rw2 .srw .mp4 .mov .avi .mkv .webm""".split()
 )
@@ -41,39 +45,39 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._files: list[str] = []
-        self._in_label_folders: dict[str, str] = {}  # to the outermost such folder
-        self._closed: list[str] = []
+        self._in_label_folders: dict[str, str] = {}  # file -> its outermost label folder
+        self._unopened: list[str] = []
         self._walk()
         self._images = self.files(SUFFIXES)
-        self._labels = self._label_images(self._images)
+        self._label_images = self._find_label_images(self._images)
 
     def files(self, suffixes: Iterable[str]) -> list[str]:
-        """In name order."""
+        """Returns the files with one of these suffixes, in name order."""
         endings = tuple(suffixes)
         return sorted((f for f in self._files if f.lower().endswith(endings)), key=name_order)
 
     def has_photos(self) -> bool:
-        return len(self._labels) < len(self._images)
+        return len(self._label_images) < len(self._images)
 
     def dataset(self) -> Dataset:
-        """The images without the label images, and notes on all that was left out."""
-        unread = Counter(Path(file).suffix[1:].upper() for file in self.files(_NOT_READ))
+        """Returns the photos as a dataset, with notes on all that was left out."""
+        unread = Counter(Path(file).suffix[1:].upper() for file in self.files(_UNREAD_SUFFIXES))
         if not self._images:
             others = f" that we read, but {counts_text(unread)}" if unread else ""
             raise OtherFormat(f"{self.root} holds no images{others}.")
-        labels = self._labels if self.has_photos() else {}  # or else they are what was meant
+        labels = self._label_images if self.has_photos() else {}  # label images alone are counted
         photos = [ImageInfo(image, path=image) for image in self._images if image not in labels]
         dataset, root = dataset_at(self.root, photos), str(self.root)
         if labels:
             dataset.notes.append(LabelImagesLeftOut(root, Counter(labels.values())))
         if unread:
             dataset.notes.append(UnreadFormats(root, unread))
-        if self._closed:
-            dataset.notes.append(UnopenedFolders(root, list(self._closed)))
+        if self._unopened:
+            dataset.notes.append(UnopenedFolders(root, list(self._unopened)))
         return dataset
 
-    def _label_images(self, images: list[str]) -> dict[str, str]:
-        """Each with where it is. A JPEG is seldom one, so it must have a photo's name too."""
+    def _find_label_images(self, images: list[str]) -> dict[str, str]:
+        """Maps each label image to where it is. A JPEG is one only if a photo has its stem."""
         places = self._in_label_folders
         outside = {os.path.splitext(image)[0] for image in images if image not in places}
         stems = set(map(os.path.basename, outside)) if places else set()
@@ -87,7 +91,7 @@ class Folder:
         return labels
 
     def _walk(self) -> None:
-        """Enters each folder once, and by its own name in preference to a link's."""
+        """Lists the files. Enters each folder once, by its own name rather than by a link's."""
         top, seen = self.root.resolve(), set()
         waiting = deque([(str(self.root), "")])
         while waiting:
@@ -95,7 +99,7 @@ class Folder:
             if (real := Path(folder).resolve()) in seen:
                 continue
             seen.add(real)
-            subfolders, files = self._entries(folder)
+            subfolders, files = self._contents(folder)
             self._files += files
             if label_folder:
                 self._in_label_folders |= dict.fromkeys(files, label_folder)
@@ -114,12 +118,13 @@ class Folder:
                 elif Path(entry).resolve() not in (*top.parents, *real.parents):
                     waiting.append(step)
 
-    def _entries(self, folder: str) -> tuple[list[os.DirEntry[str]], list[str]]:
+    def _contents(self, folder: str) -> tuple[list[os.DirEntry[str]], list[str]]:
+        """Returns a folder's subfolders and files, and remembers what cannot be opened."""
         subfolders, files = [], []
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError:
-            self._closed.append(folder)
+            self._unopened.append(folder)
             entries = []
         for entry in entries:
             if entry.name.startswith((".", "__MACOSX")):
@@ -132,5 +137,5 @@ class Folder:
             elif is_image(entry.name):
                 files.append(entry.path)  # to be reported as any missing image is
             else:
-                self._closed.append(entry.path)
+                self._unopened.append(entry.path)
         return subfolders, files

@@ -1,4 +1,4 @@
-"""Choosing the reader for a path or a name."""
+"""`load_dataset`, which chooses the reader for a file, a folder or a registered name."""
 
 import glob
 import importlib.util
@@ -27,6 +27,10 @@ _COCO_IN_A_FOLDER = ("annotations/instances*", "*.coco.json*", "*/_annotations.c
 
 
 def load_dataset(name: str, image_root: Path | None = None, wants_targets: bool = False) -> Dataset:
+    """Reads the dataset that the user named in `data=`. `image_root` is their `images=`.
+
+    `wants_targets` is for training: it prefers the train split, and looks harder for annotations.
+    """
     path = Path(name).expanduser()
     if image_root is not None and not image_root.is_dir():
         raise InputError(f"{image_root} is not a folder. Check the path given to `images=`.")
@@ -47,7 +51,7 @@ def load_dataset(name: str, image_root: Path | None = None, wants_targets: bool 
 
 
 def _refuse_images(image_root: Path | None) -> None:
-    """For data that says itself where its images are."""
+    """Raises if `images=` was given, for a format that says itself where its images are."""
     if image_root is not None:
         raise InputError(
             "`images=` goes with a COCO JSON, VOC annotations or a list of images. "
@@ -85,7 +89,7 @@ def _read_folder(path: Path, image_root: Path | None, wants_targets: bool) -> Da
 
 
 def _described_dataset(folder: Path) -> Dataset | None:
-    """What a folder's own YAML or JSON gives for training."""
+    """Reads a folder for training through its own YOLO YAML or COCO JSON, if it has one."""
     for name in ("data.yaml", "dataset.yaml", "data.yml", "dataset.yml"):
         if (folder / name).is_file():
             with suppress(OtherFormat):
@@ -100,7 +104,7 @@ def _described_dataset(folder: Path) -> Dataset | None:
 
 
 def _with_labels(dataset: Dataset, wants_targets: bool) -> Dataset:
-    """Images may have a VOC or a YOLO file each."""
+    """Gives bare images their annotations, if they have a VOC or a YOLO file each."""
     if not attach_voc_annotations(dataset, wants_targets):
         attach_yolo_labels(dataset, wants_targets)
     return dataset

@@ -1,4 +1,4 @@
-"""Text files that name one image in each line."""
+"""Reading a text file that names one image in each line."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ from d2flops.results.notes import MovedImages
 
 
 def listed_names(path: Path) -> list[tuple[int, str]]:
-    """With their line numbers. Windows copies a path with quotes around it."""
+    """Returns each line's number and name, without the quotes that Windows puts around a path."""
     names = [(number, line.strip('"').replace("\\", "/")) for number, line in read_lines(path)]
     if not names:
         raise InputError(f"{path} lists no images. Choose a dataset that has some.")
@@ -19,14 +19,13 @@ def listed_names(path: Path) -> list[tuple[int, str]]:
 
 
 def read_list(path: Path, image_root: Path | None, root: Path | None = None) -> Dataset:
-    """In the list's own order. `root` is one more folder that its names may start from."""
+    """Reads the images in the list's order. `root` is one more folder that paths may start in."""
     lines = listed_names(path)
     for number, name in lines:
         if not is_image(name):
             raise OtherFormat(f"Line {number} of {path} names no image that we read: {name!r:.80}.")
-    near = (
-        [image_root] if image_root else [path.parent, root or path.parent, path.parent / "images"]
-    )
+    here = path.parent
+    near = [image_root] if image_root else [here, root or here, here / "images"]
     starts = near if image_root else [*near, Path()]
     files = {name: _as_written(name, starts) for _, name in lines}
     moved = _moved(files, ImageFinder(near), path)
@@ -47,7 +46,10 @@ def _as_written(name: str, starts: list[Path]) -> str | None:
 
 
 def _moved(files: dict[str, str | None], finder: ImageFinder, path: Path) -> dict[str, str]:
-    """Finds the missing ones. A list states no size that would give a namesake away."""
+    """Finds the missing images by the ends of their paths, and refuses two that lead to one file.
+
+    A list states no sizes, so nothing later would reveal a wrong image of the same name.
+    """
     moved = {name: file for name in files if not files[name] and (file := finder.find(name))}
     owners = {os.path.abspath(file): name for name, file in files.items() if file and moved}
     for name, file in moved.items():

@@ -1,4 +1,4 @@
-"""The built-in dataset: seeded scenes of coloured polygons, with boxes and masks."""
+"""The built-in dataset of "scenes": seeded images of coloured polygons, with boxes and masks."""
 
 import math
 import random
@@ -16,29 +16,20 @@ _SCENES = 100
 # A polygon's label is its number of corners, modulo 3. Each is named after its simplest shape.
 _CLASSES = ("hexagon", "quadrilateral", "pentagon")
 # Sizes that are common in COCO, repeated roughly by how common they are.
-_SIZES = 3 * [(480, 640), (427, 640)] + [
-    (640, 480),
-    (375, 500),
-    (640, 427),
-    (612, 612),
-    (360, 640),
-    (333, 500),
-]
+_SIZES = 3 * [(480, 640), (427, 640)]
+_SIZES += [(640, 480), (375, 500), (640, 427), (612, 612), (360, 640), (333, 500)]
 
 
 def scene_objects(size: Size, seed: int) -> list[Annotation]:
-    """Small and large objects, so that every level of a feature pyramid gets some."""
+    """Makes 3 to 6 objects, small and large, so that every level of a feature pyramid gets some."""
     rng, (height, width) = random.Random(seed), size
     objects = []
-    for reach in rng.sample([0.05, 0.08, 0.12, 0.2, 0.3, 0.45], rng.randint(3, 6)):
-        x, y, corners = (
-            rng.uniform(reach, 1 - reach),
-            rng.uniform(reach, 1 - reach),
-            rng.randint(4, 8),
-        )
+    for radius in rng.sample([0.05, 0.08, 0.12, 0.2, 0.3, 0.45], rng.randint(3, 6)):
+        x, y = rng.uniform(radius, 1 - radius), rng.uniform(radius, 1 - radius)
+        corners = rng.randint(4, 8)
         angles = [2 * math.pi * corner / corners for corner in range(corners)]
-        xs = [width * (x + reach * math.cos(angle)) for angle in angles]
-        ys = [height * (y + reach * math.sin(angle)) for angle in angles]
+        xs = [width * (x + radius * math.cos(angle)) for angle in angles]
+        ys = [height * (y + radius * math.sin(angle)) for angle in angles]
         outline = [coordinate for point in zip(xs, ys, strict=True) for coordinate in point]
         label = corners % len(_CLASSES)
         objects.append(Annotation((min(xs), min(ys), max(xs), max(ys)), label, [outline]))
@@ -60,14 +51,14 @@ def scene(size: Size, seed: int) -> ImageInfo:
 
 
 def crowd(size: Size, num_objects: int) -> ImageInfo:
-    """A scene with exactly this many objects."""
+    """Makes a scene with exactly `num_objects` objects."""
     every = chain.from_iterable(scene_objects(size, seed) for seed in count())
     objects = list(islice(every, num_objects))
     return ImageInfo("a crowded scene", size, objects=objects.copy, draw=partial(_draw, size, 0))
 
 
 def with_pixels(images: list[ImageInfo]) -> list[ImageInfo]:
-    """Those that have a size alone get a scene of that size."""
+    """Returns the images with synthetic pixels: a scene of its size is drawn for each."""
     return [
         one if one.draw else replace(one, draw=partial(_draw, one.size(), seed))
         for seed, one in enumerate(images)
@@ -77,8 +68,7 @@ def with_pixels(images: list[ImageInfo]) -> list[ImageInfo]:
 def builtin_dataset() -> Dataset:
     rng = random.Random(0)
     sizes = rng.sample(_SIZES * math.ceil(_SCENES / len(_SIZES)), _SCENES)
-    images = [scene(size, seed) for seed, size in enumerate(sizes)]
-    return _dataset(DataKind.SCENES, images)
+    return _dataset(DataKind.SCENES, [scene(size, seed) for seed, size in enumerate(sizes)])
 
 
 def one_scene(size: Size) -> Dataset:

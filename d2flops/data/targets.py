@@ -1,4 +1,4 @@
-"""Ground truth as tensors, at the size that the model is given."""
+"""Turning an image's annotations into training targets, at the size that the model is given."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from d2flops.data.dataset import Annotation, Size
 
-#: What a run is to find.
+#: What the model is run to measure: its operations, its peak memory or its time.
 Purpose = Literal["count", "memory", "time"]
 
 _LEAST_SIDE = 1.0
@@ -17,16 +17,16 @@ _LEAST_SIDE = 1.0
 
 @dataclass
 class Targets:
-    """One image's objects, in the forms that models take them in."""
+    """One image's objects. The methods give them as the tensors that losses take."""
 
     size: Size
     objects: list[Annotation]
-    #: For memory and time, they should take the form that real training gives them.
+    #: For memory and time, a family gives masks the form that real training does, such as polygons.
     purpose: Purpose = "count"
 
     @classmethod
     def scaled(cls, objects: list[Annotation], original: Size, size: Size) -> "Targets":
-        """Objects that end up outside the image or thinner than a pixel are dropped."""
+        """Scales objects from `original` to `size`. Drops those outside or thinner than a pixel."""
         factors, limits = np.array(size[::-1]) / original[::-1], np.array(size[::-1])
 
         def points(values: list[float], width: int = 2) -> np.ndarray:
@@ -44,20 +44,20 @@ class Targets:
         return cls(size, kept)
 
     def boxes(self) -> torch.Tensor:
-        """(N, 4): left, top, right, bottom."""
+        """Returns (N, 4): left, top, right, bottom."""
         return torch.tensor([obj.box for obj in self.objects], dtype=torch.float32).view(-1, 4)
 
     def centred_boxes(self) -> torch.Tensor:
-        """(N, 4): centre x, centre y, width, height."""
+        """Returns (N, 4): centre x, centre y, width, height."""
         low, high = self.boxes().split(2, dim=1)
         return torch.cat([(low + high) / 2, high - low], dim=1)
 
     def labels(self, classes: int) -> torch.Tensor:
-        """Folded into the model's range, since any dataset may meet any model."""
+        """Returns (N,) labels modulo `classes`, since any dataset may be used with any model."""
         return torch.tensor([obj.label % max(classes, 1) for obj in self.objects]).long()
 
     def masks(self) -> torch.Tensor:
-        """(N, H, W). An object without an outline fills its box."""
+        """Returns (N, H, W) booleans. An object without polygons fills its box."""
         masks = torch.zeros(len(self.objects), *self.size, dtype=torch.bool)
         for index, obj in enumerate(self.objects):
             canvas = Image.new("1", self.size[::-1])
@@ -69,7 +69,7 @@ class Targets:
         return masks
 
     def outlines(self) -> list[list[list[float]]]:
-        """Each object's polygons. One without any has its box."""
+        """Returns each object's polygons, or its box as a polygon if it has none."""
 
         def corners(left: float, top: float, right: float, bottom: float) -> list[float]:
             return [left, top, right, top, right, bottom, left, bottom]
@@ -80,7 +80,7 @@ class Targets:
         ]
 
     def keypoints(self, count: int) -> torch.Tensor:
-        """(N, count, 3). An object without that many gets them all at its centre."""
+        """Returns (N, count, 3). An object without that many keypoints gets them at its centre."""
         rows = [
             obj.keypoints if len(obj.keypoints) == 3 * count else [x, y, 2] * count
             for obj, (x, y, _, _) in zip(self.objects, self.centred_boxes().tolist(), strict=True)
@@ -88,7 +88,7 @@ class Targets:
         return torch.tensor(rows, dtype=torch.float32).view(-1, count, 3)
 
     def label_map(self, classes: int) -> torch.Tensor:
-        """(H, W) for semantic segmentation: the objects painted over class 0."""
+        """Returns (H, W) labels for semantic segmentation: the objects painted over class 0."""
         labels = torch.zeros(self.size, dtype=torch.int64)
         for mask, label in zip(self.masks(), self.labels(classes), strict=True):
             labels[mask] = label

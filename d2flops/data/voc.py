@@ -1,4 +1,4 @@
-"""Pascal VOC's XML, as VOC, labelImg, CVAT and Roboflow write it."""
+"""Reading Pascal VOC's XML files, one per image, as VOC, labelImg, CVAT and Roboflow write it."""
 
 import os
 import re
@@ -10,8 +10,14 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from d2flops.data.dataset import SUFFIXES, Annotation, Dataset, ImageInfo, dataset_at, is_image
-from d2flops.data.fields import category_names, finite, id_order, stated_size
-from d2flops.data.finding import by_stem, label_files, parallel_folders, unlabelled_notes
+from d2flops.data.fields import category_names, finite, name_order, stated_size
+from d2flops.data.finding import (
+    FILES_TO_JUDGE_BY,
+    by_stem,
+    label_files,
+    parallel_folders,
+    unlabelled_notes,
+)
 from d2flops.data.image_lists import listed_names
 from d2flops.data.parsers import OtherFormat, read_lines, read_xml
 from d2flops.errors import InputError
@@ -19,24 +25,24 @@ from d2flops.errors import InputError
 _ANNOTATION_FOLDERS = ("annotations", "xmls", "xml", "labels")
 _CLASS_LISTS = ("classes.txt", "labels.txt", "label_list.txt", "class_names.txt")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_FILES_TO_JUDGE_BY = 20
 
 
 def read_voc(path: Path, files: list[str], image_root: Path | None, wants_targets: bool) -> Dataset:
-    """Some XML files. Where their images are not here, they give the sizes."""
+    """Reads the XML `files` found at `path`. Where an image is missing, its XML gives the size."""
     photos_for = cache(partial(_photos_for, image_root=image_root))
-    images = [_picture(file, photos_for(os.path.dirname(file))) for file in files]
+    images = [_image_info(file, photos_for(os.path.dirname(file))) for file in files]
     return _attach(dataset_at(path, images, image_root), files, wants_targets)
 
 
 def image_set_root(path: Path) -> Path | None:
-    """The VOC folder, if `path` is one of its lists of ids, as `ImageSets/Main/val.txt` is."""
+    """Returns the VOC folder if `path` is one of its lists of ids, like ImageSets/Main/val.txt."""
     above = Path(os.path.abspath(path)).parents
     sets = [folder for folder in list(above)[:2] if folder.name.lower() == "imagesets"]
     return sets[0].parent if sets and not is_image(listed_names(path)[0][1]) else None
 
 
 def read_image_set(path: Path, root: Path, image_root: Path | None, wants_targets: bool) -> Dataset:
+    """Reads the images whose ids are listed in `path`, from the VOC folder `root`."""
     folder = next((f for f in root.iterdir() if f.name.lower() == "annotations"), root)
     xmls, photos = by_stem(folder, [".xml"]), _photos_for(str(root / "Annotations"), image_root)
     ids = set()
@@ -49,9 +55,9 @@ def read_image_set(path: Path, root: Path, image_root: Path | None, wants_target
                 "of that name. Correct the list."
             )
         ids.add(known[0])
-    ordered = sorted(ids, key=lambda name: (id_order(name), name))
+    ordered = sorted(ids, key=name_order)
     images = [
-        _picture(xmls[name], photos)
+        _image_info(xmls[name], photos)
         if name in xmls
         else ImageInfo(photos[name], path=photos[name], identifier=name)
         for name in ordered
@@ -61,9 +67,9 @@ def read_image_set(path: Path, root: Path, image_root: Path | None, wants_target
 
 
 def attach_voc_annotations(dataset: Dataset, wants_targets: bool) -> bool:
-    """For images that were named without their XML files. False if they have none."""
-    files = label_files([image.path for image in dataset.images], "annotations", ".xml")
-    if not any(map(is_voc, islice(filter(None, files), _FILES_TO_JUDGE_BY))):
+    """Gives images the annotations in their XML files. Returns False if they have none."""
+    files = label_files(dataset, "annotations", ".xml")
+    if not any(map(_is_voc, islice(filter(None, files), FILES_TO_JUDGE_BY))):
         return False
     for image, file in zip(dataset.images, files, strict=True):
         image.identifier = Path(image.name).stem
@@ -73,7 +79,7 @@ def attach_voc_annotations(dataset: Dataset, wants_targets: bool) -> bool:
     return True
 
 
-def is_voc(file: str) -> bool:
+def _is_voc(file: str) -> bool:
     with suppress(InputError):
         return read_xml(file).tag == "annotation"
     return False
@@ -94,14 +100,14 @@ def _size(annotation: Element, file: str) -> tuple[int, int] | None:
 
 
 def _photos_for(folder: str, image_root: Path | None) -> dict[str, str]:
-    """By their stems, for a folder of XML files."""
+    """Maps stems to the image files that go with a folder of XML files."""
     beside = parallel_folders(folder, _ANNOTATION_FOLDERS, ("jpegimages", "images"))
     places = [str(image_root)] if image_root else [*beside, folder or "."]
     return {stem: file for place in places[::-1] for stem, file in by_stem(place, SUFFIXES).items()}
 
 
-def _picture(file: str, photos: dict[str, str]) -> ImageInfo:
-    """The XML's own name comes first: renaming files leaves the `filename` in them stale."""
+def _image_info(file: str, photos: dict[str, str]) -> ImageInfo:
+    """Pairs an XML file with an image, by its own stem first: renaming leaves `filename` stale."""
     annotation, stem = _annotation(file), Path(file).stem
     stated = Path(_text(annotation, "filename").replace("\\", "/"))
     photo = photos.get(stem) or photos.get(stated.stem)
@@ -109,6 +115,7 @@ def _picture(file: str, photos: dict[str, str]) -> ImageInfo:
 
 
 def _attach(dataset: Dataset, files: Sequence[str | None], wants_targets: bool) -> Dataset:
+    """Makes `dataset` read its objects and class names from `files`, one for each image."""
     labels = cache(partial(_labels, list(filter(None, files))))
     dataset.read_categories = lambda: category_names(labels())
     for image, file in zip(dataset.images, files, strict=True):
@@ -120,7 +127,7 @@ def _attach(dataset: Dataset, files: Sequence[str | None], wants_targets: bool) 
 
 
 def _labels(files: list[str]) -> dict[str, int]:
-    """In the order of a list of classes, or else in that of the alphabet, as VOC's own are."""
+    """Numbers the classes as a file such as classes.txt does, or else by the alphabet like VOC."""
     used = {_text(one, "name") for file in files for one in _annotation(file).findall("object")}
     folder = Path(files[0]).absolute().parent
     lists = (place / name for place in (folder, folder.parent) for name in _CLASS_LISTS)
@@ -130,7 +137,7 @@ def _labels(files: list[str]) -> dict[str, int]:
 
 
 def _objects(file: str, labels: Callable[[], dict[str, int]]) -> list[Annotation]:
-    """A `part`, such as a person's hand, is no object. VOC counts pixels from 1, ends included."""
+    """Reads a file's objects, without their `part`s, such as a person's hand."""
     objects = []
     for one in _annotation(file).findall("object"):
         name, corners = _text(one, "name"), [_text(one, f"bndbox/{key}") for key in _CORNERS]
@@ -141,5 +148,6 @@ def _objects(file: str, labels: Callable[[], dict[str, int]]) -> list[Annotation
                 f"{file} has an object {name!r:.40} at {corners!r:.80}. "
                 "Each needs a bndbox with numbers for xmin, ymin, xmax and ymax."
             ) from error
+        # VOC counts pixels from 1, with both ends included.
         objects.append(Annotation((left - 1, top - 1, right, bottom), labels()[name]))
     return objects

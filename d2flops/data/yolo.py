@@ -1,16 +1,20 @@
-"""YOLO's `data.yaml` and label files, as Ultralytics and Roboflow write them."""
+"""Reading YOLO's `data.yaml` and label files, as Ultralytics and Roboflow write them.
+
+The YAML says where each split's images are. An image's label file has a row for each object: its
+class number, then a box, a polygon or a box with keypoints, in fractions of the image's size.
+"""
 
 import os
 import re
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from d2flops.data.dataset import Annotation, Dataset, ImageInfo, Size, is_image
 from d2flops.data.fields import category_names, finite, name_order
-from d2flops.data.finding import label_files, unlabelled_notes
+from d2flops.data.finding import FILES_TO_JUDGE_BY, label_files, unlabelled_notes
 from d2flops.data.folders import SPLIT, Folder, one_image
 from d2flops.data.image_lists import read_list
 from d2flops.data.parsers import OtherFormat, read_lines, read_yaml
@@ -24,17 +28,16 @@ _FOR_TRAINING = ("train", "val", "validation", "valid", "test")
 _MODEL_KEYS = {"backbone", "head", "model", "MODEL", "_BASE_"}
 _SPLIT_FOLDER = re.compile(SPLIT, re.IGNORECASE)
 _ROW = re.compile(r"\d+(\.0*)?(\s+[-+.,\deE]+){4,}")
-_FILES_TO_JUDGE_BY = 20
 # Labels often reach a little over the edge. Beyond this they are pixels, and not fractions.
 _FARTHEST = 2
 
 
 @dataclass
-class _Labels:
-    """How to read a dataset's label files."""
+class _LabelReader:
+    """Reads label files, given what the YAML says about classes and keypoints."""
 
     #: From a class's number to its label. None where the classes are not listed.
-    classes: dict[int, int] | range | None = None
+    classes: dict[int, int] | None = None
     keypoints: int = 0
     values_per_keypoint: int = 3
 
@@ -70,7 +73,7 @@ class _Labels:
         label, points = self._label(row[0]), row[1:5] if self.keypoints else row[1:]
         if max(map(abs, points)) > _FARTHEST:
             raise ValueError("its coordinates must be fractions of the image's width and height")
-        scaled = [value * size[1 - at % 2] for at, value in enumerate(points)]
+        scaled = [value * side for value, side in zip(points, cycle(size[::-1]))]
         if len(scaled) > 4:  # a polygon, or the corners of an oriented box
             xs, ys = scaled[::2], scaled[1::2]
             return Annotation((min(xs), min(ys), max(xs), max(ys)), label, [scaled])
@@ -87,30 +90,32 @@ class _Labels:
 
     def _keypoints(self, values: tuple[float, ...], size: Size) -> list[float]:
         keypoints = []
-        for at in range(0, len(values), self.values_per_keypoint):
-            x, y, *visibility = values[at : at + self.values_per_keypoint]
+        for start in range(0, len(values), self.values_per_keypoint):
+            x, y, *visibility = values[start : start + self.values_per_keypoint]
             keypoints += [x * size[1], y * size[0], *(visibility or [float(min(x, y) >= 0)])]
         return keypoints
 
 
 def read_yolo(path: Path, wants_targets: bool) -> Dataset:
-    """The first split that is on this machine. The `download` key is never looked at."""
+    """Reads the first split that is on this machine. The YAML's `download` key is never run."""
     content = read_yaml(path)
     splits = _splits(content, path, _FOR_TRAINING if wants_targets else _FOR_INFERENCE)
     # One root for all splits, or a missing one could be taken from another dataset.
     for root in _roots(content, path):
         notes: list[Note] = []
-        for split, entries in splits.items():
-            places = {entry: _locate(entry, root) for entry in entries}
-            missing = [entry for entry, place in places.items() if place is None]
+        for split, listed in splits.items():
+            places = {name: _locate(name, root) for name in listed}
+            missing = [name for name, place in places.items() if place is None]
             if not missing:
                 found = list(filter(None, places.values()))
                 paths = list(map(os.path.normpath, found))
                 source = DataSource(DataKind.PATH, str(path), split, paths)
                 dataset = _read_split(source, found, root)
                 dataset.notes += notes
-                dataset.read_categories = partial(_names, content.get("names"))
-                _labels_of(content, path).attach(dataset, _label_files(dataset), wants_targets)
+                names = _class_names(content.get("names"))
+                dataset.read_categories = partial(category_names, list((names or {}).values()))
+                files = label_files(dataset, "labels", ".txt")
+                _label_reader(content, names, path).attach(dataset, files, wants_targets)
                 return dataset
             absence = MissingSplit(str(path), split, missing[0])
             if len(missing) < len(places):
@@ -122,14 +127,12 @@ def read_yolo(path: Path, wants_targets: bool) -> Dataset:
     )
 
 
-def attach_yolo_labels(dataset: Dataset, wants_targets: bool) -> bool:
-    """For images that come with no YAML. False if their text files are no labels, but captions."""
-    files = _label_files(dataset)
+def attach_yolo_labels(dataset: Dataset, wants_targets: bool) -> None:
+    """Gives images without a YAML their labels, unless their text files are, say, captions."""
+    files = label_files(dataset, "labels", ".txt")
     texts = filter(None, map(_first_line, filter(None, files)))
-    if not any(map(_ROW.fullmatch, islice(texts, _FILES_TO_JUDGE_BY))):
-        return False
-    _Labels().attach(dataset, files, wants_targets)
-    return True
+    if any(map(_ROW.fullmatch, islice(texts, FILES_TO_JUDGE_BY))):
+        _LabelReader().attach(dataset, files, wants_targets)
 
 
 def _first_line(file: str) -> str:
@@ -139,11 +142,8 @@ def _first_line(file: str) -> str:
         return ""
 
 
-def _label_files(dataset: Dataset) -> list[str | None]:
-    return label_files([image.path for image in dataset.images], "labels", ".txt")
-
-
 def _splits(content: Any, path: Path, order: tuple[str, ...]) -> dict[str, list[str]]:
+    """Returns the paths that the YAML gives for each split, with the splits in `order`."""
     keys = content if isinstance(content, dict) else {}
     if _MODEL_KEYS & keys.keys() and "names" not in keys:
         raise InputError(
@@ -166,7 +166,7 @@ def _path_in(value: Any, key: str, path: Path) -> str:
 
 
 def _roots(content: dict[str, Any], path: Path) -> list[Path]:
-    """Where the splits may start from. Ultralytics keeps datasets in a folder of that name."""
+    """Returns the folders that the splits' paths may start in. Ultralytics uses `datasets/`."""
     here = path.parent
     if not content.get("path"):
         return [here, Path()]
@@ -177,20 +177,23 @@ def _roots(content: dict[str, Any], path: Path) -> list[Path]:
     return [*(here / tail for tail in _tails(root)), here]
 
 
-def _locate(entry: str, root: Path) -> Path | None:
-    return next(filter(os.path.exists, (root / tail for tail in [entry, *_tails(entry)])), None)
+def _locate(name: str, root: Path) -> Path | None:
+    return next(filter(os.path.exists, (root / tail for tail in [name, *_tails(name)])), None)
 
 
 def _tails(name: str) -> list[str]:
-    """Without Roboflow's `../`, or another machine's folders. A split's own name must stay."""
+    """Returns the path with ever more leading parts dropped, but never a split's own name.
+
+    Those parts may be Roboflow's `../`, or the folders of another machine.
+    """
     parts = PurePosixPath(name).parts
     tails = ["/".join(parts[start:]) for start in range(1, len(parts))]
-    last_split = max((at for at, p in enumerate(parts) if _SPLIT_FOLDER.fullmatch(p)), default=None)
-    return tails[:last_split]
+    splits = [index for index, part in enumerate(parts) if _SPLIT_FOLDER.fullmatch(part)]
+    return tails[: splits[-1]] if splits else tails
 
 
 def _read_split(source: DataSource, places: list[Path], root: Path) -> Dataset:
-    """In name order, as Ultralytics reads it."""
+    """Joins a split's folders, images and list files, in name order as Ultralytics does."""
     dataset = Dataset(source, has_pixels=True)
     for place in places:
         if place.is_dir():
@@ -203,23 +206,22 @@ def _read_split(source: DataSource, places: list[Path], root: Path) -> Dataset:
     return dataset
 
 
-def _names(names: Any) -> list[str]:
+def _class_names(names: Any) -> dict[int, Any] | None:
+    """Returns the YAML's `names` by class number and in that order, or None if it has none."""
     if isinstance(names, dict) and all(str(key).isdecimal() for key in names):
-        names = [names[key] for key in sorted(names, key=int)]
-    return category_names(names if isinstance(names, list) else ())
+        return {int(key): names[key] for key in sorted(names, key=int)}
+    return dict(enumerate(names)) if isinstance(names, list) else None
 
 
-def _labels_of(content: dict[str, Any], path: Path) -> _Labels:
-    names, shape = content.get("names"), content.get("kpt_shape") or (0, 3)
+def _label_reader(
+    content: dict[str, Any], names: dict[int, Any] | None, path: Path
+) -> _LabelReader:
+    shape = content.get("kpt_shape") or (0, 3)
     try:
         keypoints, values = map(int, shape)
         if keypoints < 0 or values not in (2, 3):
             raise ValueError(shape)
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f'"kpt_shape" in {path} must be like [17, 3] or [17, 2].') from error
-    labels = _Labels(None, keypoints, values)
-    if isinstance(names, list):
-        labels.classes = range(len(names))
-    elif isinstance(names, dict) and all(str(key).isdecimal() for key in names):
-        labels.classes = {number: label for label, number in enumerate(sorted(map(int, names)))}
-    return labels
+    classes = None if names is None else {number: label for label, number in enumerate(names)}
+    return _LabelReader(classes, keypoints, values)

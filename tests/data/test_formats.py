@@ -46,11 +46,11 @@ def photos(*names):
 
 
 def paths(name, **settings):
-    return [os.path.relpath(picture.path) for picture in load_dataset(name, **settings).images]
+    return [os.path.relpath(image.path) for image in load_dataset(name, **settings).images]
 
 
 def objects(name):
-    return [picture.objects() for picture in load_dataset(name, wants_targets=True).images]
+    return [image.objects() for image in load_dataset(name, wants_targets=True).images]
 
 
 def boxes(name):
@@ -84,8 +84,8 @@ def scene(draw):
 def every_format(scenes):
     names, ids = ["zebra", "ant", "moth"], [7, 3, 90]
     tree, images, instances, panoptic = {}, [], [], []
-    for at, ((height, width), objects) in enumerate(scenes):
-        n = at + 9  # 10 comes after 9
+    for index, ((height, width), objects) in enumerate(scenes):
+        n = index + 9  # 10 comes after 9
         images.append({"id": n, "file_name": f"{n}.jpg", "height": height, "width": width})
         segments = [
             {"category_id": ids[label], "bbox": [x, y, right - x, bottom - y]}
@@ -135,10 +135,10 @@ def test_every_format_reads_the_same_scenes_alike(scenes):
                 has_names = (
                     "yolo" not in name or "yaml" in name or (name == "yolo" and wants_targets)
                 )
-                assert dataset.categories == ["zebra", "ant", "moth"] * has_names, name
-                for picture, (size, objects) in zip(dataset.images, scenes, strict=True):
-                    found = [(obj.label, *obj.box) for obj in picture.objects()]
-                    assert picture.size() == size, name
+                assert dataset.categories == (["zebra", "ant", "moth"] if has_names else []), name
+                for image, (size, objects) in zip(dataset.images, scenes, strict=True):
+                    found = [(obj.label, *obj.box) for obj in image.objects()]
+                    assert image.size() == size, name
                     assert found == [pytest.approx(one, abs=1e-9) for one in objects], name
 
 
@@ -252,7 +252,7 @@ def test_the_ways_to_name_voc():
     for name in ("VOCdevkit", root, f"{root}/Annotations", f"{root}/ImageSets/Main/dog_val.txt"):
         assert paths(name) == [f"{root}/JPEGImages/1.jpg", f"{root}/JPEGImages/2.jpg"]
         assert boxes(name) == [[(1, 10.5, 5, 30, 15)], [(0, 0, 0, 40, 20)]]
-        assert [picture.identifier for picture in load_dataset(name).images] == ["1", "2"]
+        assert [image.identifier for image in load_dataset(name).images] == ["1", "2"]
     assert paths(f"{root}/Annotations/2.xml") == [f"{root}/JPEGImages/2.jpg"]
 
 
@@ -286,7 +286,7 @@ def test_lvis_beside_coco():
         photos("coco/train2017/1.jpg", "coco/val2017/2.jpg") | {"lvis/v.json": {"images": images}}
     )
     assert paths("lvis/v.json") == ["coco/train2017/1.jpg", "coco/val2017/2.jpg"]
-    assert [picture.identifier for picture in load_dataset("lvis/v.json").images] == [1, "2"]
+    assert [image.identifier for image in load_dataset("lvis/v.json").images] == [1, "2"]
 
 
 def test_stuff_and_crowds_are_no_objects():

@@ -102,8 +102,8 @@ def test_exif_rotation(tmp_path, suffix, stated):
     exif = Image.Exif()
     exif[0x0112] = 6
     photo((30, 20)).save(path := tmp_path / f"turned.{suffix}", exif=exif)
-    picture = ImageInfo("turned", stated, str(path))
-    assert picture.size() == picture.pixels().size[::-1] == (20, 30)
+    image = ImageInfo("turned", stated, str(path))
+    assert image.size() == image.pixels().size[::-1] == (20, 30)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
@@ -119,9 +119,9 @@ def test_every_orientation_is_turned_once(tmp_path, kind, mode):
         exif[0x0112] = orientation
         compression = "tiff_lzw" if "lzw" in kind else None
         Image.fromarray(stored).save(path, exif=exif, compression=compression)
-        picture = ImageInfo("turned", None, str(path))
-        assert picture.size() == expected.shape[:2]
-        assert np.array_equal(picture.pixels().convert(mode), expected), orientation
+        image = ImageInfo("turned", None, str(path))
+        assert image.size() == expected.shape[:2]
+        assert np.array_equal(image.pixels().convert(mode), expected), orientation
 
 
 def test_unreadable_images(cli, coco):
@@ -179,5 +179,5 @@ def test_limits_refuse_at_once(cli, tmp_path):
 def test_the_built_in_scenes_are_seeded_and_varied():
     one, other = (synthetic.builtin_dataset().images for _ in range(2))
     assert one[3].pixels().tobytes() == other[3].pixels().tobytes() != one[4].pixels().tobytes()
-    assert len({picture.size() for picture in one}) > 5
+    assert len({image.size() for image in one}) > 5
     assert all(obj.polygons for obj in one[0].objects())
