@@ -43,12 +43,12 @@ class _Ids(msgspec.Struct):
 
 def read_coco(path: Path, image_root: Path | None, wants_targets: bool = False) -> Dataset:
     """Reads the images in id order. Their files are in `image_root`, or else near the JSON."""
-    entries, has_annotations, category_text = _read_sections(path)
+    listed, has_annotations, category_text = _read_sections(path)
     ordered = sorted(
-        ((id_order(entry.get("id", index)), entry) for index, entry in enumerate(entries)),
+        ((id_order(fields.get("id", index)), fields) for index, fields in enumerate(listed)),
         key=lambda pair: pair[0],
     )
-    names = [_file_name(entry) for _, entry in ordered]
+    names = [_file_name(fields) for _, fields in ordered]
     finder = ImageFinder([image_root] if image_root else _usual_folders(path))
     spread = names[:: max(1, len(names) // _IMAGES_TO_TRY)]
     has_files = any(map(finder.find, names[:_IMAGES_TO_TRY] + spread))
@@ -57,12 +57,12 @@ def read_coco(path: Path, image_root: Path | None, wants_targets: bool = False) 
     images = [
         ImageInfo(
             name,
-            stated_size(entry, f"Image {name} in {path}"),
+            stated_size(fields, f"Image {name} in {path}"),
             finder.find(name) if has_files else None,
             partial(annotations.objects, key) if has_annotations else None,
-            identifier=entry.get("id"),
+            identifier=fields.get("id"),
         )
-        for name, (key, entry) in zip(names, ordered, strict=True)
+        for name, (key, fields) in zip(names, ordered, strict=True)
     ]
     dataset = dataset_at(path, images, image_root)
     dataset.read_categories = annotations.category_names
@@ -80,20 +80,20 @@ def _read_sections(path: Path) -> tuple[list[dict[str, Any]], bool, bytes]:
     image_text = bytes(sections.get("images", b"null"))
     category_text = bytes(sections.get("categories", b"null"))
     del sections  # which holds the whole file
-    entries = parse_json(image_text, path)
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+    listed = parse_json(image_text, path)
+    if not isinstance(listed, list) or not all(isinstance(fields, dict) for fields in listed):
         raise OtherFormat(f'{path} is not in COCO format, with a list of objects under "images".')
-    if not entries:
+    if not listed:
         raise InputError(f"{path} lists no images. Choose a dataset that has some.")
-    return entries, has_annotations, category_text
+    return listed, has_annotations, category_text
 
 
-def _file_name(entry: dict[str, Any]) -> str:
+def _file_name(fields: dict[str, Any]) -> str:
     """Returns an image's file name. LVIS has only a URL, which ends in COCO's folder and file."""
-    name, url = entry.get("file_name"), entry.get("coco_url")
-    if url and (not name or "neg_category_ids" in entry):  # LVIS 0.5 has COCO 2014's file names
+    name, url = fields.get("file_name"), fields.get("coco_url")
+    if url and (not name or "neg_category_ids" in fields):  # LVIS 0.5 has COCO 2014's file names
         return "/".join(str(url).split("/")[-2:])
-    return str(name or f"with id {entry.get('id')}")
+    return str(name or f"with id {fields.get('id')}")
 
 
 def _usual_folders(path: Path) -> list[Path]:
@@ -180,8 +180,8 @@ class _Annotations:
         )
 
 
-def _is_set(entry: dict[str, Any], key: str, default: int) -> bool:
-    return str(entry.get(key, default)).lower() in ("1", "1.0", "true")
+def _is_set(fields: dict[str, Any], key: str, default: int) -> bool:
+    return str(fields.get(key, default)).lower() in ("1", "1.0", "true")
 
 
 def annotation_of(annotation: dict[str, Any], box: Any, label: int) -> Annotation:

@@ -90,15 +90,15 @@ def _check_yaml_limits(text: str, path: Path) -> None:
 
     Deep nesting crashes PyYAML's C loader, and a few aliases can stand for billions of values.
     """
-    values, anchor_sizes, unfinished = 0, dict[str, int](), []
+    values, unfinished = 0, []
+    sizes: dict[str, int] = {}  # how many values each anchor stands for
     for event in yaml.parse(text, SAFE_LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
             unfinished.append((event.anchor, values))
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = unfinished.pop()
-            anchor_sizes[str(anchor)] = values - start
-        is_alias = isinstance(event, yaml.AliasEvent)
-        values += anchor_sizes.get(str(event.anchor), 1) if is_alias else 1
+            sizes[str(anchor)] = values - start
+        values += sizes.get(str(event.anchor), 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(unfinished) > _DEEPEST_YAML:
             raise InputError(f"{path} is nested deeper than the limit of {_DEEPEST_YAML} levels.")
         if values > _MOST_YAML_VALUES:
