@@ -1,1 +1,1 @@
-"""Running someone's model so that it, and the process, are left as they were found."""
+"""Running a model and leaving it, and the process, as they were. Start at model_guard.py."""

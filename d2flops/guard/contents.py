@@ -14,18 +14,18 @@ _MOST_ARRAY_BYTES = 64 << 20
 
 
 def _plain_class(container: Any) -> Any:
-    """Its methods go past a subclass's own, which may convert values or forbid writing."""
+    """Its built-in base. A subclass's own methods may convert values or forbid writing."""
     return next(c for c in (OrderedDict, dict, list, set, deque) if isinstance(container, c))
 
 
 def _members(container: Any) -> list[Any]:
-    """For a dict, its keys and values in turn."""
+    """What it holds, as a flat list. A dict's keys and values alternate."""
     cls = _plain_class(container)
     return [*chain(*cls.items(container))] if issubclass(cls, dict) else [*cls.__iter__(container)]
 
 
 def _are_the_same(these: list[Any], those: list[Any]) -> bool:
-    """By identity, since `==` would compare tensors."""
+    """Compare by identity, since `==` would compare the values of tensors."""
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
@@ -40,9 +40,9 @@ class ContainerContents:
         self._everything = self._current()
 
     def _current(self) -> list[Any]:
-        """All of them in one list, which is quick to compare."""
+        """The members of all the filled containers in one list, which is quick to compare."""
         keys, values = map(dict.keys, self._dicts), map(dict.values, self._dicts)
-        # The markers tell where each ends, for when an item moves from one list to the next.
+        # A None ends each one, or an item that moved from one list to the next would not show.
         others = chain.from_iterable(zip(self._others, repeat([None]), strict=False))
         return [*chain(*keys, *values, *others)]
 

@@ -1,4 +1,4 @@
-"""Back-propagating through a borrowed model without touching its gradients or their hooks."""
+"""Back-propagating through a guarded model: finding its loss, and sparing its own gradients."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +11,10 @@ from d2flops.torch_utils.objects import tensors_in
 
 
 def substitute_parameters(model: nn.Module) -> dict[str, tuple[torch.Tensor, ...]]:
-    """Give the model new leaves over the same memory. A snapshot taken before undoes it.
+    """Replace each trainable parameter by a new one over the same memory, until the guard ends.
 
-    DDP's reducer and in-backward optimizers hook the real leaves, and must not hear of our pass.
-    Returns each trainable parameter's substitute and original: a closure may still hold the latter.
+    DDP's reducer and in-backward optimizers hook the real ones, and must not see our backward pass.
+    Returns `(substitute, original)` by name, since a closure may still hold the original.
     """
     leaves: dict[str, tuple[torch.Tensor, ...]] = {}
     substitutes: dict[int, torch.Tensor] = {}

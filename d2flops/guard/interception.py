@@ -1,4 +1,4 @@
-"""Stepping in around the `forward` of modules and of autograd functions."""
+"""Routing the calls of modules and of autograd functions through callbacks that watch them."""
 
 import functools
 import threading
@@ -17,8 +17,8 @@ AroundModule = Callable[[str, nn.Module, Callable[..., Any], Any, Any], Any]
 AroundFunction = Callable[[type, Callable[..., Any], Any], Any]
 
 
-class _Method:
-    """Stands where a module's `forward` stood, and otherwise looks like it."""
+class _InterceptedForward:
+    """Replaces a module's `forward`: it calls `around`, and has the original's attributes."""
 
     __slots__ = ("__wrapped__", "_around", "_module", "_name")
 
@@ -39,13 +39,13 @@ class _Method:
 
 
 def intercept_modules(model: nn.Module, around: AroundModule) -> None:
-    """Route every module's `forward` through `around`. A snapshot taken before undoes it.
+    """Route every module's `forward` through `around`, until the model's guard restores it.
 
     Unlike hooks, this also sees direct `.forward()` calls and scripted modules.
     """
     for name, module in model.named_modules():
         if hasattr(module, "forward"):
-            vars(module)["forward"] = _Method(name, module, module.forward, around)
+            vars(module)["forward"] = _InterceptedForward(name, module, module.forward, around)
 
 
 def _subclasses(cls: Any) -> Iterator[type]:
@@ -63,7 +63,7 @@ def takes_context(cls: Any) -> bool:
 def intercept_functions(forward: AroundFunction, backward: AroundFunction) -> Iterator[None]:
     """Route this thread's calls of autograd functions, other than torch's own, through callbacks.
 
-    No mode sees these calls, and `apply` is often bound at import, so the methods are wrapped.
+    No torch mode sees these calls, and `apply` is often bound at import, so we wrap the methods.
     """
     thread = threading.get_ident()
 

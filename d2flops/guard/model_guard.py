@@ -1,4 +1,8 @@
-"""Borrowing a model: whatever happens meanwhile, it and the process are left as found."""
+"""Guarding a model: whatever happens in `with guarded(...)`, it and the process are restored.
+
+Inside that block the caller may rewire the model, and wraps each execution in `ModelGuard.run`.
+docs/python-api.md lists what is restored, under "What is left as it was".
+"""
 
 import threading
 import warnings
@@ -33,28 +37,28 @@ _ONE_AT_A_TIME = threading.RLock()
 
 
 class ModelGuard:
-    """A borrowed model, with all that must be put back when it is returned."""
+    """A model and its saved state, which `guarded` yields and finally restores."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        #: Whatever runs the model must report writes to this or to a later snapshot.
+        #: Whatever runs the model must call `before_write` on this or on a later snapshot.
         self.snapshot = Snapshot(model, copy_buffers=True)
         self.caches = SharedCaches(model)
-        #: Those that the model may draw from. They go on from one run to the next.
+        #: The random generators that the model may use. They are not reset between runs.
         self.generators = Generators([*self.snapshot.held_objects, *self.caches.held_objects])
         self._first_states = FirstStates()
         self._first_states.remember(self.generators.own)
 
-    def end(self) -> None:
+    def restore(self) -> None:
         self._first_states.restore()
         self.snapshot.restore()
 
     @contextmanager
     def run(self, inputs: Any, libraries: Isolation, adds_mode: bool = True) -> Iterator[bool]:
-        """One run: eager, in this process alone, and logging to no one.
+        """The context for one run of the model: eager, without collectives, and without logging.
 
         The caller gives the model copies of the tensors. The rest of `inputs` is restored here.
-        Yields whether the CPU stands in for a GPU; `cuda_on_cpu` describes `adds_mode`.
+        Yields whether calls for a GPU are sent to the CPU; `cuda_on_cpu` describes `adds_mode`.
         """
         with ExitStack() as stack:
             stack.enter_context(SafeInterrupts())
@@ -70,15 +74,18 @@ class ModelGuard:
 
     @contextmanager
     def undisturbed(self, libraries: Isolation) -> Iterator[None]:
-        """For any number of runs that nothing listens to, with torch's settings as they are."""
-        self.snapshot.copy_everything()  # as no one will report a write
-        with self.caches.rolled_back(), libraries(), _alone():
+        """The context for any number of unrecorded runs, with torch's settings as they are."""
+        self.snapshot.copy_everything()  # as nothing will call `before_write`
+        with self.caches.rolled_back(), libraries(), _without_process_group():
             yield
 
 
 @contextmanager
 def guarded(model: nn.Module, training: bool | None, is_eager: bool = True) -> Iterator[ModelGuard]:
-    """The model in train or eval mode, or as it is for None, until the block ends."""
+    """Guard the model for the block, in train or eval mode, or in its current one for None.
+
+    Parallel wrappers call their module directly, and so does `torch.compile`'s if `is_eager`.
+    """
     require_module(model)
     refuse_if_sharded(model)
     device = first_float_weight(model).device
@@ -95,11 +102,11 @@ def guarded(model: nn.Module, training: bool | None, is_eager: bool = True) -> I
                     vars(module)["forward"] = next(module.children()).__call__
             yield guard
         finally:
-            guard.end()
+            guard.restore()
 
 
 def guarded_for_inference(model: nn.Module) -> AbstractContextManager[ModelGuard]:
-    """For a counter that has no report to hold a note. It warns of a skipped `train` or `eval`."""
+    """`guarded` in eval mode, for a caller with no report: notes are issued as warnings."""
     for note in notes_on_skipped_methods(model, training=False):
         warnings.warn(note_text(note), stacklevel=2)
     return guarded(model, training=False)
@@ -114,8 +121,8 @@ def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
-    """Without the process group, synchronised norms and losses take their single-process path."""
+def _without_process_group() -> Iterator[None]:
+    """Hide the group, so that synchronised norms and losses take their single-process path."""
     with ExitStack() as stack:
         if has_other_ranks():
             stack.callback(setattr, dist.GroupMember, "WORLD", dist.GroupMember.WORLD)
@@ -125,7 +132,7 @@ def _alone() -> Iterator[None]:
 
 @contextmanager
 def _plain_torch() -> Iterator[None]:
-    """torch without the settings that would hide operators from us, or change them."""
+    """Turn off the settings of torch that would hide operators from us, or change them."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.jit.optimized_execution(False))
@@ -134,8 +141,8 @@ def _plain_torch() -> Iterator[None]:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         # On a GPU, deterministic ROI Align is a function that needs compiling to fit in memory.
         stack.enter_context(private.nondeterministic_kernels())
-        stack.enter_context(_alone())
-        # The encoder's fast path drops padded tokens, so a count would vary with grad mode.
+        stack.enter_context(_without_process_group())
+        # TransformerEncoder's fast path drops padded tokens, so a count would vary with grad mode.
         attention = torch.backends.mha
         stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
         attention.set_fastpath_enabled(False)

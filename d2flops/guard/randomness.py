@@ -27,7 +27,7 @@ def seed_everything(seed: int) -> None:
 
 
 def _with_owners(objects: Iterable[Any]) -> Iterator[Any]:
-    """Also what a stored `rng.uniform`, `sampler.sample` or `partial(rand, generator=g)` uses."""
+    """The objects, and those behind an `rng.uniform` or a `partial(rand, generator=g)` in them."""
     for item in objects:
         yield item
         if type(item) is partial:
@@ -45,24 +45,20 @@ def _generators_among(objects: Iterable[Any]) -> list[Any]:
     return [item for item in own if not isinstance(item, random.SystemRandom)]
 
 
-def _process_wide() -> list[Any]:
-    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [random, np.random, torch.default_generator, *gpus]
-
-
 class Generators:
     """The process-wide generators, and those among some objects that a model refers to."""
 
     def __init__(self, objects: Iterable[Any]) -> None:
+        #: The model's own generators, which seeding the process does not reach.
         self.own = _generators_among(objects)
-        self._all = [*_process_wide(), *self.own]
+        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        self._all = [random, np.random, torch.default_generator, *gpus, *self.own]
 
     def own_state(self) -> bytes:
-        """That of the model's own generators, which seeding the process does not reach."""
         return _dump(self.own)
 
     def state(self) -> bytes:
-        """Equal at two times only if none was drawn from in between."""
+        """The states of all of them, which are equal at two times only if none was drawn from."""
         return _dump(self._all)
 
     def restore(self, state: bytes) -> None:
@@ -71,7 +67,7 @@ class Generators:
 
 
 class FirstStates:
-    """The state that each generator had when it was first met."""
+    """The state that each generator had when first seen. Any sample may bring new generators."""
 
     def __init__(self) -> None:
         self._saved: dict[int, tuple[Any, Any]] = {}
@@ -86,7 +82,7 @@ class FirstStates:
 
 
 def _dump(generators: list[Any]) -> bytes:
-    """As bytes, since NumPy's states hold arrays, which `==` cannot compare."""
+    """Their states as bytes, since NumPy's hold arrays, which `==` cannot compare."""
     return pickle.dumps(list(map(_state_of, generators)))
 
 
@@ -110,6 +106,7 @@ def _set_state(generator: Any, state: Any) -> None:
 
 @contextmanager
 def same_randomness_after() -> Iterator[None]:
+    """Restore the process-wide generators when the block ends."""
     with SafeInterrupts():
         generators, cuda_had_started = Generators(()), torch.cuda.is_initialized()
         before = generators.state()

@@ -1,4 +1,8 @@
-"""Finding all that a model's attributes, or its inputs, lead to and that a run could change."""
+"""Finding all that a model's attributes, or its inputs, lead to and that a run could change.
+
+The search has a `reach`: how many more objects it may enter, one inside another. Containers and
+plain data, such as configs, use none of it, and each `nn.Module` starts it afresh.
+"""
 
 import dataclasses
 import io
@@ -42,7 +46,6 @@ def _is_foreign(item: Any) -> bool:
 
 
 def _is_plain_data(item: Any) -> bool:
-    """Configs and other records, which are followed to any depth."""
     return (
         isinstance(item, Mapping | SimpleNamespace)
         or dataclasses.is_dataclass(item)
@@ -51,8 +54,8 @@ def _is_plain_data(item: Any) -> bool:
     )
 
 
-class Survey:
-    """What can be reached from `root`."""
+class Reachable:
+    """The objects that can be reached from `root`, sorted by how they are saved and restored."""
 
     def __init__(self, root: Any) -> None:
         self.modules: list[nn.Module] = []
@@ -62,10 +65,9 @@ class Survey:
         self.arrays: list[np.ndarray] = []
         #: Objects that keep attributes in `__slots__`.
         self.slotted: list[Any] = []
-        #: Every object that was met.
+        #: Every object that was reached, by its id.
         self.objects: dict[int, Any] = {}
-        # The number is how many more helper objects may be entered. The nearest come first, so
-        # that an object is met with the most reach that it can have.
+        # Breadth first, so that an object is visited with the most reach that it can have.
         self._pending = deque([(root, _REACH_FROM_INPUTS)])
         while self._pending:
             item, reach = self._pending.popleft()
@@ -92,12 +94,12 @@ class Survey:
             if _package_of(item) not in ("builtins", "collections"):
                 self._visit_attributes(item, reach)
         elif reach and not _is_foreign(item):
-            self._visit_attributes(item, reach - (not _is_plain_data(item)))
+            self._visit_attributes(item, reach if _is_plain_data(item) else reach - 1)
 
     def _visit_module(self, module: nn.Module) -> None:
         self.modules.append(module)
         self.containers.append(vars(module))
-        # A hook's own state is its owner's, who may want to have seen the run.
+        # Hooks are not entered: whoever registered one may want to keep what it saw of the run.
         self._pending += [
             (value, 0 if name.endswith("_hooks") else _REACH_FROM_A_MODULE)
             for name, value in vars(module).items()

@@ -10,7 +10,7 @@ from torch import nn
 from d2flops.errors import InputError
 from d2flops.torch_utils import private
 
-# By the name of a class that a module or a weight derives from.
+# The kind of sharding, by the name of a class that a module or a weight derives from.
 _TECHNIQUES = {
     "FSDPModule": "FSDP",
     "FullyShardedDataParallel": "FSDP",

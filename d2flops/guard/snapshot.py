@@ -1,13 +1,12 @@
 """A snapshot of everything in a model, or in its inputs, that a run can change."""
 
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
 from d2flops.guard.contents import ArrayContents, ContainerContents, SlotContents
-from d2flops.guard.reachable import Survey
+from d2flops.guard.reachable import Reachable
 from d2flops.torch_utils import private
 from d2flops.torch_utils.interrupts import Uninterrupted
 from d2flops.torch_utils.objects import memory_of, tensors_in
@@ -20,11 +19,12 @@ class Snapshot:
     """Attributes, hooks, flags, gradients and tensor values, to be put back by `restore`.
 
     Copying every weight would double the model's memory, so a tensor is copied only when
-    `before_write` announces a change. `copy_buffers` also covers writes that bypass torch.
+    `before_write` announces a change. With `copy_buffers`, small buffers are copied at once, which
+    also covers writes that bypass torch, from NumPy or an extension.
     """
 
     def __init__(self, root: Any, copy_buffers: bool = False) -> None:
-        found = Survey(root)
+        found = Reachable(root)
         self.modules, self._tensors = found.modules, found.tensors
         #: All that the attributes and containers held, at any depth.
         self.held_objects = list(found.objects.values())
@@ -39,13 +39,14 @@ class Snapshot:
             if isinstance(module, torch.jit.ScriptModule)
         ]
         # Lazy modules and their parameters change class on their first call.
-        self._classes = list(map(type, chain(self.modules, self._tensors)))
+        self._classes = [(item, type(item)) for item in (*self.modules, *self._tensors)]
         self._data = [tensor.data for tensor in self._tensors]
         self._memories = list(map(memory_of, self._tensors))
-        self._leaves = [tensor for tensor in self._tensors if tensor.is_leaf]
-        self._flags = [leaf.requires_grad for leaf in self._leaves]
-        self._gradients = [leaf.grad for leaf in self._leaves]
-        self._hooks = [dict(private.gradient_hooks(leaf)) for leaf in self._leaves]
+        self._leaves = [
+            (tensor, tensor.requires_grad, tensor.grad, dict(private.gradient_hooks(tensor)))
+            for tensor in self._tensors
+            if tensor.is_leaf
+        ]
         self._owned = {id(memory) for memory in self._memories}
         self._copies: dict[int, tuple[Any, Any]] = {}
         for module in self.modules if copy_buffers else ():
@@ -54,6 +55,7 @@ class Snapshot:
                     self.before_write(buffer)
 
     def before_write(self, tensor: torch.Tensor) -> None:
+        """Copy the tensor's memory, if it is among the saved tensors' and has no copy yet."""
         if private.is_a_wrapper(tensor):
             for inner in tensors_in(vars(tensor)):
                 self.before_write(inner)
@@ -76,13 +78,9 @@ class Snapshot:
                 for name, value in values.items():
                     setattr(module, name, value)
             self._restore_tensors()
-            self._restore_classes()
-
-    def _restore_classes(self) -> None:
-        everything = [*self.modules, *self._tensors]
-        if list(map(type, everything)) != self._classes:
-            for item, cls in zip(everything, self._classes, strict=True):
-                item.__class__ = cls
+            for item, cls in self._classes:
+                if type(item) is not cls:
+                    item.__class__ = cls
 
     def _restore_tensors(self) -> None:
         for memory, saved in self._copies.values():
@@ -93,21 +91,18 @@ class Snapshot:
             if memory_of(tensor) is not memory or id(memory) in self._copies:
                 tensor.data = data
         self._copies.clear()
-        for leaf, flag, gradient in zip(self._leaves, self._flags, self._gradients, strict=True):
-            if leaf.requires_grad is not flag:
-                leaf.requires_grad = flag
+        for leaf, requires_grad, gradient, saved_hooks in self._leaves:
+            if leaf.requires_grad is not requires_grad:
+                leaf.requires_grad = requires_grad
             if leaf.grad is not gradient:
                 leaf.grad = gradient
-        for hooks, saved in zip(
-            map(private.gradient_hooks, self._leaves), self._hooks, strict=True
-        ):
-            if hooks != saved:
+            if (hooks := private.gradient_hooks(leaf)) != saved_hooks:
                 hooks.clear()
-                hooks.update(saved)
+                hooks.update(saved_hooks)
 
 
 class WriteWatch(private.DispatchMode):
-    """Tells a snapshot of each write before it happens."""
+    """A dispatch mode that calls a snapshot's `before_write` ahead of each in-place operator."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()

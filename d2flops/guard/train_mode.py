@@ -5,8 +5,8 @@ Some libraries give that name to the method that starts their trainer.
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -18,39 +18,34 @@ from d2flops.results.notes import Note, SkippedMethod
 from d2flops.torch_utils.wrappers import unwrapped
 
 _NAME_OF_THE_MODE = re.compile(r"(\w+_)?mode|(is_)?train(ing)?|flag")
-_PARENTS = {"super", "Module"}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def set_mode(model: nn.Module, training: bool, reachable: Iterable[nn.Module]) -> None:
-    """`reachable` are all the modules that the model's own `train` might go on to."""
+    """Call the model's `train` or `eval`, which may go on to any of the `reachable` modules."""
     # A model that is already training keeps the layers that its owner put in eval mode.
     if training and getattr(unwrapped(model), "training", False):
         return
-    # Any parent may call its children's methods, so the others are hidden behind torch's own.
+    # Any parent may call its children's methods, so the unsafe ones are replaced by torch's own.
     with ExitStack() as stack:
         for module in reachable:
             has_another_train = not _only_switches(module, "train") or _is_exported(module)
             if has_another_train:
-                stack.enter_context(_as_in_torch(module, "train"))
+                _use_torchs_method(module, "train", stack)
             if has_another_train or not _only_switches(module, "eval"):
-                stack.enter_context(_as_in_torch(module, "eval"))
+                _use_torchs_method(module, "eval", stack)
         if training:
             model.train(True)
         else:
             model.eval()
 
 
-@contextmanager
-def _as_in_torch(module: nn.Module, name: str) -> Iterator[None]:
-    attributes = vars(module)
-    own = {name: attributes[name]} if name in attributes else {}
+def _use_torchs_method(module: nn.Module, name: str, undo: ExitStack) -> None:
+    if name in (attributes := vars(module)):
+        undo.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        undo.callback(attributes.pop, name, None)
     attributes[name] = partial(getattr(nn.Module, name), module)
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(own)
 
 
 def notes_on_skipped_methods(model: nn.Module, training: bool) -> list[Note]:
@@ -68,7 +63,7 @@ def _is_exported(module: nn.Module) -> bool:
 
 
 def _only_switches(module: nn.Module, name: str) -> bool:
-    """Whether its method keeps to `nn.Module`'s contract, with all that `super()` leads to."""
+    """Whether every override of its `train` or `eval`, inherited ones too, only sets the mode."""
     methods = [
         MethodType(vars(cls)[name], module) if callable(vars(cls)[name]) else None
         for cls in type(module).__mro__
@@ -92,20 +87,21 @@ def _names_in(method: Any) -> set[str]:
 
 
 def _is_a_plain_train(method: Any) -> bool:
+    """Whether it can be called as `train(mode)`, and its signature says that it means that."""
     if not (parameters := _parameters_of(method)):
         return False
     first, *rest = parameters
     if first.kind is first.VAR_POSITIONAL:
-        return {"super", "train"} <= _names_in(method)  # it hands them on
+        return {"super", "train"} <= _names_in(method)  # it passes `*args` to `super().train`
     # In `train(self, train, val=None)` the first is a dataset.
     is_in_doubt = bool(rest) and "mode" not in first.name and not isinstance(first.default, bool)
     return _is_the_mode(first) and not is_in_doubt and all(map(_is_optional, rest))
 
 
 def _is_a_plain_eval(method: Any) -> bool:
-    """A method that evaluates the model may take no arguments either, so its code must tell."""
+    """Judged by its code, since a method that runs an evaluation may take no arguments either."""
     parameters, names = _parameters_of(method), _names_in(method)
-    hands_on = "train" in names or ("eval" in names and bool(names & _PARENTS))
+    hands_on = "train" in names or ("eval" in names and bool(names & {"super", "Module"}))
     return parameters is not None and all(map(_is_variadic, parameters)) and hands_on
 
 

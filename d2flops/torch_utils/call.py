@@ -1,4 +1,4 @@
-"""How a sample becomes a model's arguments."""
+"""How a model is called: a sample as its arguments, and the names and device that it expects."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -8,9 +8,6 @@ import torch
 from torch import nn
 
 from d2flops.errors import InputError
-
-# A module that leaves it so has a `__call__` of its own.
-_NO_FORWARD = nn.Module.forward
 
 
 class Call:
@@ -43,16 +40,17 @@ def batch_size_of(call: Call) -> int | None:
 
 
 def common_batch_size(calls: Iterable[Call]) -> int | None:
-    """None unless they all show the same one."""
+    """The batch size that all the calls have, or None if they differ or it is unknown."""
     sizes = set(map(batch_size_of, calls))
     return sizes.pop() if len(sizes) == 1 else None
 
 
 def argument_names(model: nn.Module) -> list[str]:
-    """Those that it takes by position. None are known for some scripted models."""
+    """The names of the model's positional arguments. Empty for some scripted models."""
     try:
-        has_no_forward = getattr(inspect.unwrap(model.forward), "__func__", None) is _NO_FORWARD
-        called = model.__call__ if has_no_forward else model.forward
+        forward = getattr(inspect.unwrap(model.forward), "__func__", None)
+        # A module that defines no `forward` has a `__call__` of its own.
+        called = model.__call__ if forward is nn.Module.forward else model.forward
         parameters = inspect.signature(called).parameters.values()
     except (TypeError, ValueError, AttributeError):
         return []
@@ -60,7 +58,7 @@ def argument_names(model: nn.Module) -> list[str]:
 
 
 def first_float_weight(model: nn.Module) -> torch.Tensor:
-    """Inputs take their device and dtype from it. Without one, they take torch's defaults."""
+    """The weight whose device and dtype inputs should take, or else an empty default tensor."""
     weights = (weight for weight in model.parameters() if weight.is_floating_point())
     return next(weights, torch.empty(0))
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from d2flops.torch_utils.call import first_float_weight
 from d2flops.torch_utils.objects import tensors_in
 
-#: Any other function names a device only by the keyword `device`.
+#: The methods that move a tensor. Any other function names a device only by the keyword `device`.
 MOVES = frozenset({Tensor.cuda, Tensor.to})
 # These raise where there is no GPU, and have no bearing on what is computed.
 _WITHOUT_A_GPU = {
@@ -22,7 +22,7 @@ _WITHOUT_A_GPU = {
 
 
 def _is_a_gpu(value: Any) -> bool:
-    """A bare number is a GPU's."""
+    """Whether a `device` argument names a GPU, as a bare number does."""
     return type(value) is int or (isinstance(value, str | torch.device) and "cuda" in str(value))
 
 
@@ -46,7 +46,7 @@ class _CpuMode(TorchFunctionMode):
 
 
 def needs_no_gpu(model: nn.Module, inputs: Any) -> bool:
-    """A model that has anything on a GPU means it when it asks for one."""
+    """Whether the model is on the CPU, and neither it nor its inputs have a tensor on a GPU."""
     if not first_float_weight(model).is_cpu:
         return False
     if not torch.cuda.is_initialized():
@@ -57,7 +57,10 @@ def needs_no_gpu(model: nn.Module, inputs: Any) -> bool:
 
 @contextmanager
 def cuda_on_cpu(adds_mode: bool = True) -> Iterator[None]:
-    """A caller that has a function mode of its own can apply `for_the_cpu` there, for speed."""
+    """Send the block's calls for a GPU to the CPU.
+
+    A caller with its own function mode can turn off `adds_mode` and apply `for_the_cpu`, for speed.
+    """
     with ExitStack() as stack:
         if not torch.cuda.is_available():
             for name, replacement in _WITHOUT_A_GPU.items():

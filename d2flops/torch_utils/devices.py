@@ -16,15 +16,15 @@ from d2flops.torch_utils.cuda_calls import cuda_on_cpu
 
 @dataclass(frozen=True)
 class DeviceChoice:
-    """Where the models of one run go."""
+    """What decides the device that models are put on."""
 
-    #: By the user.
+    #: The device that the user asked for.
     asked: "str | torch.device | None" = None
-    #: Among several processes on a machine, each of which takes a GPU of its own.
+    #: This process's number among several on a machine, each of which takes a GPU of its own.
     local_rank: int | None = None
 
     def device(self, is_measured: bool, preferred: str | None = None) -> torch.device:
-        """Unless one was asked for: the CPU at capacity, else `preferred`, else a GPU if any."""
+        """The one asked for, else the CPU in capacity mode, else `preferred`, else a GPU if any."""
         wanted, has_gpu = str(self.asked or preferred or "cuda"), torch.cuda.is_available()
         if self.asked is None and (not is_measured or (wanted.startswith("cuda") and not has_gpu)):
             wanted = "cpu"
@@ -34,7 +34,7 @@ class DeviceChoice:
 
 
 def usable(device: "str | torch.device") -> torch.device:
-    """The device with its number, once a tensor has been made on it."""
+    """The device with its index. Raises InputError if no tensor can be made on it."""
     try:
         with private.no_function_modes():  # one of them may put the CPU in a GPU's place
             return torch.empty(0, device=device).device
@@ -45,23 +45,23 @@ def usable(device: "str | torch.device") -> torch.device:
 
 
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
-    """`.cuda()`, `device="cuda"` and extensions' kernels go to the current device."""
+    """A context in which `.cuda()`, `device="cuda"` and extensions' kernels go to this device."""
     select = getattr(_backend(device), "device", None)
     return nullcontext() if device.index is None or select is None else select(device.index)
 
 
 def kept_on(device: torch.device) -> AbstractContextManager[Any]:
-    """For a project's constructor or mapper, which may ask for a GPU whatever it is told."""
+    """A context in which a user's constructor or mapper gets this device if it asks for a GPU."""
     return cuda_on_cpu() if device.type == "cpu" else made_current(device)
 
 
 def _backend(device: torch.device) -> Any:
-    """Such as `torch.cuda`."""
+    """The module for that type of device, such as `torch.cuda`, or None."""
     return getattr(torch, device.type, None)
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait for the work that is queued on it."""
+    """Wait for the work that is queued on the device."""
     if device.type == "mps":
         torch.mps.synchronize()
     elif device.type != "cpu" and hasattr(_backend(device), "synchronize"):
@@ -69,7 +69,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def device_name(device: torch.device) -> str:
-    """The product's name, where that can be found."""
+    """The product name of the GPU or CPU, where that can be found."""
     if hasattr(_backend(device), "get_device_name"):
         return str(_backend(device).get_device_name(device))
     if device.type != "cpu":
@@ -81,6 +81,6 @@ def device_name(device: torch.device) -> str:
 
 
 def allocator_of(device: torch.device) -> Any:
-    """The backend, if it keeps statistics of its memory. Otherwise None."""
+    """The module, such as `torch.cuda`, that keeps statistics of the device's memory, or None."""
     backend = _backend(device)
     return backend if hasattr(backend, "reset_peak_memory_stats") else None

@@ -2,7 +2,8 @@
 
 Python raises KeyboardInterrupt between any two steps. Halfway into or out of a `with` block, that
 leaves one of torch's modes on for good. A finalizer swallows it, and C++ may turn it into a
-RuntimeError. Handlers of SIGTERM and SIGALRM, which often raise too, get the same care.
+RuntimeError. So a signal that arrives in such a critical step is deferred until the next
+`safe_point`. Handlers of SIGTERM and SIGALRM, which often raise too, get the same care.
 """
 
 import os
@@ -16,33 +17,33 @@ from typing import Any
 _SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)
 ]
-_DELICATE_FUNCTIONS = frozenset({"__enter__", "__exit__", "enter_context", "__del__"})
-_DELICATE_MODULES = frozenset({"weakref", "_weakrefset", "torch.utils.weak"})
-# A second Ctrl-C this much later gets through anyway, in case the delicate step hangs.
+_CRITICAL_FUNCTIONS = frozenset({"__enter__", "__exit__", "enter_context", "__del__"})
+_CRITICAL_MODULES = frozenset({"weakref", "_weakrefset", "torch.utils.weak"})
+# A second Ctrl-C this much later gets through anyway, in case the critical step hangs.
 _PATIENCE_SECONDS = 1.0
 
 
-def _is_delicate(frame: FrameType | None) -> bool:
+def _is_critical(frame: FrameType | None) -> bool:
     """Whether the frame, or one of its callers, must not be left half done."""
     while frame is not None:
         function, module = frame.f_code.co_name, str(frame.f_globals.get("__name__"))
         imports_torch = function == "<module>" and module.startswith("torch.")
-        if function in _DELICATE_FUNCTIONS or module in _DELICATE_MODULES or imports_torch:
+        if function in _CRITICAL_FUNCTIONS or module in _CRITICAL_MODULES or imports_torch:
             return True
         frame = frame.f_back
     return False
 
 
-class _Gate:
-    """Stands in for the process's signal handlers, and calls them when it is safe."""
+class _DeferringHandler:
+    """Replaces the process's signal handlers, and calls them when it is safe."""
 
     def __init__(self) -> None:
         handlers = zip(_SIGNALS, map(signal.getsignal, _SIGNALS), strict=True)
         self._handlers = {number: handler for number, handler in handlers if callable(handler)}
         self._process: int | None = os.getpid()
         #: When each signal that is still waiting arrived.
-        self.held: dict[int, float] = {}
-        #: How many `uninterrupted` blocks are running.
+        self.pending: dict[int, float] = {}
+        #: How many `Uninterrupted` blocks are running.
         self.locks = 0
         #: The KeyboardInterrupt or SystemExit that a handler raised, until it is seen to arrive.
         self.raised: BaseException | None = None
@@ -55,7 +56,7 @@ class _Gate:
         try:
             self._put_handlers_back()
         finally:
-            self._put_handlers_back()  # one that was back already may have cut that short
+            self._put_handlers_back()  # a restored handler may have raised, and cut that short
             self._process = None
 
     def _put_handlers_back(self) -> None:
@@ -64,16 +65,16 @@ class _Gate:
                 signal.signal(number, handler)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self._process != os.getpid():  # in a forked process, or someone has kept us
+        if self._process != os.getpid():  # in a forked process, or called after `remove`
             self._handlers[number](number, frame)
             return
-        waited = time.monotonic() - self.held.setdefault(number, time.monotonic())
-        if waited > _PATIENCE_SECONDS or not _is_delicate(frame):
-            self.let_in(frame)
+        waited = time.monotonic() - self.pending.setdefault(number, time.monotonic())
+        if waited > _PATIENCE_SECONDS or not _is_critical(frame):
+            self.deliver(frame)
 
-    def let_in(self, frame: FrameType | None) -> None:
-        while self.held and not self.locks:
-            number, _ = self.held.popitem()
+    def deliver(self, frame: FrameType | None) -> None:
+        while self.pending and not self.locks:
+            number, _ = self.pending.popitem()
             try:
                 self._handlers[number](number, frame)
             except (KeyboardInterrupt, SystemExit) as stop:
@@ -81,50 +82,49 @@ class _Gate:
                 raise
 
 
-_gate: _Gate | None = None
+_installed: _DeferringHandler | None = None
 
 
 def _is_main_thread() -> bool:
-    """Only that one handles signals."""
-    return threading.current_thread() is threading.main_thread()
+    return threading.current_thread() is threading.main_thread()  # only it handles signals
 
 
 class SafeInterrupts:
     """In this block Ctrl-C waits for a safe point, and one that got lost is raised at the end."""
 
     def __enter__(self) -> None:
-        global _gate
-        self._is_outermost = _gate is None and _is_main_thread()
+        global _installed
+        self._is_outermost = _installed is None and _is_main_thread()
         if self._is_outermost:
-            gate = _Gate()
+            handler = _DeferringHandler()
             try:
-                gate.install()
-                _gate = gate
+                handler.install()
+                _installed = handler
             except BaseException:
-                gate.remove()
+                handler.remove()
                 raise
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        global _gate
-        gate = _gate
-        if gate is None or not _is_main_thread():
+        global _installed
+        handler = _installed
+        if handler is None or not _is_main_thread():
             return
         try:
             if self._is_outermost:
-                _gate = None
-                gate.remove()
-            gate.let_in(sys._getframe())
-            if gate.raised is not None and not isinstance(error, type(gate.raised)):
-                raise gate.raised
+                _installed = None
+                handler.remove()
+            handler.deliver(sys._getframe())
+            if handler.raised is not None and not isinstance(error, type(handler.raised)):
+                raise handler.raised
         finally:
-            gate.raised = None
+            handler.raised = None
 
 
 def safe_point() -> None:
-    """Raise a Ctrl-C that has had to wait."""
-    if _gate is not None and _gate.held and _is_main_thread():
-        if not _is_delicate(frame := sys._getframe()):
-            _gate.let_in(frame)
+    """Raise a Ctrl-C that was deferred, unless the caller is in a critical step too."""
+    if _installed is not None and _installed.pending and _is_main_thread():
+        if not _is_critical(frame := sys._getframe()):
+            _installed.deliver(frame)
 
 
 class Uninterrupted(SafeInterrupts):
@@ -132,7 +132,7 @@ class Uninterrupted(SafeInterrupts):
 
     def __enter__(self) -> None:
         super().__enter__()
-        self._locked = _gate if _is_main_thread() else None
+        self._locked = _installed if _is_main_thread() else None
         if self._locked:
             self._locked.locks += 1
 

@@ -1,4 +1,4 @@
-"""Finding and replacing the tensors in any Python object, registered or not."""
+"""Finding and replacing the tensors in any Python object, and finding the memory behind them."""
 
 import copy
 import enum
@@ -13,6 +13,7 @@ from torch import nn
 
 from d2flops.torch_utils import private
 
+#: The keys, indices and attribute names that lead to a part of an object.
 Path = tuple[Any, ...]
 
 SCALARS = frozenset(
@@ -36,7 +37,7 @@ def slots_of(value: Any) -> dict[Any, Any]:
     return found
 
 
-def attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: Any) -> dict[str, Any]:
     """An object's instance attributes, slots included."""
     if isinstance(value, _NOT_DATA):
         return {}
@@ -50,11 +51,11 @@ def _children(value: Any) -> Iterator[tuple[Any, Any]]:
     elif isinstance(value, list | tuple | deque):
         yield from zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     if type(value) not in (dict, list, tuple):
-        yield from attributes(value).items()
+        yield from _attributes(value).items()
 
 
 def tensors_in(value: Any, kinds: Any = torch.Tensor) -> list[Any]:
-    """Every tensor that `value` holds, at any depth, once and in order."""
+    """Every tensor, or instance of `kinds`, that `value` holds at any depth, once and in order."""
     found, seen, pending = [], set(), [value]
     while pending:
         item = pending.pop()
@@ -69,7 +70,7 @@ def tensors_in(value: Any, kinds: Any = torch.Tensor) -> list[Any]:
 
 
 def map_tensors(value: Any, convert: Callable[[torch.Tensor, Path], Any]) -> Any:
-    """A copy of `value` with each tensor converted. Nothing that holds data stays shared."""
+    """A copy of `value` with `convert(tensor, path)` for each tensor. Arrays are copied too."""
     copies: dict[int, Any] = {}
 
     def visit(item: Any, path: Path) -> Any:
@@ -97,7 +98,7 @@ def map_tensors(value: Any, convert: Callable[[torch.Tensor, Path], Any]) -> Any
             for key, part in list(item.items() if isinstance(item, dict) else enumerate(item)):
                 twin[key] = visit(part, (*path, key))
         if type(item) not in (dict, list):
-            for name, part in attributes(item).items():
+            for name, part in _attributes(item).items():
                 object.__setattr__(twin, name, visit(part, (*path, name)))
         return twin
 
@@ -112,13 +113,13 @@ def private_copy(tensor: torch.Tensor, _path: Path = ()) -> torch.Tensor:
     with torch.inference_mode(False), torch.enable_grad():
         twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
         twin = twin if tensor.is_leaf else twin.clone()
-    if not private.has_own_dispatch(tensor):  # whose attributes are its data, and are copies by now
+    if not private.has_own_dispatch(tensor):  # or else `clone` has copied its attributes already
         vars(twin).update(vars(tensor))
     return twin
 
 
 class Indescribable(Exception):  # noqa: N818
-    """An object whose effect on a call cannot be summed up in a key."""
+    """Raised by `describe` for an object that is opaque, too large or too deeply nested."""
 
 
 def describe(
@@ -127,7 +128,7 @@ def describe(
     ignored_keys: frozenset[str] = frozenset(),
     depth: int = 0,
 ) -> Any:
-    """A key that is equal for two objects only if they hold the same."""
+    """A hashable key, equal only for objects of equal contents. `of_tensor` gives a tensor's."""
     kind = type(value)
     if kind in SCALARS or isinstance(value, np.generic | enum.Enum):
         return kind, value
@@ -138,17 +139,12 @@ def describe(
     parts = list(_children(value))
     if depth > 16 or not (parts or isinstance(value, dict | list | tuple)):
         raise Indescribable
-    return kind, tuple(
-        [
-            (key, describe(part, of_tensor, ignored_keys, depth + 1))
-            for key, part in parts
-            if key not in ignored_keys
-        ]
-    )
+    kept = [(key, part) for key, part in parts if key not in ignored_keys]
+    return kind, tuple((k, describe(part, of_tensor, ignored_keys, depth + 1)) for k, part in kept)
 
 
 def memory_of(tensor: torch.Tensor) -> Any:
-    """An object that a tensor shares with its views, and that lives as long as they do."""
+    """The tensor's storage, which it shares with its views and which lives as long as they do."""
     try:
         return tensor.untyped_storage()
     except (RuntimeError, NotImplementedError, ValueError):

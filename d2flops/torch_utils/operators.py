@@ -1,4 +1,4 @@
-"""What is known of a torch operator before it runs, and its calls as records."""
+"""What a torch operator's schema, tags and name say about it, and pricing a call of it."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -33,12 +33,12 @@ def is_nms(name: str) -> bool:
 
 
 def is_named_like_nms(name: str) -> bool:
-    """Also soft-NMS and the other variants, which may return boxes and scores too."""
+    """Whether it is a variant of NMS, such as soft-NMS, which may return boxes and scores."""
     return re.search(r"NMS|Nms|(::|_)nms", name) is not None
 
 
 class Operator:
-    """One overload, such as `aten.add.Tensor`."""
+    """The facts about one overload, such as `aten.add.Tensor`. Get it from `operator_of`."""
 
     def __init__(self, overload: Any) -> None:
         self.overload = overload
@@ -46,6 +46,7 @@ class Operator:
         self.name: str = schema.name if schema else f"higher_order::{overload.name()}"
         self.arguments = list(schema.arguments) if schema else []
         tags = set(getattr(overload, "tags", ()))
+        #: It has no kernel of its own, and runs as other operators.
         self.is_composite = schema is not None and private.is_composite(overload)
         #: It touches no element: the result shares the input's memory, or is metadata.
         self.is_view = bool(
@@ -58,6 +59,7 @@ class Operator:
         self.leaves_uninitialised = self.allocates and "empty" in self.name
         self.copies = bool(_COPY.fullmatch(self.name))
         self.pads_or_resizes = bool(_PAD_OR_RESIZE.fullmatch(self.name))
+        #: It is not one of torch's tensor operators, and so is usually an extension's.
         self.is_foreign = not self.name.startswith(("aten::", "quantized::", "higher_order::"))
         #: It draws random numbers. Attention and recurrent kernels have the tag for their dropout.
         self.draws = torch.Tag.nondeterministic_seeded in tags and self.name not in FORMULAS
@@ -71,6 +73,7 @@ class Operator:
         tagged_free = self.name.startswith("aten::") and bool(tags & _FREE_TAGS)
         made_of_free = self.is_composite and is_free_composite(self.name)
         is_a_query = schema is not None and not self.arguments  # such as for a library's version
+        #: It is known to do none of the work that is counted.
         self.is_free = (
             self.is_view or tagged_free or made_of_free or is_a_query or is_free(self.name)
         )
@@ -93,7 +96,7 @@ class Operator:
 
     @property
     def formula(self) -> Formula | None:
-        """Looked up each time, since the user may register a rule at any moment."""
+        """What prices it. Looked up each time, since the user may register a rule at any moment."""
         return FORMULAS.get(self.name)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -114,7 +117,7 @@ class Operator:
         return flat_tensors(bound[position] for position in self._written)
 
     def at_risk(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        """The tensors that the call may change."""
+        """The tensors that the call may change: those of `written`, and running statistics."""
         tensors = self.written(args, kwargs) if self.mutates else []
         if self._statistics:
             bound = self.bind(args, kwargs)
@@ -128,7 +131,7 @@ _OPERATORS: dict[int, Operator] = {}
 
 
 def operator_of(overload: Any) -> Operator:
-    # By id, because hashing an overload runs Python code. The entry keeps the overload alive.
+    # By id, because hashing an overload runs Python code. The Operator keeps the overload alive.
     known = _OPERATORS.get(id(overload))
     if known is None:
         known = _OPERATORS[id(overload)] = Operator(overload)
@@ -158,7 +161,7 @@ def flat_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
-def shape_of(tensor: torch.Tensor) -> Shape:
+def _shape_of(tensor: torch.Tensor) -> Shape:
     if tensor.is_nested:
         raise Unpriceable
     shape = Shape(map(int, tensor.shape))
@@ -175,14 +178,14 @@ def _as_shapes(value: Any) -> Any:
     if type(value) in SCALARS:
         return value
     if isinstance(value, torch.Tensor):
-        return shape_of(value)
+        return _shape_of(value)
     if isinstance(value, list | tuple):
         return [_as_shapes(item) for item in value]
     if isinstance(value, dict):
         return {key: _as_shapes(item) for key, item in value.items()}
     if isinstance(value, torch.ScriptObject):
         weight = private.packed_weight(value)
-        return value if weight is None else shape_of(weight)
+        return value if weight is None else _shape_of(weight)
     return value
 
 
@@ -192,7 +195,7 @@ def price(
     """The costs of a finished call, or None where shapes do not determine them."""
     outputs = [result] if isinstance(result, torch.Tensor) else tensors_in(result)
     try:
-        record = Record(tuple(map(_as_shapes, inputs)), tuple(map(shape_of, outputs)), module)
+        record = Record(tuple(map(_as_shapes, inputs)), tuple(map(_shape_of, outputs)), module)
         return tuple(formula(record))
     except Unpriceable:
         return None

@@ -1,4 +1,4 @@
-"""The precision that a model runs in."""
+"""Naming the precision that a model runs in, and running it under autocast."""
 
 from contextlib import nullcontext
 from functools import wraps
@@ -14,7 +14,7 @@ _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def precision_of(model: nn.Module, asked: str = "fp32") -> str:
-    """Unless autocast was asked for: the caller's own autocast, or else the weights' type."""
+    """A name such as "fp16": `asked` if it is a half type, else autocast's, else the weights'."""
     if asked in _HALF_TYPES:
         return asked
     weight = first_float_weight(model)
@@ -26,7 +26,7 @@ def precision_of(model: nn.Module, asked: str = "fp32") -> str:
 
 
 def autocast_forward(model: nn.Module, precision: str) -> None:
-    """The backward pass stays outside, as in training. The end of the model's loan undoes it."""
+    """Put a guarded model's forward pass under autocast, but not its backward, as in training."""
     if precision not in _HALF_TYPES:
         return
     forward, device = model.forward, first_float_weight(model).device

@@ -21,7 +21,7 @@ OperatorOverload = torch._ops.OpOverload
 
 
 class DispatchMode(TorchDispatchMode):
-    """Sees every operator that reaches the dispatcher."""
+    """A mode whose `dispatch` is called for every operator that reaches the dispatcher."""
 
     supports_higher_order_operators = True
 
@@ -43,7 +43,7 @@ class DispatchMode(TorchDispatchMode):
 
 
 def schema(overload: Any) -> Any:
-    """None for a higher-order operator."""
+    """The overload's schema, or None for a higher-order operator."""
     return getattr(overload, "_schema", None)
 
 
@@ -58,7 +58,7 @@ def overload_name(node: Any) -> str:
 
 
 def trace_graph(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[Any, Any]:
-    """The graph, and the module's outputs."""
+    """Trace the module, and return the graph and the module's outputs."""
     return torch.jit._get_trace_graph(module, inputs)
 
 
@@ -75,11 +75,11 @@ def inlined(graph: Any) -> Any:
 
 
 @contextmanager
-def trace_scope(name: str) -> Iterator[None]:
-    """Label the nodes that the tracer records meanwhile."""
+def trace_scope(names: list[str]) -> Iterator[None]:
+    """Add these names to the scope of the nodes that the tracer records in the block."""
     state = torch._C._get_tracing_state()
     if state:
-        state.push_scope(name)
+        state.push_scope("/".join(names))
     try:
         yield
     finally:
@@ -88,7 +88,7 @@ def trace_scope(name: str) -> Iterator[None]:
 
 
 def is_dispatched(overload: Any) -> bool:
-    """False for the operators that only TorchScript's interpreter has."""
+    """Whether the dispatcher knows it. Some operators exist only in TorchScript's interpreter."""
     return torch._C._dispatch_has_kernel(overload.name())
 
 
@@ -142,19 +142,19 @@ def native_function(name: str) -> Any:
 
 
 def under_vmap() -> bool:
-    """A transform such as `vmap` hides a dimension from every caller above the dispatcher."""
+    """Whether a transform such as `vmap` is on, which hides a dimension above the dispatcher."""
     return torch._C._are_functorch_transforms_active()
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
-    """A nested tensor or a subclass, which may have a kernel where others have a decomposition."""
+    """Whether it is nested or a subclass, and so may have a kernel for a composite operator."""
     return (
         tensor.is_nested or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     )
 
 
 def is_a_wrapper(tensor: torch.Tensor) -> bool:
-    """A subclass, such as a quantized weight, whose data is in tensors among its attributes."""
+    """Whether it is a subclass, such as a quantized weight, whose data is in its attributes."""
     if tensor.is_nested or not has_own_dispatch(tensor):
         return False
     try:
@@ -176,15 +176,10 @@ def running_node_number() -> int | None:
 
 def run_backward(outputs: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
     """`torch.autograd.backward`, with function modes left on for what is recomputed."""
-    torch.autograd.graph._engine_run_backward(
-        tuple(outputs),
-        tuple(gradients),
-        False,
-        False,
-        (),
-        allow_unreachable=True,
-        accumulate_grad=True,
-    )
+    keeps_graph = creates_graph = False
+    arguments = tuple(outputs), tuple(gradients), keeps_graph, creates_graph, ()
+    engine = torch.autograd.graph._engine_run_backward
+    engine(*arguments, allow_unreachable=True, accumulate_grad=True)
 
 
 def stored_elements(sparse: torch.Tensor) -> int:
@@ -240,13 +235,13 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
-    """Those of `Tensor.register_hook`."""
+    """The hooks that `Tensor.register_hook` has added, by their handle's id."""
     return tensor._backward_hooks or {}
 
 
 @contextmanager
 def nondeterministic_kernels() -> Iterator[None]:
-    """The public switch would import the compiler, and change its settings too."""
+    """Turn deterministic algorithms off. The public switch imports and alters the compiler."""
     was_on = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(False, warn_only=warn_only)
@@ -258,7 +253,7 @@ def nondeterministic_kernels() -> Iterator[None]:
 
 @contextmanager
 def eager_only() -> Iterator[None]:
-    """Compiled functions run as they were written."""
+    """In this block, functions under `torch.compile` run as they were written."""
     with ExitStack() as stack:
         dynamo = sys.modules.get("torch._dynamo")
         if dynamo and hasattr(torch.compiler, "set_stance"):
@@ -274,16 +269,16 @@ def eager_only() -> Iterator[None]:
 
 @contextmanager
 def cuda_autocast_on_cpu() -> Iterator[None]:
-    """Meanwhile a block that turns CUDA's autocast off turns the CPU's off too.
+    """Make a model's `torch.autocast("cuda", enabled=...)` switch the CPU's autocast too.
 
-    Without a GPU, such an object forgets what it was asked. One that was made earlier, as a
-    decorator is, is taken to turn it off, which nearly all of those do.
+    Without a GPU, that object forgets its `enabled`, so we record it. One that was made before this
+    block, as a decorator is, is taken to turn autocast off, which nearly all of those do.
     """
     cls: Any = torch.autocast
     make, enter, leave = cls.__init__, cls.__enter__, cls.__exit__
     before: list[bool] = []
 
-    def made(
+    def __init__(  # noqa: N807
         self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *a: Any, **k: Any
     ) -> None:
         make(self, device_type, dtype, enabled, *a, **k)
@@ -302,13 +297,9 @@ def cuda_autocast_on_cpu() -> Iterator[None]:
             torch.set_autocast_enabled("cpu", before.pop())
 
     with ExitStack() as stack:
-        for name, method in {
-            "__init__": made,
-            "__enter__": __enter__,
-            "__exit__": __exit__,
-        }.items():
-            stack.callback(setattr, cls, name, getattr(cls, name))
-            setattr(cls, name, method)
+        for method in (__init__, __enter__, __exit__):
+            stack.callback(setattr, cls, method.__name__, getattr(cls, method.__name__))
+            setattr(cls, method.__name__, method)
         yield
 
 

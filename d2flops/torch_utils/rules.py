@@ -1,4 +1,4 @@
-"""Users' prices for their own operators, autograd functions and modules."""
+"""Rules: the prices that users register for operators, autograd functions and modules."""
 
 import inspect
 import operator
@@ -69,6 +69,8 @@ def _operator_name(target: Any) -> str:
 
 
 def _formula(label: str, rule: Rule, backward: Rule | None) -> Formula:
+    """A user's rule, which returns MACs, in the form of a built-in formula, which yields costs."""
+
     def checked(macs: Any) -> int:
         if isinstance(macs, float) and macs.is_integer():
             macs = int(macs)
@@ -104,13 +106,13 @@ def function_name(cls: type) -> str:
 
 
 def function_formula(cls: type) -> Formula | None:
-    """An autograd function's price: the user's rule, a built-in one, or nothing if it is free."""
+    """An autograd function's rule or built-in formula. A free one's yields no cost. Else None."""
     name = function_name(cls)
     return rule_for_class(cls) or FORMULAS.get(name) or ((lambda _: ()) if is_free(name) else None)
 
 
 def in_signature_order(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """A Python function's arguments, so that a rule need not care how they were passed."""
+    """A call's arguments by position, with defaults, so a rule need not care how they came."""
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
     except (TypeError, ValueError):

@@ -52,5 +52,7 @@ def running_line() -> SourceLine:
 
 
 def failing_line(error: BaseException) -> SourceLine:
+    """The innermost line of the error's traceback that is neither torch's nor ours."""
     lines = [SourceLine(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
-    return next((at for at in reversed(lines) if not at.file.startswith(_NOT_THE_MODEL)), _NOWHERE)
+    own_lines = [line for line in lines if not line.file.startswith(_NOT_THE_MODEL)]
+    return own_lines[-1] if own_lines else _NOWHERE

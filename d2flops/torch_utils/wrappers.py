@@ -16,7 +16,7 @@ def is_a_deepspeed_engine(module: nn.Module) -> bool:
 
 
 def wrappers_of(model: nn.Module) -> Iterator[nn.Module]:
-    """Outermost first."""
+    """The parallel and compiled wrappers around the model, outermost first."""
     while isinstance(model, PARALLEL_WRAPPERS) or is_compiled(model):
         yield model
         model = next(model.children())

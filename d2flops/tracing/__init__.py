@@ -1,1 +1,1 @@
-"""The `torch.jit.trace` recorder, behind detectron2's and fvcore's interfaces."""
+"""Counting through `torch.jit.trace`, with the interfaces of detectron2 and fvcore."""

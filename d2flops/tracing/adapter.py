@@ -19,7 +19,7 @@ from d2flops.tracing.storable import restore_tuples
 
 @dataclass(frozen=True)
 class _WithConstants:
-    """A schema that takes only the tensors, and fills in the other leaves as they were."""
+    """A schema that takes only the tensors, and inserts the other leaves at their `positions`."""
 
     schema: Schema
     positions: tuple[int, ...]
@@ -31,21 +31,33 @@ class _WithConstants:
     def __call__(self, values: Sequence[Any]) -> Any:
         leaves = list(values)
         for position, constant in zip(self.positions, self.constants, strict=True):
-            leaves.insert(position, map_tensors(constant, lambda tensor, _: tensor))
+            leaves.insert(position, map_tensors(constant, lambda tensor, _: tensor))  # a copy
         return self.schema(leaves)
 
 
 class TracingAdapter(nn.Module):
-    """`model`, from a flat tuple of tensors to a flat tuple of tensors.
+    """Wraps a model so that it takes and returns flat tuples of tensors, as a trace requires.
 
-    ::
+    The model itself may take and return anything that `flatten_to_tuple` handles, such as
+    detectron2's lists of dicts and `Instances`::
 
         adapter = TracingAdapter(model, inputs)
         traced = torch.jit.trace(adapter, adapter.flattened_inputs)
         outputs = adapter.outputs_schema(traced(*adapter.flattened_inputs))
 
-    `inference_func(model, *inputs)` replaces the call of the model. A leaf that is not a tensor
-    raises ValueError, unless `allow_non_tensor` makes it a constant of the trace.
+    Args:
+        model: It runs without gradients. DataParallel and DDP are taken off it.
+        inputs: A tuple of the model's arguments, a `Call` with keywords, or a single argument.
+        inference_func: Called as `inference_func(model, *inputs)`, in place of the model.
+        allow_non_tensor: Make the values that are not tensors, among the inputs and outputs,
+            constants of the trace. Otherwise they raise ValueError. This suits counting, but such
+            a trace may be wrong for other inputs.
+
+    Attributes:
+        flattened_inputs: The tensors of `inputs`, to call or trace the adapter with.
+        inputs_schema: Rebuilds the tuple of arguments, or the `Call`, from those tensors.
+        outputs_schema: Rebuilds the model's outputs from the adapter's. None before the first
+            call, and if an output keeps tensors in a type that `register_type` was not told of.
     """
 
     def __init__(
@@ -66,25 +78,25 @@ class TracingAdapter(nn.Module):
         self.inference_func = inference_func
         self.allow_non_tensor = allow_non_tensor
         self.flattened_inputs, self.inputs_schema = self._flatten(self.inputs, "inputs")
-        #: Set by the first call.
         self.outputs_schema: Schema | _WithConstants | None = None
 
     def _flatten(self, value: Any, root: str) -> tuple[tuple[Any, ...], Schema | _WithConstants]:
         leaves, schema = flatten_at(value, root)
-        others = {at: leaf for at, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
+        others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
         if not others:
             return leaves, schema
         if not self.allow_non_tensor:
-            at, leaf = next(iter(others.items()))
+            index, leaf = next(iter(others.items()))
             raise InputError(
-                f"{list(schema.paths(root))[at]} is a {type(leaf).__name__}, and a trace carries "
-                "only tensors. Remove it, pass allow_non_tensor=True, or register a container "
-                "type with d2flops.register_type."
+                f"{list(schema.paths(root))[index]} is a {type(leaf).__name__}, and a trace "
+                "carries only tensors. Remove it, pass allow_non_tensor=True, or register a "
+                "container type with d2flops.register_type."
             )
-        tensors = tuple(leaf for at, leaf in enumerate(leaves) if at not in others)
+        tensors = tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
         return tensors, _WithConstants(schema, tuple(others), tuple(others.values()))
 
     def forward(self, *flattened: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Run the model on tensors in the order of `flattened_inputs`, and flatten its outputs."""
         call = as_call(self.inputs_schema(flattened))
         with torch.no_grad(), _traceable_len():
             if self.inference_func is None:
@@ -111,9 +123,8 @@ def _traceable_len() -> Iterator[None]:
 
     The built-in `len` turns a traced size into an int; `__len__` itself does not.
     """
-    names = (
-        f"detectron2.modeling.roi_heads.{n}" for n in ("fast_rcnn", "mask_head", "keypoint_head")
-    )
+    heads = ("fast_rcnn", "mask_head", "keypoint_head")
+    names = [f"detectron2.modeling.roi_heads.{head}" for head in heads]
     scopes = [vars(sys.modules[name]) for name in names if name in sys.modules]
     scopes = [scope for scope in scopes if torch.jit.is_tracing() and "len" not in scope]
     for scope in scopes:

@@ -1,8 +1,13 @@
-"""How each kind of container is taken apart, and put together again."""
+"""How each kind of container is taken apart for flattening, and put together again.
+
+A container splits into children, which are flattened in turn, and a context: whatever else is
+needed to rebuild it, such as a dict's keys. The context is kept in the schema.
+"""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +19,7 @@ from d2flops.tracing.storable import Keys, Named
 
 
 class Codec(NamedTuple):
-    """How one kind of container is taken apart and put together again."""
+    """The pair of functions that split and rebuild one kind of container."""
 
     #: object -> (children by the suffix that they add to a path, context)
     split: Callable[[Any], tuple[dict[str, Any], Any]]
@@ -33,7 +38,8 @@ def register_type(
     """Teach `flatten_to_tuple` and `TracingAdapter` a container type, and its subclasses.
 
     `flatten(obj)` returns `(children, context)`, and `unflatten(children, context)` the object.
-    The context is whatever else is needed, and must compare with `==`.
+    The children are tensors or further containers. The context is whatever else is needed to
+    rebuild the object, and must compare with `==`. The registration holds for the whole process.
     """
     if not isinstance(cls, type):
         raise InputError(f"register_type takes a class, not an instance of {type(cls).__name__}.")
@@ -46,7 +52,7 @@ def register_type(
 
 
 def codec_for(cls: type) -> Codec | None:
-    """None for the type of a leaf."""
+    """The codec of a container type, or None if its instances are leaves."""
     for base in cls.__mro__:
         if codec := _REGISTERED.get(base) or _BY_NAME.get(_library_name(base)):
             return codec
@@ -60,7 +66,7 @@ def codec_for(cls: type) -> Codec | None:
 
 
 def _library_name(cls: type) -> str:
-    """Recognises a library's type without importing the library."""
+    """A name such as "detectron2.Boxes", to identify a type without importing its library."""
     return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
 
 
@@ -101,7 +107,7 @@ def _split_dataclass(value: Any) -> tuple[dict[str, Any], Any]:
     extras = {
         name: extra
         for name, extra in getattr(value, "__dict__", {}).items()
-        if name not in names and not list(tensors_in(extra))
+        if name not in names and not tensors_in(extra)
     }
     return parts, dataclasses.replace(keys, extras=extras)
 
@@ -117,7 +123,7 @@ def _size_tensor(size: Any) -> torch.Tensor:
     if isinstance(size, torch.Tensor):
         return size
     if all(isinstance(side, torch.Tensor) for side in size):
-        return torch.stack(list(size))  # while tracing, so that it is no constant
+        return torch.stack(list(size))  # sides that are being traced must not become constants
     return torch.tensor(size)
 
 
@@ -130,12 +136,9 @@ def _join_instances(cls: Any, children: list[Any], names: Keys) -> Any:
     return cls(children[-1], **dict(zip(names.ordered, children[:-1], strict=True)))
 
 
-def _split_images(attribute: str) -> Callable[[Any], tuple[dict[str, Any], Any]]:
-    def split(value: Any) -> tuple[dict[str, Any], Any]:
-        sizes = [_size_tensor(size) for size in value.image_sizes]
-        return {f".{attribute}": getattr(value, attribute), ".image_sizes": sizes}, None
-
-    return split
+def _split_images(attribute: str, value: Any) -> tuple[dict[str, Any], Any]:
+    sizes = [_size_tensor(size) for size in value.image_sizes]
+    return {f".{attribute}": getattr(value, attribute), ".image_sizes": sizes}, None
 
 
 def _join_images(cls: Any, children: list[Any], _: None) -> Any:
@@ -167,6 +170,6 @@ _BY_NAME = {
     "detectron2.Keypoints": _TENSOR_HOLDER,
     "detectron2.PolygonMasks": Codec(_split_polygons, _wrap),
     "detectron2.Instances": Codec(_split_instances, _join_instances),
-    "detectron2.ImageList": Codec(_split_images("tensor"), _join_images),
-    "torchvision.ImageList": Codec(_split_images("tensors"), _join_images),
+    "detectron2.ImageList": Codec(partial(_split_images, "tensor"), _join_images),
+    "torchvision.ImageList": Codec(partial(_split_images, "tensors"), _join_images),
 }

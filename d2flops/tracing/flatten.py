@@ -11,11 +11,13 @@ from d2flops.tracing.storable import Named, restore_tuples
 
 @dataclass(frozen=True)
 class Schema:
-    """Call it with the flat tuple to get the object back. Equal structures have equal schemas."""
+    """The structure of a flattened object: `schema(leaves)` rebuilds it. Compare it with `==`."""
 
-    #: None for a leaf.
+    #: The container's class, or None for a leaf.
     kind: Named | None = None
+    #: What its codec needs to rebuild it besides the children, such as a dict's keys.
     context: Any = None
+    #: What each child adds to a path, such as `[0]` or `.gt_boxes`.
     labels: tuple[str, ...] = ()
     children: tuple["Schema", ...] = ()
     #: How many leaves it takes.
@@ -47,11 +49,16 @@ class Schema:
 
 
 def flatten_to_tuple(obj: Any) -> tuple[tuple[Any, ...], Schema]:
-    """`(leaves, schema)`, such that `schema(leaves)` equals `obj`. Dict keys are sorted."""
+    """Flatten a nested object into `(leaves, schema)`, such that `schema(leaves)` rebuilds it.
+
+    It opens lists, tuples, mappings (by sorted key), dataclasses, torchvision's `ImageList`,
+    detectron2's structures, and the types given to `register_type`. Anything else is a leaf.
+    """
     return flatten_at(obj, "obj")
 
 
 def flatten_at(obj: Any, root: str) -> tuple[tuple[Any, ...], Schema]:
+    """`flatten_to_tuple`, with `root` as the object's name in error messages."""
     leaves: list[Any] = []
 
     def visit(value: Any, path: str, above: frozenset[int]) -> Schema:

@@ -28,10 +28,10 @@ from d2flops.tracing.graph import (
 # Where fvcore writes its own warnings, so that one setting covers both.
 _logger = logging.getLogger(JitModelAnalysis.__module__)
 
-Analysis = TypeVar("Analysis", bound="_OverAdapter")
+Analysis = TypeVar("Analysis", bound="_AdaptedAnalysis")
 
 
-class _OverAdapter(JitModelAnalysis):
+class _AdaptedAnalysis(JitModelAnalysis):
     """fvcore's analysis, over a `TracingAdapter` and with our formulas."""
 
     _stats: Statistics | None
@@ -45,10 +45,11 @@ class _OverAdapter(JitModelAnalysis):
         JitModelAnalysis.__init__(self, adapter, adapter.flattened_inputs)
 
     def _measure(self, cost: Cost) -> int:
+        """The part of an operator's cost that this analysis counts."""
         raise NotImplementedError
 
     def set_op_handle(self: Analysis, *args: Any, **kwargs: Any) -> Analysis:
-        """As in fvcore. A handle of None leaves the operator out, even if it has a formula."""
+        """Set fvcore handles, which take the place of formulas. None leaves an operator out."""
         super().set_op_handle(*args, **kwargs)
         for name, handle in [*kwargs.items(), *zip(args[::2], args[1::2], strict=True)]:
             if handle is None:
@@ -56,13 +57,14 @@ class _OverAdapter(JitModelAnalysis):
         return self
 
     def clear_op_handles(self: Analysis) -> Analysis:
+        """Drop the handles and the formulas, so that only handles that are set later count."""
         self._uses_formulas = False
         return super().clear_op_handles()
 
     def copy(
         self: Analysis, new_model: nn.Module | None = None, new_inputs: Any = None
     ) -> Analysis:
-        """The same class and settings, on another model or other inputs."""
+        """A new analysis of the same class and settings, optionally of another model or inputs."""
         twin = copy.copy(self)
         twin._attach(
             self._model.model if new_model is None else new_model,
@@ -74,6 +76,7 @@ class _OverAdapter(JitModelAnalysis):
         return twin.tracer_warnings(self._warn_trace).ancestor_mode(self._ancestor_mode)
 
     def unsupported_ops(self, module_name: str = "") -> Counter[str]:
+        """How often the module called each operator that may be costly and was not counted."""
         self._analyze()
         return super().unsupported_ops(module_name)
 
@@ -105,27 +108,29 @@ class _OverAdapter(JitModelAnalysis):
         unsupported: dict[str, Counter[str]] = {name: Counter() for name in names}
         seen, free_scripts = set(traced.called), scripts_are_free(traced.graph)
         for scopes, costs in traced.ruled_calls:
-            for name in self._charged(scopes):
-                counts[name] += self._tally(costs)
+            for name in self._attributed_to(scopes):
+                counts[name] += self._sum(costs)
         for node in traced.graph.nodes():
             scopes = node.scopeName().split("/")
             seen.update(scopes)
             count = Counter() if RULED_SCOPE in scopes else self._count(node, free_scripts)
             if count is None:
-                for name in self._charged(scopes):
+                for name in self._attributed_to(scopes):
                     unsupported[name][node_kind(node)] += 1
             elif count:
-                for name in self._charged(scopes):
+                for name in self._attributed_to(scopes):
                     counts[name] += count
         called = {above for name in seen & names.keys() for above in self._get_all_ancestors(name)}
         return Statistics(counts, unsupported, set(names) - called)
 
-    def _charged(self, scopes: list[str]) -> set[str]:
+    def _attributed_to(self, scopes: list[str]) -> set[str]:
+        """The modules whose counts include a node, given the modules that were running."""
         if self._ancestor_mode == "caller":
             return {"", *scopes}
         return self._get_all_ancestors(scopes[-1])
 
     def _count(self, node: Any, free_scripts: bool) -> Counter[str] | None:
+        """A node's count by operator, or None if it is unsupported."""
         kind = node_kind(node)
         if kind in self._op_handles:
             count = self._op_handles[kind](list(node.inputs()), list(node.outputs()))
@@ -135,45 +140,57 @@ class _OverAdapter(JitModelAnalysis):
         if kind in self._ignored_ops:
             return Counter()
         costs = None if kind in SCRIPT_CALLS and not free_scripts else price_node(node)
-        return None if costs is None or (costs and not self._uses_formulas) else self._tally(costs)
+        return None if costs is None or (costs and not self._uses_formulas) else self._sum(costs)
 
-    def _tally(self, costs: Iterable[Cost]) -> Counter[str]:
-        tally: Counter[str] = Counter()
+    def _sum(self, costs: Iterable[Cost]) -> Counter[str]:
+        by_operator: Counter[str] = Counter()
         for cost in costs:
-            tally[cost.operator] += self._measure(cost)
-        return +tally
+            by_operator[cost.operator] += self._measure(cost)
+        return +by_operator  # without the zeros
 
 
-class FlopCountAnalysis(_OverAdapter, fvcore.nn.FlopCountAnalysis):
-    """fvcore's FLOP count, one per multiply-add, for any inputs that `TracingAdapter` takes.
+class FlopCountAnalysis(_AdaptedAnalysis, fvcore.nn.FlopCountAnalysis):
+    """fvcore's `FlopCountAnalysis`, for a model with structured inputs and outputs.
 
-    Module names start with `model.`. It runs in the model's current train or eval mode.
+    ::
+
+        flops = FlopCountAnalysis(model, [{"image": image}])
+        flops.total(), flops.by_operator(), flops.by_module()["model.backbone"]
+
+    `inputs` is a tuple of the model's arguments, a `Call` with keywords, or a single argument.
+    As in fvcore, one FLOP is one multiply-add. Module names start with `model.`.
+
+    The first query traces the model, in its current train or eval mode, and leaves it as it was.
+    If torch.jit cannot trace it, the query raises; `d2flops.analyze` counts without tracing.
     """
 
     def _measure(self, cost: Cost) -> int:
         return cost.macs + cost.other
 
 
-class ActivationCountAnalysis(_OverAdapter, fvcore.nn.ActivationCountAnalysis):
-    """fvcore's activation count, for any inputs that `TracingAdapter` takes."""
+class ActivationCountAnalysis(_AdaptedAnalysis, fvcore.nn.ActivationCountAnalysis):
+    """Like `FlopCountAnalysis`, but counts the output elements of convolutions and matmuls."""
 
     def _measure(self, cost: Cost) -> int:
         return cost.activations
 
 
-def _in_eval_mode(analysis: _OverAdapter, model: nn.Module, unit: float) -> defaultdict[str, float]:
+def _in_eval_mode(analysis: Any, model: nn.Module, unit: float) -> defaultdict[str, float]:
     with guarded_for_inference(model):
         return defaultdict(float, {op: n / unit for op, n in analysis.by_operator().items()})
 
 
 def flop_count_operators(model: nn.Module, inputs: Any) -> defaultdict[str, float]:
-    """Billions of fvcore FLOPs by operator, in eval mode."""
+    """Run `FlopCountAnalysis` in eval mode, and return billions of FLOPs by operator name."""
     return _in_eval_mode(FlopCountAnalysis(model, inputs), model, 1e9)
 
 
 def activation_count_operators(
     model: nn.Module, inputs: Any, *, supported_ops: Mapping[str, Any] | None = None
 ) -> defaultdict[str, float]:
-    """Millions of activations by operator, in eval mode. `supported_ops` holds fvcore handles."""
+    """Run `ActivationCountAnalysis` in eval mode, and return millions of activations by operator.
+
+    `supported_ops` maps names such as "aten::add" to fvcore handles, as `set_op_handle` takes them.
+    """
     analysis = ActivationCountAnalysis(model, inputs).set_op_handle(**(supported_ops or {}))
     return _in_eval_mode(analysis, model, 1e6)

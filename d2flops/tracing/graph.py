@@ -1,8 +1,11 @@
-"""Tracing a model, and pricing the nodes of its graph with the shared formulas."""
+"""Tracing a model, and pricing the nodes of its graph with the formulas of `d2flops.costs`.
+
+A node's scope names the modules that were running when it was recorded, joined by "/". A module
+with a rule from `register_rule` is priced as a whole, so its nodes get `RULED_SCOPE` as well.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -23,11 +26,11 @@ class Trace(NamedTuple):
     """A traced call of a model."""
 
     graph: Any
-    #: The calls of modules that have a rule: the modules then running, outermost first.
+    #: For each call of a module with a rule: the modules then running, outermost first, and costs.
     ruled_calls: list[tuple[list[str], tuple[Cost, ...]]]
     #: The modules that ran, whether or not the graph shows it.
     called: set[str]
-    #: Those with costly work that the tracer dropped, as it reaches no output.
+    #: The modules with costly work that the tracer dropped, as it reaches no output.
     dropped: set[str]
 
 
@@ -36,7 +39,7 @@ SCRIPT_CALLS = ("prim::CallFunction", "prim::CallMethod")
 
 
 def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...], given: Any) -> Trace:
-    """`inputs` are the tensors of what the user has `given`."""
+    """Trace the model on `inputs`, which were flattened from `given`, and restore all three."""
     running: list[str] = []
     ruled_calls: list[tuple[list[str], tuple[Cost, ...]]] = []
     called: set[str] = set()
@@ -48,7 +51,8 @@ def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...], given: Any) -> Tra
         running.extend(scopes)
         called.add(name)
         try:
-            with private.trace_scope("/".join(scopes)), _outside_inference_mode():
+            # In inference mode the tracer misses convolutions.
+            with private.trace_scope(scopes), torch.inference_mode(False), torch.no_grad():
                 result = forward(*args, **kwargs)
         finally:
             del running[-len(scopes) :]
@@ -71,10 +75,10 @@ def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...], given: Any) -> Tra
             failure = error
         else:
             if not outputs:  # a trace keeps only the work that reaches an output
-                raise cannot_trace("it returns no tensor")
+                raise _cannot_trace("it returns no tensor")
             return Trace(graph, ruled_calls, called, set(recorded - _priced_nodes_by_module(graph)))
         model(*map(private_copy, inputs))  # the model's own exception passes as it is
-    raise cannot_trace(first_line(failure)) from failure
+    raise _cannot_trace(first_line(failure)) from failure
 
 
 def _priced_nodes_by_module(graph: Any) -> Counter[str]:
@@ -84,21 +88,14 @@ def _priced_nodes_by_module(graph: Any) -> Counter[str]:
 
 
 def _nested_nodes(block: Any) -> Iterator[Any]:
-    """While tracing, each module's nodes are in a block of its own."""
+    """The nodes at any depth. While tracing, each module's nodes are in a block of their own."""
     for node in block.nodes():
         yield node
         for inner in node.blocks():
             yield from _nested_nodes(inner)
 
 
-@contextmanager
-def _outside_inference_mode() -> Iterator[None]:
-    """In inference mode the tracer misses convolutions."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
-def cannot_trace(cause: str) -> TraceError:
+def _cannot_trace(cause: str) -> TraceError:
     return TraceError(
         f"torch.jit cannot trace this model ({cause}). "
         "d2flops.analyze(model, inputs) counts it without tracing."
@@ -106,12 +103,13 @@ def cannot_trace(cause: str) -> TraceError:
 
 
 def node_kind(node: Any) -> str:
-    """As fvcore names it."""
+    """The node's operator as fvcore names it, such as "aten::add" or "prim::PythonOp.MyOp"."""
     kind = node.kind()
     return f"{kind}.{node.pyname()}" if kind == "prim::PythonOp" else kind
 
 
 def _argument(value: Any) -> Any:
+    """A node's input as formulas take it: a tensor's shape, a list, or a Python constant."""
     if value.isCompleteTensor():
         shape = Shape(value.type().sizes())
         shape.is_complex = getattr(value.type().dtype(), "is_complex", False)
@@ -127,7 +125,8 @@ def _record(node: Any) -> Record:
     inputs = [_argument(value) for value in node.inputs()]
     if node.kind() == "prim::PythonOp":
         tensors, scalars = iter(inputs), iter(node.scalar_args())
-        inputs = [next(tensors if way == "d" else scalars) for way in node.cconv()]
+        # The calling convention has a letter for each argument, which is "d" for a tensor.
+        inputs = [next(tensors if letter == "d" else scalars) for letter in node.cconv()]
         inputs += [None] * 8  # optional arguments that were left out
     outputs = [Shape(value.type().sizes()) for value in node.outputs() if value.isCompleteTensor()]
     if not outputs:
@@ -146,14 +145,14 @@ def _is_free(node: Any) -> bool:
 
 
 def _costly_nodes(block: Any) -> int:
-    """How many nodes, at any depth, are or may be contractions."""
+    """How many nodes, at any depth, may do multiply-adds."""
     return sum(
         sum(map(_costly_nodes, node.blocks())) + (not _is_free(node)) for node in block.nodes()
     )
 
 
 def scripts_are_free(graph: Any) -> bool:
-    """Whether the scripted functions that it calls, such as NMS, hold no contraction.
+    """Whether the scripted functions that a graph calls, such as NMS, do no multiply-adds.
 
     A trace has no shapes inside them, nor how often their loops ran.
     """
@@ -162,7 +161,7 @@ def scripts_are_free(graph: Any) -> bool:
 
 
 def price_node(node: Any) -> list[Cost] | None:
-    """None if the node may be costly and cannot be priced."""
+    """The node's costs: empty if it is free, None if it may be costly and cannot be priced."""
     try:
         if node.kind() == "prim::PythonOp":
             return _price_function(node)
@@ -174,12 +173,12 @@ def price_node(node: Any) -> list[Cost] | None:
 
 
 def _price_function(node: Any) -> list[Cost] | None:
-    """An autograd function: by its rule, or else by what its `forward` was seen to do."""
+    """Price an autograd function by its rule or formula, or else by its traced `forward`."""
     cls = node.pyobj().__self__
     if (formula := rules.function_formula(cls)) is not None:
         return list(formula(_record(node)))
     body = node.g("Subgraph") if node.hasAttribute("Subgraph") else None
-    if body is None or not _computes_in_sight(body):
+    if body is None or not _is_traced_through(body):
         is_empty = not any(
             Shape(v.type().sizes() or ()).numel for v in node.outputs() if v.isCompleteTensor()
         )
@@ -188,8 +187,8 @@ def _price_function(node: Any) -> list[Cost] | None:
     return None if None in priced else [cost for costs in priced for cost in costs or ()]
 
 
-def _computes_in_sight(body: Any) -> bool:
-    """Whether traced operators lead from the inputs' values to an output."""
+def _is_traced_through(body: Any) -> bool:
+    """Whether traced operators lead from the inputs' values to an output, unlike an extension."""
     derived = {value.unique() for value in body.inputs()}
     for node in body.nodes():
         uses_values = node.kind() != "aten::size" and not allocates(node.kind())

@@ -14,7 +14,7 @@ from d2flops.errors import InputError
 
 
 def restore_tuples(stored: Any, *names: str) -> None:
-    """JSON gives lists back for these fields of a frozen dataclass."""
+    """Turn these fields of a frozen dataclass back into tuples, since JSON returns lists."""
 
     def as_tuple(value: Any) -> Any:
         is_a_list = isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple)
@@ -54,7 +54,7 @@ class Keys:
     """The keys or field names of a container, in the order of its leaves."""
 
     ordered: tuple[Any, ...]
-    #: A rebuilt mapping gets its own order back.
+    #: The keys in the mapping's own order, which a rebuilt mapping gets back.
     original: tuple[Any, ...] = field(default=(), compare=False)
     default_factory: Named | None = field(default=None, compare=False)
     #: What a dataclass has beside its fields, such as a config's own keys.
