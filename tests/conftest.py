@@ -20,7 +20,7 @@ def pytest_addoption(parser):
         "--mmdet", action="store_true", help="run the tests that need it, without detectron2"
     )
     parser.addoption(
-        "--stand-in", metavar="LIBRARY", help="run the device tests on accelerator.cpp, once built"
+        "--fake-accelerator", metavar="LIBRARY", help="run the device tests on accelerator.cpp"
     )
 
 
@@ -28,7 +28,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "mmdet: needs mmdetection, and runs in `make test-mmdet`")
     if config.getoption("--mmdet") and importlib.util.find_spec("mmdet") is None:
         raise pytest.UsageError("mmdet is missing. Use `make test-mmdet`.")
-    if library := config.getoption("--stand-in"):
+    if library := config.getoption("--fake-accelerator"):
         accelerator.register(library)
 
 

@@ -180,6 +180,22 @@ def test_gradient_hooks_do_not_fire():
     d2flops.analyze(model, torch.ones(1, 4), training=True)
     d2flops.diagnose_parameters(model, [torch.ones(1, 4)])
     assert fired == []
+    model(torch.ones(1, 4)).backward()
+    assert len(fired) == 2
+
+
+def test_what_a_run_does_to_parameters_is_undone():
+    def forward(m, x):
+        m.fc.bias.requires_grad_(False)
+        m.fc.weight.register_hook(fired.append)
+        return m.lazy(m.fc(x))
+
+    model, fired = Net(forward, fc=nn.Linear(4, 1), lazy=nn.LazyLinear(2)), []
+    model.fc.weight.register_hook(lambda gradient: None)
+    assert d2flops.analyze(model, torch.ones(1, 4)).macs == 4 + 2
+    model.fc(torch.ones(1, 4)).backward()
+    assert fired == [] and model.fc.bias.requires_grad
+    assert type(model.lazy) is nn.LazyLinear and nn.parameter.is_lazy(model.lazy.weight)
 
 
 def test_containers_in_the_inputs_are_copied():

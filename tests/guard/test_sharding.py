@@ -16,16 +16,16 @@ def outcomes(tmp_path_factory):
 
 
 def test_every_entry_point_refuses(outcomes):
-    for _, looked_at in outcomes:
-        assert all("before you wrap it" in looked_at["refusals"][name] for name in ENTRY_POINTS)
+    for _, counted in outcomes:
+        assert all("before you wrap it" in counted["refusals"][name] for name in ENTRY_POINTS)
 
 
 def test_the_callback_logs_one_line(outcomes):
-    for _, looked_at in outcomes:
-        (line,) = looked_at["logged"]
+    for _, counted in outcomes:
+        (line,) = counted["logged"]
         assert "training goes on" in line and "before you wrap it" in line
 
 
 def test_training_goes_on_bit_for_bit(outcomes):
-    for plain, looked_at in outcomes:
-        assert looked_at["losses"] == plain["losses"] and plain["losses"][-1] < plain["losses"][0]
+    for plain, counted in outcomes:
+        assert counted["losses"] == plain["losses"] and plain["losses"][-1] < plain["losses"][0]

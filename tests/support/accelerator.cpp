@@ -1,4 +1,4 @@
-// Two devices named "standin", whose memory is the host's and whose kernels are the CPU's.
+// Two devices named "fakedevice", whose memory is the host's and whose kernels are the CPU's.
 // To torch they are accelerators: tensors must be moved to them, and autograd gives them threads.
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
@@ -141,7 +141,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_reshape_alias", at::native::_reshape_alias);
 }
 
-TORCH_LIBRARY(standin, library) {
+TORCH_LIBRARY(fakedevice, library) {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   library.def("current", []() -> int64_t { return current; });
   library.def("select", [](int64_t index) { Guard().setDevice(Device(kType, index)); });

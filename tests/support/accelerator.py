@@ -1,4 +1,4 @@
-"""Registers the stand-in accelerator of accelerator.cpp. It cannot be unregistered."""
+"""Registers the fake accelerator of accelerator.cpp. It cannot be unregistered."""
 
 import contextlib
 import subprocess
@@ -12,7 +12,7 @@ _registered = []
 
 
 def build(library):
-    """Needs a C++ compiler."""
+    """Compile accelerator.cpp into the shared library at this path. Needs a C++ compiler."""
     headers = [*cpp_extension.include_paths(), Path(torch.__file__).parents[4] / "include"]
     libraries = [*cpp_extension.library_paths(), Path(torch.__file__).parents[3]]
     command = ["c++", "-std=c++20", "-shared", "-fPIC", Path(__file__).with_suffix(".cpp")]
@@ -23,12 +23,12 @@ def build(library):
 
 @contextlib.contextmanager
 def device(index):
-    previous = torch.ops.standin.current()
-    torch.ops.standin.select(index)
+    previous = torch.ops.fakedevice.current()
+    torch.ops.fakedevice.select(index)
     try:
         yield
     finally:
-        torch.ops.standin.select(previous)
+        torch.ops.fakedevice.select(previous)
 
 
 def _convolution(*args):
@@ -71,13 +71,13 @@ def _on_cpu(args):
 
 def register(library):
     torch.ops.load_library(library)
-    module = types.ModuleType("standin")
-    module.device, module.current_device = device, torch.ops.standin.current
+    module = types.ModuleType("fakedevice")
+    module.device, module.current_device = device, torch.ops.fakedevice.current
     module.device_count, module.is_available = lambda: 2, lambda: True
     module.manual_seed_all, module._is_in_bad_fork = lambda _: None, lambda: False
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
-    torch.utils.rename_privateuse1_backend("standin")
-    torch._register_device_module("standin", module)
+    torch.utils.rename_privateuse1_backend("fakedevice")
+    torch._register_device_module("fakedevice", module)
     kernels = torch.library.Library("aten", "IMPL", "PrivateUse1")
     kernels.impl("convolution_overrideable", _convolution)
     kernels.impl("convolution_backward_overrideable", _convolution_backward)

@@ -66,19 +66,19 @@ def main(times, seed=0):
     expected = d2flops.analyze(model, x, training=True).to_dict()
     before, cut_short = (fingerprint(model, x), torch_settings()), 0
     while cut_short < times:
-        at = moments.randrange(len(RUNS))
+        index = moments.randrange(len(RUNS))
         sent.clear()
         try:
-            signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, lengths[at]))
-            RUNS[at](model, x)
+            signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, lengths[index]))
+            RUNS[index](model, x)
             signal.setitimer(signal.ITIMER_REAL, 0)
-            assert not sent, f"run {at} swallowed an interrupt"
+            assert not sent, f"run {index} swallowed an interrupt"
         except KeyboardInterrupt as error:
             cut_short += 1
             # Checked while the traceback still keeps every frame alive, as in a notebook.
             after = fingerprint(model, x), torch_settings()
             if after != before:
-                raise AssertionError(f"run {at} left {changes(before, after)}") from error
+                raise AssertionError(f"run {index} left {changes(before, after)}") from error
     assert d2flops.analyze(model, x, training=True).to_dict() == expected
     print(cut_short)
 

@@ -52,13 +52,13 @@ def logged_by_the_callback(model):
     return log.getvalue().splitlines()
 
 
-def train(shard, mesh, looks):
+def train(shard, mesh, counts):
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 2)), torch.rand(2, 3, 2, 2)
     shard(model, mesh)
     optimizer, outcome = torch.optim.SGD(model.parameters(), lr=0.1), {"losses": []}
     for step in range(4):
-        if looks and step in (0, 2):
+        if counts and step in (0, 2):
             outcome |= {"refusals": refusals(model, x), "logged": logged_by_the_callback(model)}
         loss = (model(x) - 1).square().mean()
         loss.backward()
@@ -72,9 +72,9 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     mesh, is_first = init_device_mesh("cpu", (2,)), dist.get_rank() == 0
     # FSDP2 needs a GPU before torch 2.6.
-    ways = [whole, one_layer] * (torch.__version__ >= "2.6") + [tensor_parallel]
+    ways = [whole, one_layer, tensor_parallel] if torch.__version__ >= "2.6" else [tensor_parallel]
     outcomes = {
-        way.__name__: [train(way, mesh, looks) for looks in (False, is_first)] for way in ways
+        way.__name__: [train(way, mesh, counts) for counts in (False, is_first)] for way in ways
     }
     if is_first:
         with open(sys.argv[1], "w") as file:

@@ -1,4 +1,4 @@
-"""Counting on a GPU. Where there is none, test_stand_in.py runs these on a stand-in."""
+"""Counting on a GPU. test_fake_accelerator.py runs these again on a fake one."""
 
 import copy
 import functools
@@ -28,9 +28,9 @@ CPU_ONLY = {"lstm_packed", "io_numpy_input", "data_numpy_round_trip", "quantized
 
 @pytest.fixture
 def device(pytestconfig):
-    """The last one, which is not the current one if there are two."""
-    if pytestconfig.getoption("--stand-in"):
-        return torch.device("standin", 1)
+    """The last GPU, which is not the current one if there are two."""
+    if pytestconfig.getoption("--fake-accelerator"):
+        return torch.device("fakedevice", 1)
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return torch.device("cuda", torch.cuda.device_count() - 1)
@@ -112,7 +112,9 @@ def test_a_model_that_stores_its_configs_device(device, cli, tmp_path, mode, is_
     wanted = "cpu" if is_asked_for else device
     config.write_text(f"MODEL:\n  META_ARCHITECTURE: StoresDevice\n  DEVICE: {wanted}\n")
     words = [config, f"--setup={SUPPORT / 'user_detectron2.py'}:register", "--shape=8x8"]
-    words += [f"--mode={mode}", "--format=json", *[f"--device={device}"] * is_asked_for]
+    words += [f"--mode={mode}", "--format=json"]
+    if is_asked_for:
+        words.append(f"--device={device}")
     result = cli("analyze", *words).json
     assert result["macs"]["mean"] == tiny_macs(8, 8)
     ran_on = device if is_asked_for or mode == "measured" else "cpu"

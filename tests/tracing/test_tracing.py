@@ -42,6 +42,7 @@ structures = st.recursive(
 @given(structures)
 def test_round_trip(value):
     leaves, schema = flatten_to_tuple(value)
+    assert all(isinstance(leaf, int | str | None) for leaf in leaves)
     assert repr(schema(leaves)) == repr(value)
     assert flatten_to_tuple(schema(leaves))[1] == schema
 
@@ -84,9 +85,8 @@ def test_detectron2s_structures():
     assert [type(field) for field in instances.get_fields().values()] == list(
         map(type, fields.values())
     )
-    assert all(map(torch.equal, flatten_to_tuple(rebuilt)[0], leaves)) and images.image_sizes == [
-        (5, 6)
-    ]
+    assert all(map(torch.equal, flatten_to_tuple(rebuilt)[0], leaves))
+    assert images.image_sizes == [(5, 6)]
 
 
 def test_a_registered_type():
