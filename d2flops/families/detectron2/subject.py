@@ -1,7 +1,7 @@
 """Feeding a detectron2 model: its resizing, its list of dicts and its ground truth."""
 
-from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,32 +10,24 @@ from PIL import Image
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.data.dataset import Dataset, Size, padded
+from d2flops.data.dataset import Dataset, Size
 from d2flops.data.targets import Targets
 from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint
+from d2flops.families.detectron2.anatomy import GROUND_TRUTH, LAYOUTS
 from d2flops.families.detectron2.checkpoints import converter
 from d2flops.families.detectron2.config import Config
+from d2flops.families.detectron2.shortcuts import Detectron2Shortcuts
+from d2flops.families.detectron2.targets import instances_of, label_ranges_of, masks_of
 from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.family import BuildOptions
-from d2flops.families.layouts import Layout, anatomy_by_names
+from d2flops.families.layouts import anatomy_by_names
 from d2flops.families.proposals import DEFAULT_PROPOSALS, made_up_boxes, note_on_proposals
 from d2flops.families.recipes import Recipe
-from d2flops.families.stock import Library, treats_sides_alike
-from d2flops.families.subject import LabelRanges, ProjectConfig, Subject
-from d2flops.recording.events import Event, InputSize
+from d2flops.families.subject import LabelRanges, ProjectConfig
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call, first_float_weight
 
-# The feature pyramid is built around the backbone, and takes its name.
-LAYOUTS = [Layout(backbone=r"backbone\.(bottom_up|net|body)", neck="backbone")]
-GROUND_TRUTH = ("instances", "sem_seg")
-_STOCK = Library(
-    "detectron2.modeling", "detectron2.layers", "detectron2.structures", "torchvision.ops"
-)
-_DETECTORS = ("GeneralizedRCNN", "ProposalNetwork", "RetinaNet", "FCOS")
-# An outline takes no tensor memory, and a large one is slow to draw into a made-up box.
-_SPECK = [1.0, 1.0, 1.1, 1.0, 1.0, 1.1]
 _PASTED_OFF_THE_CPU = (
     "On this device detectron2 pastes each mask over the whole image, and on a CPU only within its "
     "box. So the fvcore metric is higher than on a CPU. No other metric differs."
@@ -47,7 +39,7 @@ _ONE_PASS = (
 )
 
 
-class Detectron2Subject(Subject):
+class Detectron2Subject(Detectron2Shortcuts):
     """A model that takes `batched_inputs`. Without a config, detectron2's defaults apply."""
 
     pixel_type = torch.uint8
@@ -126,51 +118,6 @@ class Detectron2Subject(Subject):
         height, width = self._augmented(_blank(original), sizes_only=True).shape[:2]
         return height, width
 
-    @cached_property
-    def _only_rescales_instances(self) -> bool:
-        """Whether the image's original size is used for nothing but the final boxes and masks."""
-        return type(self.model).__name__ in _DETECTORS and _STOCK.made(self.model)
-
-    @cached_property
-    def capacity_is_a_bound(self) -> bool:
-        """It is for detectron2's own models, if they are made of its own layers."""
-        return _STOCK.made_all_of(self.model)
-
-    @property
-    def _sees_only_the_padded_size(self) -> bool:
-        return self._only_rescales_instances and self.capacity_is_a_bound
-
-    @cached_property
-    def _treats_sides_alike(self) -> bool:
-        return treats_sides_alike(self.model)
-
-    def _padded(self, original: Size) -> Size:
-        backbone: Any = self.model.backbone
-        constraints = getattr(backbone, "padding_constraints", {})
-        side = constraints.get("square_size", 0)
-        size = (side, side) if side > 0 else self.input_size(original)
-        return padded(size, constraints.get("size_divisibility", backbone.size_divisibility))
-
-    def cost_key(self, original: Size) -> Hashable:
-        """Stock layers see only the padded image. The size before padding just clips boxes."""
-        if self._sees_only_the_padded_size:
-            size = self._padded(original)
-            return tuple(sorted(size)) if self._treats_sides_alike else size
-        return self.input_size(original) if self._only_rescales_instances else original
-
-    def size_events(self, original: Size) -> tuple[Event, ...]:
-        return (InputSize(*self._padded(original)),) if self._sees_only_the_padded_size else ()
-
-    def adjust(self, mode: str, shape: Size | None) -> None:
-        """At capacity, masks are not pasted into the image.
-
-        That step holds no contraction, and its size follows from the boxes, which are unknown.
-        """
-        model: Any = self.model
-        is_stock = self._only_rescales_instances  # asked now, before the model is wrapped
-        if mode == "capacity" and is_stock and hasattr(model, "roi_heads"):
-            vars(model)["inference"] = partial(model.inference, do_postprocess=False)
-
     def notes_on(self, data: ReportData) -> list[str]:
         has_masks = any(name.endswith("mask_head") for name in data.modules)
         pasted = has_masks and not data.training and "grid_sampler" in data.operators
@@ -197,60 +144,25 @@ class Detectron2Subject(Subject):
         if self._proposals:
             sample["proposals"] = _proposals((image.shape[1], image.shape[2]), self._proposals)
         if targets is not None:
-            sample["instances"] = self._instances(targets)
+            modules = dict(self.model.named_modules())
+            instances = sample["instances"] = instances_of(targets, modules, self.label_ranges)
+            # A stock detector without a mask head reads no masks. Any other model might.
+            if "roi_heads.mask_head" in modules or not self._is_a_stock_detector:
+                if (masks := masks_of(targets, modules, self._config)) is not None:
+                    instances.gt_masks = masks
             if self.label_ranges.pixel_classes:
                 sample["sem_seg"] = targets.label_map(self.label_ranges.pixel_classes)
         return Call([sample])
 
     @cached_property
     def label_ranges(self) -> LabelRanges:  # type: ignore[override]
-        """By the attributes that detectron2's heads have, and that projects copy."""
-        modules = dict(self.model.named_modules())
-        stated = (getattr(module, "num_classes", None) for module in modules.values())
-        classes = min((count for count in stated if isinstance(count, int)), default=1)
-        keypoints = getattr(modules.get("roi_heads.keypoint_head"), "num_keypoints", 0)
-        pixel_classes = getattr(modules.get("sem_seg_head.predictor"), "out_channels", 1)
-        return LabelRanges(classes, keypoints, pixel_classes * ("sem_seg_head" in modules))
-
-    def _masks(self, targets: Targets, modules: dict[str, nn.Module]) -> Any:
-        """A count gives bitmaps to any model that may want them. They would distort its memory."""
-        from detectron2.modeling import BaseMaskRCNNHead
-        from detectron2.structures import BitMasks, PolygonMasks
-
-        head, config = modules.get("roi_heads.mask_head"), self._config
-        if head is None and self._only_rescales_instances:
-            return None
-        if targets.purpose == "count":
-            return BitMasks(targets.masks())
-        if isinstance(head, BaseMaskRCNNHead) and config.has_polygon_masks:
-            is_timed = targets.purpose == "time"
-            return PolygonMasks(
-                targets.outlines() if is_timed else [[_SPECK]] * len(targets.objects)
-            )
-        has_masks = config.has_masks or any("mask" in name for name in modules)
-        return BitMasks(targets.masks()) if has_masks else None
+        """As the model's heads state them."""
+        return label_ranges_of(dict(self.model.named_modules()))
 
     def recipe(self) -> Recipe:
         if self.assumed_resizing:  # it has no config, and the optimizer could be any
             return self._config.recipe()._replace(precision=None, optimizer=None)
         return self._config.recipe()
-
-    def _instances(self, targets: Targets) -> Any:
-        from detectron2 import structures
-
-        modules = dict(self.model.named_modules())
-        instances = structures.Instances(targets.size)
-        instances.gt_classes = targets.labels(self.label_ranges.classes)
-        if any(getattr(module, "box_dim", 4) == 5 for module in modules.values()):
-            upright = nn.functional.pad(targets.centred_boxes(), (0, 1))
-            instances.gt_boxes = structures.RotatedBoxes(upright)
-        else:
-            instances.gt_boxes = structures.Boxes(targets.boxes())
-        if (masks := self._masks(targets, modules)) is not None:
-            instances.gt_masks = masks
-        if keypoints := self.label_ranges.keypoints:
-            instances.gt_keypoints = structures.Keypoints(targets.keypoints(keypoints))
-        return instances
 
 
 def _blank(size: Size) -> np.ndarray:

@@ -11,11 +11,16 @@ from d2flops.data.dataset import Dataset
 from d2flops.errors import InputError
 from d2flops.families.detectron2.config import unknown_key
 from d2flops.families.detectron2.defaults import apply_edits, edits_between, stock_defaults
-from d2flops.families.detectron2.dumps import make_room_for
 from d2flops.families.detectron2.recipe import yacs_recipe
 from d2flops.families.family import BuildOptions
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
+
+# Whatever they hold, it is about training or data, and not about the model.
+_BESIDE_THE_MODEL = ("SOLVER.", "DATALOADER.", "DATASETS.", "FLOAT32_PRECISION")
+# Later keys that change the model only when they are on, and those that depend on the first.
+_SWITCHES = ("MODEL.ROI_BOX_HEAD.USE_FED_LOSS", "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE")
+_BEHIND_A_SWITCH = "MODEL.ROI_BOX_HEAD.FED_LOSS_"
 
 
 class YacsConfig:
@@ -142,8 +147,37 @@ def _merge(cfg: Any, path: Path) -> list[str]:
             return super()._open_cfg(name) if "://" in name else open(name, "rb")
 
     loaded = FromBytes.load_yaml_with_base(str(path), allow_unsafe=True)
-    ignored = make_room_for(cfg, loaded)
+    ignored = list(_make_room(cfg, loaded, ""))
     vars(cfg)["load_yaml_with_base"] = lambda *_, **__: loaded
     cfg.merge_from_file(str(path))  # which also upgrades a config of an older version
     del vars(cfg)["load_yaml_with_base"]
     return ignored
+
+
+def _make_room(node: Any, loaded: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    for name, value in loaded.items():
+        key = f"{prefix}{name}"
+        is_harmless = key.startswith(_BESIDE_THE_MODEL)
+        if name not in node:
+            if key in _SWITCHES and value:
+                raise InputError(
+                    f"The config turns {key} on, which changes the model, and this detectron2 "
+                    "lacks it. Install detectron2 from its git main."
+                )
+            if is_harmless or key in _SWITCHES or key.startswith(_BEHIND_A_SWITCH):
+                node[name] = type(node)(new_allowed=True) if isinstance(value, Mapping) else None
+                yield key
+        elif isinstance(node[name], Mapping):
+            if isinstance(value, Mapping):
+                yield from _make_room(node[name], value, f"{key}.")
+        elif _was_set_by_a_script(node[name], value, is_harmless):
+            node[name] = None  # which yacs lets any value replace
+
+
+def _was_set_by_a_script(default: Any, value: Any, is_harmless: bool) -> bool:
+    """yacs checks a value's type in a file, but not in `cfg.INPUT.MIN_SIZE_TRAIN = 800`."""
+    if isinstance(default, tuple | list) and isinstance(value, tuple | list):
+        return False
+    numeric = (int, float, tuple, list)
+    are_numbers = isinstance(default, numeric) and isinstance(value, numeric)
+    return type(default) is not type(value) and (is_harmless or are_numbers)

@@ -1,5 +1,5 @@
 """Models of no known library, and the `file.py:function` names that build them."""
 
-from d2flops.families.plain.family import FAMILY
+from d2flops.families.plain.family import Functions
 
-__all__ = ["FAMILY"]
+FAMILY = Functions()

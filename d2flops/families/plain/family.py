@@ -37,6 +37,3 @@ class Functions(Family):
         if not isinstance(model, nn.Module):
             raise InputError(f"{name} returned a {type(model).__name__}. Return a torch.nn.Module.")
         return model
-
-
-FAMILY = Functions()

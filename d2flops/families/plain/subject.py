@@ -4,11 +4,11 @@ from functools import cached_property
 
 from d2flops.anatomy import Anatomy
 from d2flops.data.dataset import Size
-from d2flops.families.detectron2.subject import GROUND_TRUTH
-from d2flops.families.detectron2.subject import LAYOUTS as DETECTRON2_LAYOUTS
+from d2flops.families.detectron2.anatomy import GROUND_TRUTH
+from d2flops.families.detectron2.anatomy import LAYOUTS as DETECTRON2_LAYOUTS
 from d2flops.families.layouts import anatomy_by_names
 from d2flops.families.subject import Subject
-from d2flops.families.torchvision.family import LAYOUTS as TORCHVISION_LAYOUTS
+from d2flops.families.torchvision.anatomy import LAYOUTS as TORCHVISION_LAYOUTS
 from d2flops.families.transformers.anatomy import LAYOUTS as TRANSFORMERS_LAYOUTS
 from d2flops.families.transformers.anatomy import with_inner_detectors
 

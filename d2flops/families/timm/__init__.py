@@ -1,5 +1,5 @@
 """timm's image models, named `timm:NAME`."""
 
-from d2flops.families.timm.family import FAMILY
+from d2flops.families.timm.family import Timm
 
-__all__ = ["FAMILY"]
+FAMILY = Timm()

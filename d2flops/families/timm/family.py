@@ -1,56 +1,15 @@
 """`timm:NAME`."""
 
 import sys
-from collections.abc import Hashable
-from functools import cached_property
-from typing import Any
 
-import torch
-from PIL import Image
 from torch import nn
 
-from d2flops.data.dataset import Size
 from d2flops.errors import InputError, UnknownNameError, first_line, require, suggestion
 from d2flops.families.building import building
-from d2flops.families.checkpoints.loading import load_checkpoint
-from d2flops.families.checkpoints.reading import Checkpoint
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.subject import Subject
+from d2flops.families.timm.subject import TimmSubject
 from d2flops.results.method import Weights
-
-
-class TimmSubject(Subject):
-    """A timm model, with the transform that its data config describes."""
-
-    @cached_property
-    def _transform_settings(self) -> dict[str, Any]:
-        from timm import data
-
-        settings = data.resolve_model_data_config(self.model)
-        built_for = getattr(getattr(self.model, "patch_embed", None), "img_size", None)
-        return settings | {"input_size": (3, *(built_for or settings["input_size"][1:]))}
-
-    def input_size(self, original: Size) -> Size:
-        _, height, width = self._transform_settings["input_size"]
-        return height, width
-
-    def cost_key(self, original: Size) -> Hashable:
-        return self.input_size(original)  # the model sees nothing of the original
-
-    def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
-        from timm import data
-
-        as_it_is = {"input_size": (3, *image.size[::-1]), "crop_pct": 1.0, "crop_mode": "squash"}
-        return data.create_transform(**self._transform_settings | ({} if resize else as_it_is))(
-            image
-        )
-
-    def load(self, checkpoint: Checkpoint) -> None:
-        """The file that defines an architecture may have a converter for its authors' names."""
-        module = sys.modules.get(type(self.model).__module__)
-        own = getattr(module, "checkpoint_filter_fn", None)
-        convert = (lambda tensors: own(tensors, self.model)) if own else None
-        self.weights = load_checkpoint(self.model, checkpoint, convert)
 
 
 class Timm(Family):
@@ -77,6 +36,3 @@ class Timm(Family):
     def adopt(self, model: nn.Module) -> Subject | None:
         is_timms = hasattr(model, "pretrained_cfg") and "timm" in sys.modules
         return TimmSubject(model) if is_timms else None
-
-
-FAMILY = Timm()

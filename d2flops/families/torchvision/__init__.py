@@ -1,5 +1,5 @@
 """torchvision's detectors, segmenters and classifiers, named `torchvision:NAME`."""
 
-from d2flops.families.torchvision.family import FAMILY
+from d2flops.families.torchvision.family import Torchvision
 
-__all__ = ["FAMILY"]
+FAMILY = Torchvision()

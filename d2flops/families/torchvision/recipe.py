@@ -10,12 +10,21 @@ from typing import Any
 
 from torch import nn
 
+from d2flops.families.recipes import Recipe, within
+
 #: Their published training commands load no backbone, and so freeze nothing.
 _FROM_SCRATCH = (
     "fasterrcnn_resnet50_fpn_v2",
     "maskrcnn_resnet50_fpn_v2",
     "ssdlite320_mobilenet_v3_large",
 )
+
+
+def detector_recipe(transform: Any) -> Recipe:
+    size = within(max(transform.min_size), transform.max_size)
+    if transform.fixed_size is not None:
+        size = transform.fixed_size[1], transform.fixed_size[0]
+    return Recipe(size, optimizer="sgd")
 
 
 def as_trained(

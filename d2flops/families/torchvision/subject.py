@@ -1,0 +1,103 @@
+"""Feeding torchvision's models: a detector's lists, and the others' transforms."""
+
+import re
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from d2flops.anatomy import Anatomy
+from d2flops.data.dataset import Size
+from d2flops.data.targets import Targets
+from d2flops.families.checkpoints.loading import load_checkpoint
+from d2flops.families.checkpoints.reading import Checkpoint, Tensors
+from d2flops.families.layouts import anatomy_by_names
+from d2flops.families.recipes import Recipe
+from d2flops.families.subject import Subject
+from d2flops.families.torchvision.anatomy import LAYOUTS
+from d2flops.families.torchvision.recipe import detector_recipe
+from d2flops.families.torchvision.shortcuts import DetectorShortcuts
+from d2flops.torch_utils.call import Call
+
+
+class TorchvisionDetector(DetectorShortcuts):
+    """A detector, which takes a list of images and resizes and pads them itself."""
+
+    takes_targets = True
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """The pyramid, or SSD's extra layers, is the neck."""
+        return anatomy_by_names(self.model, LAYOUTS, known_inputs=["targets"])
+
+    def input_size(self, original: Size) -> Size:
+        return original
+
+    def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
+        if targets is None:
+            return Call([image])
+        modules: dict[str, Any] = dict(self.model.named_modules())
+        if "roi_heads.box_predictor.cls_score" in modules:
+            classes = modules["roi_heads.box_predictor.cls_score"].out_features
+        else:
+            head = modules.get("head.classification_head")
+            classes = getattr(head, "num_classes", getattr(head, "num_columns", 2))
+        labels = (targets.labels(classes - 1) + 1).clamp(max=classes - 1)  # 0 is the background
+        target = {"boxes": targets.boxes(), "labels": labels}
+        if "roi_heads.mask_head" in modules:
+            target["masks"] = targets.masks().byte()
+        if (predictor := modules.get("roi_heads.keypoint_predictor")) is not None:
+            target["keypoints"] = targets.keypoints(predictor.out_channels)
+        return Call([image], [target])
+
+    def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
+        """Its datasets give an image and its target, and it takes a list of each."""
+        if type(mapped) is tuple and len(mapped) == 2 and getattr(mapped[0], "ndim", 0) == 3:
+            return Call(*([part] for part in mapped))
+        return super().call_mapped(mapped, call_on)
+
+    def recipe(self) -> Recipe:
+        return detector_recipe(self.model.transform)
+
+    def trainable_batch(self, call: Call) -> Call:
+        if not any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules()):
+            return call
+        (image,), targets = call.args
+        return Call([image, image.flip(-1)], targets * 2)
+
+
+class WithPreset(Subject):
+    """A classifier or segmenter, with the transform that its weights were evaluated under."""
+
+    def __init__(self, model: nn.Module, preset: Any) -> None:
+        super().__init__(model)
+        self._preset = preset
+        self._sizes: dict[Size, Size] = {}
+
+    def input_size(self, original: Size) -> Size:
+        if hasattr(self._preset, "crop_size"):  # every image ends up one size
+            original = (256, 256)
+        if original not in self._sizes:
+            self._sizes[original] = super().input_size(original)
+        return self._sizes[original]
+
+    def cost_key(self, original: Size) -> Hashable:
+        return self.input_size(original)  # the model sees nothing of the original
+
+    def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
+        if resize:
+            return self._preset(image)
+        mean, std = (torch.tensor(v).view(3, 1, 1) for v in (self._preset.mean, self._preset.std))
+        return (super().prepare(image, resize) - mean) / std
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.weights = load_checkpoint(self.model, checkpoint, _without_dotted_layers)
+
+
+def _without_dotted_layers(tensors: Tensors) -> Tensors:
+    """DenseNet's published files have `norm.1` for `norm1`, which only a download converts."""
+    dotted = re.compile(r"(denselayer\d+\.[a-z]+)\.(?=\d)")
+    return {dotted.sub(r"\1", key): tensor for key, tensor in tensors.items()}
