@@ -1,4 +1,4 @@
-"""What a family tells the counting core about a model. Plain data, with no torch."""
+"""`Anatomy`: which of a model's modules are its backbone, neck and head. Plain data, no torch."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,7 +34,7 @@ class Anatomy:
                 raise InputError(f"An Anatomy takes lists of names. Write [{names!r}].")
 
     def with_parts(self, chosen: Mapping[str, Sequence[str]]) -> "Anatomy":
-        """Each of the `chosen` modules moves to its part, with all that is inside it."""
+        """A copy in which each `chosen` module, with all inside it, has moved to the named part."""
         moved = {module for modules in chosen.values() for module in modules}
 
         def stays(module: str) -> bool:
@@ -47,13 +47,13 @@ class Anatomy:
 
 
 def ancestors(name: str) -> list[str]:
-    """A module's name and those of all above it, innermost first."""
+    """A dotted name and those above it, innermost first: "a.b" gives ["a.b", "a", ""]."""
     parts = name.split(".") if name else []
     return [".".join(parts[:end]) for end in range(len(parts), -1, -1)]
 
 
 def children_of(names: Iterable[str]) -> dict[str, list[str]]:
-    """These modules by their parent."""
+    """Group module names by the name of their parent."""
     children: dict[str, list[str]] = {}
     for name in filter(None, names):
         children.setdefault(name.rpartition(".")[0], []).append(name)

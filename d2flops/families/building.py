@@ -1,7 +1,6 @@
 """Helpers for a family's `build`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -29,11 +28,6 @@ class _SkipRandomInit(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-@contextmanager
-def building(options: BuildOptions, loads_weights: bool = False) -> Iterator[None]:
-    """Drawing random weights is most of the time spent building, and capacity mode needs none."""
-    if options.expects_to_be_measured(loads_weights):
-        yield
-    else:
-        with _SkipRandomInit():
-            yield
+def building(options: BuildOptions, loads_weights: bool = False) -> AbstractContextManager[Any]:
+    """A context to build in. If no real values are needed, it skips the slow random init."""
+    return nullcontext() if options.expects_to_be_measured(loads_weights) else _SkipRandomInit()

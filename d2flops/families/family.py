@@ -1,4 +1,4 @@
-"""The protocol that a family of models implements."""
+"""`Family`, which builds and recognises one library's models, and the options for a build."""
 
 import ast
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -16,7 +16,7 @@ from d2flops.torch_utils.devices import DeviceChoice
 
 @dataclass
 class BuildOptions:
-    """What the user asked of a model, and what the run will need of it."""
+    """What the user asked of a model, and what the analysis will need of it."""
 
     #: Config keys or builder arguments. A value is a Python object, or text as it was typed.
     overrides: Mapping[str, Any] = field(default_factory=dict)
@@ -27,11 +27,11 @@ class BuildOptions:
     pretrained: bool = False
     #: False if only shapes will be used, so that weights need be neither fetched nor drawn.
     needs_values: bool = True
-    #: The count will be at capacity unless trained weights turn up.
+    #: The count will be in capacity mode unless trained weights are loaded.
     random_means_capacity: bool = False
     #: The model will be timed, and so run for real whatever the mode.
     is_timed: bool = False
-    #: Not even a checkpoint that a config names is read.
+    #: Only the modules are wanted, so not even a checkpoint that the config names is read.
     structure_only: bool = False
     training: bool = False
     #: The caller brings the inputs, and asks what the very call that they would make costs.
@@ -40,12 +40,12 @@ class BuildOptions:
     seed: int | None = None
     #: The user's setup functions that take a config, to call before its file is merged in.
     config_hooks: Sequence[Callable[[Any], Any]] = ()
-    #: The setup is another model's, so its changes to the library's own keys are undone.
+    #: The model is a baseline (`Family.is_stock`): undo others' changes to the library's keys.
     keeps_stock_defaults: bool = False
     devices: DeviceChoice = DeviceChoice("cpu")
 
     def expects_to_be_measured(self, loads_weights: bool = False) -> bool:
-        """`loads_weights` says that the family has a checkpoint of its own for the model."""
+        """Whether it will run on real values. `loads_weights`: the family has a checkpoint."""
         has_weights = loads_weights or self.weights is not None or self.pretrained
         is_run = has_weights or self.is_timed or not self.random_means_capacity
         return self.needs_values and is_run
@@ -72,12 +72,12 @@ def _literal(text: str) -> Any:
 class Family:
     """A library of models. Subclass it, and name the subclass in `d2flops.families` entry points.
 
-    Every count asks every family, so only `build` may import the library.
+    Every family is asked about every model, so only `build` may import the library.
     """
 
     #: Models are named `prefix:NAME`.
     prefix: str | None = None
-    #: The packages whose versions a report states. The first is where its classes come from.
+    #: The packages whose versions a report states. The first holds the models' classes.
     libraries: Sequence[str] = ()
     #: Its configs may name a dataset, to be used when the user names none.
     names_datasets = False
@@ -89,13 +89,13 @@ class Family:
         return False
 
     def is_stock(self, name: str) -> bool:
-        """Whether a name is a baseline, which the flags of a project beside it must not change."""
+        """Whether it names a baseline, which a comparison's shared setup and mapper leave alone."""
         return False
 
     def build(self, name: str, options: BuildOptions) -> Subject | nn.Module:
         """Build a model from its name without the prefix, on the CPU or on `options.device()`.
 
-        A bare module is treated as one that the user built.
+        If it returns a bare module, the families are asked to `adopt` that.
         """
         raise NotImplementedError(f"{type(self).__name__} has no `build` method")
 
@@ -104,20 +104,18 @@ class Family:
         return None
 
     def adopt_for(self, model: nn.Module, options: BuildOptions) -> Subject | None:
-        """In the place of `adopt`, for a family that counts a changed copy of the user's model.
-
-        Only such a family can take `options.overrides`.
-        """
+        """Override this instead of `adopt` to apply `options.overrides` to a copy of the model."""
         return None if options.overrides else self.adopt(model)
 
     def isolated(self) -> AbstractContextManager[Any]:
-        """Entered around each run of any model, to keep it out of the library's global state."""
+        """A context for each run of any model, which keeps it out of the library's global state."""
         return nullcontext()
 
     def set_up_by(self, owners: Sequence[Hashable]) -> AbstractContextManager[Any]:
-        """Entered around users' setup code, and around each build, of any family.
+        """A context for users' setup code and for each build, of any family.
 
-        Meanwhile the library's global defaults have the changes of these owners and of no other.
-        Any new change is the last one's.
+        It keeps one project's edits to the library's global defaults from another's model. An owner
+        is a package, function or family that may have made edits. Within the context the defaults
+        hold the edits of `owners` alone, and new edits belong to the last owner.
         """
         return nullcontext()

@@ -1,4 +1,4 @@
-"""Working out a model's anatomy from the names of its modules."""
+"""Guessing a model's backbone, neck, head and box heads from the names of its modules."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -11,7 +11,7 @@ from d2flops.torch_utils.wrappers import bare_names
 
 
 class Layout(NamedTuple):
-    """Patterns for the names of a detector's backbone and neck, within the module that has both."""
+    """Regular expressions for the names of a detector's backbone and neck, relative to it."""
 
     backbone: str
     neck: str
@@ -30,7 +30,7 @@ _USUAL_HEAD = (
 _DEEPEST_DETECTOR = 2
 _CLASSIFIER_HEAD = r"fc|classifier|heads?(_dist)?"
 _LEAST_MODULES_OF_A_CLASSIFIER = 4
-# In a detector of theirs, all that is neither backbone nor neck is known to be its head.
+# In these libraries' detectors, all that is neither backbone nor neck is known to be its head.
 _LIBRARIES = ("detectron2.", "torchvision.", "transformers.")
 # R-CNNs have these names in every library.
 _ROI_HEAD = r"(.*\.)?roi_heads?\.(box_(head|predictor)(\.\d+)?|(mask|keypoint)_head)"
@@ -39,7 +39,7 @@ _ROI_HEAD = r"(.*\.)?roi_heads?\.(box_(head|predictor)(\.\d+)?|(mask|keypoint)_h
 def anatomy_by_names(
     model: nn.Module, layouts: Sequence[Layout] = (), known_inputs: Sequence[str] = ()
 ) -> Anatomy:
-    """The first of `layouts` whose backbone exists gives the parts, and else the usual names do."""
+    """The anatomy by the first of `layouts` whose backbone exists, or else by the usual names."""
     bare = bare_names(model)
     modules = {bare[name]: module for name, module in model.named_modules(remove_duplicate=False)}
     detectors, parts = _detectors(modules, layouts), _classifier_parts(list(modules))
@@ -49,14 +49,14 @@ def anatomy_by_names(
     return Anatomy(parts, _box_heads(list(modules)), known_inputs)
 
 
-def _matching(pattern: str, names: Iterable[str], within: str = "") -> list[str]:
-    """The names that match from the module `within` on."""
-    start = re.escape(f"{within}.") if within else ""
+def _matching(pattern: str, names: Iterable[str], parent: str = "") -> list[str]:
+    """The names below the module `parent` whose remainder matches `pattern`."""
+    start = re.escape(f"{parent}.") if parent else ""
     return list(filter(re.compile(f"{start}(?:{pattern})").fullmatch, filter(None, names)))
 
 
 def _detectors(names: Collection[str], layouts: Sequence[Layout]) -> dict[str, Layout]:
-    """The outermost modules that have a backbone: one, or a teacher and its student."""
+    """The outermost modules with a backbone, and their layouts: one, or a teacher and student."""
     holders = dict.fromkeys(name.rpartition(".")[0] for name in names)
     for depth in range(_DEEPEST_DETECTOR + 1):
         found: dict[str, Layout] = {}
@@ -106,7 +106,7 @@ def _classifier_parts(names: list[str]) -> dict[str, list[str]]:
 
 
 def _box_heads(names: list[str]) -> list[str]:
-    """A predictor gets the boxes of the head before it, so it is listed only if there is none."""
+    """An R-CNN's heads. A box predictor is left out if a box head gets the same boxes first."""
     heads = _matching(_ROI_HEAD, names)
     return [
         name

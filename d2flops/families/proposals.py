@@ -10,7 +10,7 @@ DEFAULT_PROPOSALS = 1000
 
 
 def made_up_boxes(size: Size, count: int) -> torch.Tensor:
-    """(count, 4): left, top, right and bottom, within an image of this size."""
+    """Random boxes inside an image of this size, as (count, 4): left, top, right, bottom."""
     draws = torch.rand(count, 4, generator=torch.Generator().manual_seed(random.getrandbits(32)))
     corners = torch.cat([draws[:, :2] / 2, (draws[:, :2] + draws[:, 2:].clamp(min=0.1)) / 2], dim=1)
     return corners * torch.tensor(size[::-1] * 2)

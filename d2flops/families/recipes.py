@@ -1,14 +1,15 @@
-"""What a model's training does that bears on its memory."""
+"""`Recipe`: the facts about a model's training that decide how much GPU memory it takes."""
 
 from typing import NamedTuple
 
 from d2flops.data.dataset import Size
 
-_MOST_OBLONG = 3
+# A config may set the long side's limit so high that it is none. Images are seldom this oblong.
+_MAX_ASPECT_RATIO = 3
 
 
 class Recipe(NamedTuple):
-    """None is what the family does not know."""
+    """How a model is trained. A field is None where its family does not know."""
 
     #: The largest image that training can make.
     size: Size | None = None
@@ -25,7 +26,7 @@ class Recipe(NamedTuple):
 
 
 def optimizer_kind(name: object) -> str | None:
-    """By the state that it keeps for a parameter: one tensor as SGD does, or two as Adam does."""
+    """Classify an optimizer by its state for each parameter: "sgd" for one tensor, else "adam"."""
     if name is None:
         return None
     text = str(getattr(name, "__name__", name)).lower()
@@ -33,10 +34,10 @@ def optimizer_kind(name: object) -> str | None:
 
 
 def fitted(limits: Size, before: Size | None = None) -> Size:
-    """The bound on a size, after a crop to `limits`."""
+    """The largest size after a crop to `limits`, given the largest `before` it, if known."""
     return limits if before is None else (min(limits[0], before[0]), min(limits[1], before[1]))
 
 
 def within(short_side: int, long_side: int) -> Size:
-    """The largest size with these limits. A config may set the second so high that it is none."""
-    return min(short_side, long_side), min(long_side, _MOST_OBLONG * short_side)
+    """The largest (height, width) of a wide image that is resized with these two limits."""
+    return min(short_side, long_side), min(long_side, _MAX_ASPECT_RATIO * short_side)

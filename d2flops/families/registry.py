@@ -1,9 +1,7 @@
 """Finding the family of a name or of a model, among ours and the installed plug-ins."""
 
 import importlib
-import importlib.machinery
 import importlib.metadata
-import importlib.util
 import os
 import pkgutil
 import sys
@@ -40,15 +38,15 @@ class _Installed(NamedTuple):
 
 
 def _built_in() -> Iterator[Family]:
-    """Each module or package beside this file that defines `FAMILY`."""
+    """The `FAMILY` of each module or package beside this file that defines one."""
     for found in pkgutil.iter_modules([os.path.dirname(__file__)]):
         module = importlib.import_module(f"{__package__}.{found.name}")
         if hasattr(module, "FAMILY"):
             yield module.FAMILY
 
 
-def _plug_in(entry: importlib.metadata.EntryPoint) -> Family:
-    loaded = entry.load()
+def _plug_in(entry_point: importlib.metadata.EntryPoint) -> Family:
+    loaded = entry_point.load()
     family = loaded() if isinstance(loaded, type) else loaded
     if not isinstance(family, Family):
         raise TypeError("it must be a subclass of d2flops.Family, or an instance of one")
@@ -57,17 +55,17 @@ def _plug_in(entry: importlib.metadata.EntryPoint) -> Family:
 
 @cache
 def _installed() -> _Installed:
-    """One broken plug-in must not stop anyone from counting other models."""
+    """Load all families. A broken plug-in gives a warning, so that other models still work."""
     plug_ins, failures = [], {}
-    for entry in sorted(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=str):
+    for point in sorted(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=str):
         try:
-            plug_ins.append(_plug_in(entry))
+            plug_ins.append(_plug_in(point))
         except Exception as error:
-            failures[entry.name] = (
-                f"The model family {entry.name!r} ({entry.value}) does not load: "
+            failures[point.name] = (
+                f"The model family {point.name!r} ({point.value}) does not load: "
                 f"{first_line(error)}. Repair or uninstall its package."
             )
-            warnings.warn(failures[entry.name], stacklevel=1)
+            warnings.warn(failures[point.name], stacklevel=1)
     return _Installed(sorted([*plug_ins, *_built_in()], key=lambda family: family.order), failures)
 
 
@@ -106,8 +104,8 @@ def adopt(
 ) -> Subject:
     """The subject for a model that the user built. Families see it without its wrappers."""
     inner, options = unwrapped(model), options or BuildOptions()
-    offers = (_offer(family, inner, options) for family in _installed().families)
-    subject = next(filter(None, offers), None)
+    subjects = (_adopted_by(family, inner, options) for family in _installed().families)
+    subject = next(filter(None, subjects), None)
     if subject is None and options.overrides:
         raise would_change(model, "overrides")
     subject = subject or PlainSubject(inner)
@@ -124,7 +122,8 @@ def would_change(model: nn.Module, setting: str) -> InputError:
     )
 
 
-def _offer(family: Family, model: nn.Module, options: BuildOptions) -> Subject | None:
+def _adopted_by(family: Family, model: nn.Module, options: BuildOptions) -> Subject | None:
+    """Ask one family. An error in a plug-in is only a warning, as the model may not be its own."""
     try:
         return family.adopt_for(model, options)
     except Exception as error:
@@ -139,7 +138,7 @@ def _offer(family: Family, model: nn.Module, options: BuildOptions) -> Subject |
 
 @contextmanager
 def isolated_libraries() -> Iterator[None]:
-    """Every family's isolation, since any model may hold layers of any library."""
+    """Enter every family's `isolated()`, since any model may hold layers of any library."""
     with ExitStack() as stack:
         for family in _installed().families:
             stack.enter_context(family.isolated())
@@ -148,7 +147,7 @@ def isolated_libraries() -> Iterator[None]:
 
 @contextmanager
 def libraries_as_set_up_by(owners: Sequence[Hashable]) -> Iterator[None]:
-    """For running a project's code outside a model's run. `Family.set_up_by` describes `owners`."""
+    """Enter every family's `set_up_by(owners)`, to run a project's code outside a model's run."""
     with ExitStack() as stack:
         for family in _installed().families:
             stack.enter_context(family.set_up_by(owners))
@@ -158,7 +157,7 @@ def libraries_as_set_up_by(owners: Sequence[Hashable]) -> Iterator[None]:
 
 
 def library_versions(model: nn.Module) -> dict[str, str]:
-    """Those of the families whose classes the model is made of."""
+    """The versions of the libraries of each family whose classes the model is made of."""
     classes = {base for cls in set(map(type, model.modules())) for base in cls.__mro__}
     packages = {cls.__module__.partition(".")[0] for cls in classes}
     return {

@@ -1,7 +1,7 @@
-"""Telling a library's own, unchanged code from everything else.
+"""Telling stock code, which is a library's own code as it was released, from everything else.
 
-A family may take shortcuts only for code that it knows. A subclass, a hook, a replaced method or
-a rule of the user's could make the cost depend on anything.
+A family may take shortcuts, such as one run for many image sizes, only for stock code. A subclass,
+a hook, a replaced method or a rule of the user's could make the cost depend on anything.
 """
 
 import sys
@@ -25,26 +25,26 @@ _PER_SIDE = """kernel_size stride padding output_padding dilation output_size si
 
 
 class Library:
-    """The packages or modules, such as "detectron2.layers", whose code a family knows."""
+    """Checks that a model is stock code from given packages, such as "detectron2.layers"."""
 
-    def __init__(self, *places: str) -> None:
-        self._places = places
+    def __init__(self, *packages: str) -> None:
+        self._packages = packages
 
     def made_all_of(self, model: nn.Module) -> bool:
-        """Whether every module, and every object that one holds, is the library's or torch's."""
+        """Whether every module, and every object that one holds, is stock here or in torch."""
         modules = list(model.modules())
         return all(map(self._is_unchanged, modules)) and self._is_unpatched(map(type, modules))
 
     def made(self, module: nn.Module) -> bool:
-        """The same for one module's own code, whatever its children are."""
+        """Whether one module's own code is stock, whatever its children are."""
         return self._is_unchanged(module) and self._is_unpatched([type(module)])
 
-    def _has(self, name: str | None, more: tuple[str, ...] = ()) -> bool:
-        return f"{name}.".startswith(tuple(f"{place}." for place in (*self._places, *more)))
+    def _includes(self, name: str | None, more: tuple[str, ...] = ()) -> bool:
+        return f"{name}.".startswith(tuple(f"{package}." for package in (*self._packages, *more)))
 
     def _is_unchanged(self, module: nn.Module) -> bool:
         cls = type(module)
-        if not self._has(cls.__module__, ("torch.nn.modules",)):
+        if not self._includes(cls.__module__, ("torch.nn.modules",)):
             return False
         if private.has_forward_hooks(module) or rules.rule_for_class(cls):
             return False
@@ -58,20 +58,20 @@ class Library:
         if type(value) in SCALARS or isinstance(value, torch.Tensor):
             return True
         code = value if type(value) in (FunctionType, ABCMeta) else type(value)
-        return self._has(code.__module__, _TORCH)
+        return self._includes(code.__module__, _TORCH)
 
     def _is_unpatched(self, classes: Iterable[type]) -> bool:
         """Whether no function of these classes, or of the library's files, is from a project."""
-        files = [module for name, module in list(sys.modules.items()) if self._has(name)]
+        files = [module for name, module in list(sys.modules.items()) if self._includes(name)]
         owners = [*files, *{base for cls in set(classes) for base in cls.__mro__}]
         values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
         folders = self._installed_folders()
         return all(_is_from(folders, function) for function in _functions_among(values))
 
     def _installed_folders(self) -> tuple[str, ...]:
-        """Python's own, and the libraries', which may be checkouts."""
+        """Where stock code lies: Python's folders, and the packages', which may be checkouts."""
         folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-        for package in {place.partition(".")[0] for place in (*self._places, "torch")}:
+        for package in {name.partition(".")[0] for name in (*self._packages, "torch")}:
             folders += getattr(sys.modules.get(package), "__path__", ())
         return (*folders, "<frozen")
 

@@ -1,4 +1,4 @@
-"""The work of an unpadded ResNet, for any size, from two tiny runs.
+"""Working out the cost of a ResNet that pads no image, for any size, from two tiny runs.
 
 A layer at stride s does the same work at each of ceil(H / s) x ceil(W / s) positions. A 1x1 image
 has one position at every stride, which gives that work. A second image gives the stride.
@@ -21,23 +21,18 @@ LAST_STRIDE = 32
 
 
 class FineStrides:
-    """A model's charges at strides below the last. `call_at` gives its inputs for a size.
+    """A model's counted operators at strides below the last. `call_at` makes inputs of a size.
 
-    It is for a family that knows the model to be such a network. The count compares these charges
-    with a full run for each size at the last stride, and does without them if they are wrong.
+    Use it only for a model that is known to be such a network. For each size at the last stride,
+    the count checks these operators against a full run, and does without them if they are wrong.
     """
 
     def __init__(self, model: nn.Module, call_at: Callable[[Size], Call]) -> None:
         with guarded(model, training=False) as guard:
             recorder = Recorder(guard, False, Anatomy(), nullcontext)
-            smallest, square = (
-                [
-                    entry
-                    for entry in recorder.record(call_at((side, side)))
-                    if type(entry) is CountedOp
-                ]
-                for side in (1, LAST_STRIDE)
-            )
+            runs = [recorder.record(call_at((side, side))) for side in (1, LAST_STRIDE)]
+        smallest, square = ([event for event in run if type(event) is CountedOp] for run in runs)
+        #: Each operator as it is for one position, with its stride.
         self._for_one_position = [
             (one, LAST_STRIDE / math.sqrt(_work(many) / _work(one)))
             for one, many in zip(smallest, square, strict=True)
@@ -46,15 +41,15 @@ class FineStrides:
 
     def charges(self, size: Size) -> tuple[CountedOp, ...]:
         return tuple(
-            _repeated(charge, math.ceil(size[0] / stride) * math.ceil(size[1] / stride))
-            for charge, stride in self._for_one_position
+            _repeated(op, math.ceil(size[0] / stride) * math.ceil(size[1] / stride))
+            for op, stride in self._for_one_position
         )
 
 
-def _work(charge: CountedOp) -> int:
-    return charge.cost.macs + charge.cost.other
+def _work(op: CountedOp) -> int:
+    return op.cost.macs + op.cost.other
 
 
-def _repeated(charge: CountedOp, times: int) -> CountedOp:
-    operator, *amounts = charge.cost
-    return CountedOp(charge.module, Cost(operator, *(times * amount for amount in amounts)))
+def _repeated(op: CountedOp, times: int) -> CountedOp:
+    operator, *amounts = op.cost
+    return CountedOp(op.module, Cost(operator, *(times * amount for amount in amounts)))

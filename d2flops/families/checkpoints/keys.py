@@ -1,4 +1,8 @@
-"""Which part of a checkpoint is the model's, and under which prefix."""
+"""Finding which part of a checkpoint belongs to the model, and how its keys must be renamed.
+
+A file may hold several state dicts, with keys under prefixes such as `module.` or `student.`. Each
+plausible change of prefix is an `Alignment`, and the one that matches most of the model wins.
+"""
 
 import logging
 import re
@@ -12,22 +16,27 @@ import torch
 
 from d2flops.families.checkpoints.reading import StateDict, Tensors
 
-#: A library's own way from the names in its files to those of the model.
+#: A library's own function that renames the keys in its files to those of the model.
 Converter = Callable[[Tensors], Tensors]
 
-#: As a word of a name: `ema`, `state_dict_ema`, `modelEMA`, but not `semantic`.
+#: Finds EMA as a word in a name: `ema`, `state_dict_ema`, `modelEMA`, but not `semantic`.
 EMA = re.compile(r"(?<![a-z])ema(?![a-z])|(?<![A-Z])E(MA|ma)(?![a-z])")
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _USUAL_PLACES = ("", "model.", "state_dict.", "model_state.", "model_state_dict.")
 
 
-def plain(key: str) -> str:
-    """Without the levels that `torch.compile` and its like add, at any depth."""
+def bare_key(key: str) -> str:
+    """A key without the levels that `torch.compile` and its like add, at any depth."""
     return _WRAPPERS.sub("", key)
 
 
-def has_shape_of(tensor: torch.Tensor, slot: torch.Tensor) -> bool:
-    return torch.nn.parameter.is_lazy(slot) or tensor.shape == slot.shape
+def prefix_of(module: str) -> str:
+    """What the bare keys of a module with this name start with."""
+    return bare_key(f"{module}.") if module else ""
+
+
+def has_shape_of(tensor: torch.Tensor, own: torch.Tensor) -> bool:
+    return torch.nn.parameter.is_lazy(own) or tensor.shape == own.shape
 
 
 def further_layers(keys: Iterable[str], wanted: Collection[str]) -> list[str]:
@@ -37,8 +46,8 @@ def further_layers(keys: Iterable[str], wanted: Collection[str]) -> list[str]:
 
 
 @dataclass
-class Fit:
-    """One way to lay a state dict over the model."""
+class Alignment:
+    """One way to rename a state dict's keys to the model's."""
 
     source: StateDict
     #: The prefix that is taken off the checkpoint's keys, and the one that is put on.
@@ -46,7 +55,7 @@ class Fit:
     added: str
     #: The tensors under that prefix, renamed.
     tensors: Tensors
-    #: The model's own.
+    #: The model's own state dict.
     wanted: Tensors
 
     @cached_property
@@ -72,8 +81,8 @@ class Fit:
 
     @property
     def versions(self) -> dict[str, int]:
-        """The file's, by the model's prefix for each module."""
-        saved = {plain(f"{name}." if name else ""): v for name, v in self.source.versions.items()}
+        """The format version that the file states for each module, by its prefix in the model."""
+        saved = {prefix_of(name): version for name, version in self.source.versions.items()}
         return {
             self.added + name.removeprefix(self.removed): version
             for name, version in saved.items()
@@ -81,7 +90,7 @@ class Fit:
         }
 
     def rank(self) -> tuple[int, ...]:
-        """Among fits with as many matches, the lowest is taken."""
+        """A sort key for alignments with equally many matches. The lowest is preferred."""
         return (
             self.added.count("."),
             self.is_ema,
@@ -91,50 +100,48 @@ class Fit:
         )
 
 
-def best_fits(
+def best_alignments(
     state_dicts: list[StateDict], wanted: Tensors, convert: Converter | None = None
-) -> list[Fit]:
-    """Those with the most matches, the preferred one first. `wanted` has plain keys."""
-    slots = _by_prefix(wanted)
-    fits = [fit for source in state_dicts for fit in _fits_by_prefix(source, slots)]
-    most = max((fit.matches for fit in fits), default=0)
+) -> list[Alignment]:
+    """The alignments that match most of `wanted`, the model's tensors, the preferred one first."""
+    model_groups = _by_prefix(wanted)
+    found = [one for source in state_dicts for one in _by_changing_prefix(source, model_groups)]
+    most = max((one.matches for one in found), default=0)
     if convert is not None and most < len(wanted):
-        converted = (f for source in state_dicts for f in _converted(source, wanted, convert))
-        fits += [fit for fit in converted if fit.matches > most]
-        most = max((fit.matches for fit in fits), default=0)
-    return sorted((fit for fit in fits if fit.matches == most > 0), key=Fit.rank)
+        converted = (one for source in state_dicts for one in _converted(source, wanted, convert))
+        found += [one for one in converted if one.matches > most]
+        most = max((one.matches for one in found), default=0)
+    return sorted((one for one in found if one.matches == most > 0), key=Alignment.rank)
 
 
 def _by_prefix(tensors: Tensors) -> dict[str, Tensors]:
     """For each prefix, the empty one included, the tensors under it by the rest of their keys."""
     groups: dict[str, Tensors] = defaultdict(dict, {"": {}})
     for key, tensor in tensors.items():
-        key = plain(key)
+        key = bare_key(key)
         for end in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
             groups[key[:end]][key[end:]] = tensor
     return groups
 
 
-def _fits_by_prefix(source: StateDict, slots: dict[str, Tensors]) -> Iterator[Fit]:
-    """A change of prefix must explain most keys on one side, as any two layers share `weight`."""
-    groups = _by_prefix(source.tensors)
-    theirs, ours = len(groups[""]), len(slots[""])
-    large_groups = [prefix for prefix in groups if 2 * len(groups[prefix]) > theirs]
-    large_slots = [prefix for prefix in slots if 2 * len(slots[prefix]) > ours]
-    for removed, added in dict.fromkeys(
-        [*product(groups, large_slots), *product(large_groups, slots)]
-    ):
-        shared = len(groups[removed].keys() & slots[added].keys())
-        is_whole = len(groups[removed]) == theirs and not added
-        if 2 * shared > min(theirs, ours) or (shared and is_whole):
-            tensors = {added + key: tensor for key, tensor in groups[removed].items()}
-            yield Fit(source, removed, added, tensors, slots[""])
+def _by_changing_prefix(source: StateDict, ours: dict[str, Tensors]) -> Iterator[Alignment]:
+    """Each change of prefix that matches most keys on one side. Any two layers share `weight`."""
+    theirs = _by_prefix(source.tensors)
+    their_count, our_count = len(theirs[""]), len(ours[""])
+    their_large = [prefix for prefix in theirs if 2 * len(theirs[prefix]) > their_count]
+    our_large = [prefix for prefix in ours if 2 * len(ours[prefix]) > our_count]
+    for removed, added in dict.fromkeys([*product(theirs, our_large), *product(their_large, ours)]):
+        shared = len(theirs[removed].keys() & ours[added].keys())
+        is_whole = len(theirs[removed]) == their_count and not added
+        if 2 * shared > min(their_count, our_count) or (shared and is_whole):
+            tensors = {added + key: tensor for key, tensor in theirs[removed].items()}
+            yield Alignment(source, removed, added, tensors, ours[""])
 
 
-def _converted(source: StateDict, wanted: Tensors, convert: Converter) -> Iterator[Fit]:
-    """Only converting shows which prefix is right, so try those that could hold a whole model.
+def _converted(source: StateDict, wanted: Tensors, convert: Converter) -> Iterator[Alignment]:
+    """Apply `convert` under each prefix that could hold a whole model, to see which is right.
 
-    The longest that all keys share goes first. After one fits, none around or inside it is tried.
+    The longest that all keys share goes first. Once one matches, none around or inside it is tried.
     """
     groups = _by_prefix(source.tensors)
     large = [prefix for prefix in groups if 3 * len(groups[prefix]) >= len(groups[""])]
@@ -146,11 +153,11 @@ def _converted(source: StateDict, wanted: Tensors, convert: Converter) -> Iterat
         level = logging.root.manager.disable
         logging.disable(logging.ERROR)  # converters log each key that they cannot place
         try:
-            fit = Fit(source, removed, "", convert(dict(tensors)), wanted)
+            alignment = Alignment(source, removed, "", convert(dict(tensors)), wanted)
         except Exception:  # these are not the keys that it knows
             continue
         finally:
             logging.disable(level)
-        if 2 * fit.matches > min(len(tensors), len(wanted)):
+        if 2 * alignment.matches > min(len(tensors), len(wanted)):
             done.append(removed)
-        yield fit
+        yield alignment

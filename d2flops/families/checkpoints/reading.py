@@ -38,7 +38,7 @@ class Checkpoint:
     #: All that the file holds.
     content: Any
     state_dicts: list[StateDict]
-    #: Its path ended in `?matching_heuristics=True`.
+    #: Its path ended in `?matching_heuristics=True`, detectron2's way to match keys by suffix.
     matching_heuristics: bool = False
 
 
@@ -51,7 +51,7 @@ def split_query(location: Path) -> tuple[Path, str]:
 
 
 def checkpoint_file(location: Path) -> Path:
-    """The file that a location names, checked."""
+    """The file that a location names. Raises if it is missing, or has an unknown option."""
     path, query = split_query(location)
     if not os.path.isfile(path):
         raise InputError(f"There is no checkpoint file {path}. Check the path.")
@@ -61,7 +61,8 @@ def checkpoint_file(location: Path) -> Path:
 
 
 def read_checkpoint(location: Path, trusted: bool) -> Checkpoint:
-    path, or_trust = checkpoint_file(location), f" {_OR_TRUST}" * (not trusted)
+    """Read a file and find its state dicts. Unless it is `trusted`, no code in it is run."""
+    path, or_trust = checkpoint_file(location), "" if trusted else f" {_OR_TRUST}"
     try:
         content = _read(path, trusted)
         state_dicts = list(_state_dicts(content, "", {}))
@@ -93,18 +94,18 @@ def _state_dicts(content: Any, place: str, seen: dict[int, Any]) -> Iterator[Sta
     if isinstance(content, nn.Module):
         content = content.state_dict()
     if isinstance(content, Mapping):
-        entries = {key: value for key, value in content.items() if isinstance(key, str)}
-        if tensors := dict(_tensors(entries)):
+        children = {key: value for key, value in content.items() if isinstance(key, str)}
+        if tensors := dict(_tensors(children)):
             yield StateDict(place, tensors, _versions(content))
     else:
-        entries = {str(number): value for number, value in enumerate(content)}
-    for key, value in entries.items():
+        children = {str(number): value for number, value in enumerate(content)}
+    for key, value in children.items():
         if not key.startswith("optimizer"):
             yield from _state_dicts(value, f"{place}{key}.", seen)
 
 
-def _tensors(entries: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    for key, value in entries.items():
+def _tensors(children: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    for key, value in children.items():
         value = value.array if isinstance(value, PickledArray) else value
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             value = torch.as_tensor(value)
@@ -114,4 +115,4 @@ def _tensors(entries: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
 
 def _versions(state_dict: Any) -> dict[str, int]:
     metadata = getattr(state_dict, "_metadata", None) or {}
-    return {name: entry["version"] for name, entry in metadata.items() if "version" in entry}
+    return {name: saved["version"] for name, saved in metadata.items() if "version" in saved}

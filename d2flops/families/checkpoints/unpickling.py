@@ -1,7 +1,7 @@
 """Reading the tensors out of a pickle without running any code that it names.
 
 torch's own safe loader goes first. It refuses a checkpoint that holds a NumPy scalar or a config,
-as detectron2's do. In ours such things load as inert objects, and only tensors, arrays and
+as detectron2's do. In ours those load as inert objects, and only tensors, arrays and
 containers are real.
 """
 
@@ -62,6 +62,7 @@ def _array(content: Any, dtype: _Dtype, shape: Any, order: Any) -> np.ndarray | 
 
 
 def _allowed(module: str, name: str) -> Any:
+    """A safe substitute for a global that tensors, arrays or containers need, or else None."""
     if module.partition(".")[0] == "numpy":
         return {"dtype": _Dtype, "_reconstruct": PickledArray, "_frombuffer": _array}.get(name)
     if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
@@ -87,7 +88,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _is_tar(file: BinaryIO) -> bool:
-    """torch's oldest format. Its header is the first block of the file."""
+    """Whether the file is in torch's oldest format, a tar archive, going by its first block."""
     file.seek(0)
     try:
         tarfile.TarInfo.frombuf(file.read(tarfile.BLOCKSIZE), "latin1", "strict")
@@ -97,7 +98,7 @@ def _is_tar(file: BinaryIO) -> bool:
 
 
 def _refuse_code(file: BinaryIO) -> None:
-    """Two formats get past any unpickler, and in older versions of torch past `weights_only`."""
+    """Raise for the two formats that bypass any unpickler, and old torch's `weights_only` too."""
     if _is_tar(file):
         raise ValueError("it is a tar archive, which torch cannot read safely")
     file.seek(0)

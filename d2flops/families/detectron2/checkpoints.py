@@ -17,7 +17,7 @@ from d2flops.results.method import Weights
 
 
 def own_checkpoint(path: Path, config: Config, options: BuildOptions) -> Path | None:
-    """The config's own checkpoint. One that is not on disk is fetched only on request."""
+    """The checkpoint that the config names, if any. A URL is downloaded only on request."""
     location, asked = config.weights, config.weights_key in options.overrides
     if options.pretrained and not asked:
         location = published_checkpoint(path) or location
@@ -42,7 +42,7 @@ def own_checkpoint(path: Path, config: Config, options: BuildOptions) -> Path | 
 
 
 def weights_not_loaded(config: Config) -> Weights:
-    """Says why the checkpoint that the config names was passed over."""
+    """Random `Weights` that say why the checkpoint that the config names was not loaded."""
     why = f"names {config.weights}, which is not on this machine"
     if "://" in config.weights:
         why = "is not downloaded unless you ask for pretrained weights"

@@ -1,4 +1,4 @@
-"""What detectron2's two kinds of config have in common."""
+"""What detectron2's two kinds of config, yacs and LazyConfig, have in common."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -14,7 +14,7 @@ SUFFIXES = (".yaml", ".yml", ".py")
 
 
 class Config(Protocol):
-    """A loaded config, with the user's overrides applied."""
+    """A loaded config, with the user's overrides applied. Most members serve a `Subject` hook."""
 
     #: The key that names the checkpoint, and its value.
     weights_key: str
@@ -24,13 +24,12 @@ class Config(Protocol):
     image_format: str
     #: How many proposals a model without a proposal generator expects.
     proposals: int
-    #: Stock keys that its setup changed, as text for the report.
-    changed_defaults: Sequence[str]
-    #: Remarks for every report.
-    notes: Sequence[str]
-    augments_at_test_time: bool
+    #: detectron2's own keys that the user's setup changed, as text for the report.
+    changed_defaults: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    augments_at_test_time: bool = False
     has_masks: bool
-    #: Its training masks are polygons, which stay on the host.
+    #: Its training masks are polygons, which take no GPU memory.
     has_polygon_masks: bool
 
     def build_model(self, device: str) -> nn.Module: ...

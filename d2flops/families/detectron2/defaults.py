@@ -1,8 +1,8 @@
-"""detectron2's default config, which projects edit in place.
+"""Keeping one project's edits to detectron2's global default config from another's model.
 
-An import runs only once, so its edits are kept under the name of their owner, and made again for
-each model that has that owner among its setups. Outside d2flops the defaults hold every edit, as
-they would without it.
+Projects edit the defaults in place when they are imported, and an import runs only once. So edits
+are recorded under their owner (the package or function that made them), and replayed for each model
+that has that owner among its setups. Outside d2flops the defaults hold every edit, as usual.
 """
 
 import copy
@@ -18,11 +18,11 @@ from typing import Any
 _MODULE = "detectron2.config.defaults"
 _CALLER = "the program that called d2flops"
 
-#: The way to a key, and its new value, which may be a whole section.
+#: The path to a key, and its new value, which may be a whole section.
 Edit = tuple[tuple[str, ...], Any]
 
 _edits_of: defaultdict[Hashable, list[Edit]] = defaultdict(list)
-#: The defaults as we last left them, once we have met them.
+#: The defaults as we last left them. Any difference from these is the caller's edit.
 _last_seen: Any = None
 
 
@@ -34,7 +34,7 @@ def _stock() -> Any:
 
 
 def stock_defaults() -> Any:
-    """As detectron2 ships them, whatever has been imported."""
+    """A copy of the defaults as detectron2 ships them, whatever has edited them since."""
     return _stock().clone()
 
 
@@ -55,19 +55,19 @@ def apply_edits(cfg: Any, edits: Iterable[Edit]) -> None:
 
 
 def _live() -> Any:
-    """None until someone has imported them."""
+    """The global defaults themselves, or None until someone has imported them."""
     return getattr(sys.modules.get(_MODULE), "_C", None)
 
 
 def _replace_live(content: Any) -> None:
-    """In place, since projects hold the object itself."""
+    """Replace their content in place, since projects hold the object itself."""
     _live().clear()
     _live().update(content.clone())
 
 
 @contextmanager
 def defaults_of(owners: Sequence[Hashable]) -> Iterator[None]:
-    """Meanwhile they hold these owners' edits and the caller's. New edits are the last owner's."""
+    """A context with only the caller's and these owners' edits. New edits are the last owner's."""
     global _last_seen
     outside = inside = None
     if _live() is not None:

@@ -31,7 +31,7 @@ from d2flops.torch_utils.devices import kept_on
 
 
 class Detectron2(Family):
-    """Config files, and names in the zoo."""
+    """Builds a model from a config file, or from the name of a config in the model zoo."""
 
     libraries = ("detectron2", "torchvision")
     names_datasets = True
@@ -41,7 +41,7 @@ class Detectron2(Family):
         return True
 
     def is_stock(self, name: str) -> bool:
-        """A zoo name. In a checkout of detectron2, a file among the zoo's may be the user's own."""
+        """True for a zoo name, never for a path: in a checkout, any config may be the user's."""
         return not Path(name).expanduser().is_file()
 
     def build(self, name: str, options: BuildOptions) -> Subject:
@@ -70,7 +70,7 @@ class Detectron2(Family):
         return None
 
     def isolated(self) -> AbstractContextManager[Any]:
-        """Its heads log to an `EventStorage` in training, and fail if there is none."""
+        """A new `EventStorage`: the heads log to one in training, and fail if there is none."""
         events = sys.modules.get("detectron2.utils.events")
         return events.EventStorage() if events else nullcontext()
 
@@ -79,14 +79,14 @@ class Detectron2(Family):
 
 
 class _BuiltFromConfig(Detectron2Subject):
-    """Its model may have stored the config's device, so it is built on one and never moved."""
+    """A model that we built. It may have stored the config's device, so `.to` cannot move it."""
 
     def __init__(self, path: Path, config: Config, device: torch.device) -> None:
         super().__init__(_build_model(path, config, device), config)
         self._path, self._built_on = path, device
 
     def move_to(self, device: torch.device) -> None:
-        """The expected device can be wrong, as when the weights turn out not to fit."""
+        """Rebuild it if the expected device was wrong, as when the checkpoint did not match."""
         if device != self._built_on:
             model = _build_model(self._path, self._config, device)
             model.load_state_dict(self.model.state_dict())
@@ -116,11 +116,12 @@ def _load_config(path: Path, options: BuildOptions) -> Config:
     except Error:
         raise
     except Exception as error:
-        hint = _advice_on_a_dump(path) * is_lazy
+        hint = _advice_on_a_dump(path) if is_lazy else ""
         raise InputError(f"Cannot load the config {path}: {_cause_of(error)}.{hint}") from error
 
 
 def _is_lazy(path: Path) -> bool:
+    """Whether it is a LazyConfig: a Python file, or YAML with a lower-case `model` key."""
     if path.suffix.lower() == ".py":
         return True
     with path.open("rb") as file:
@@ -131,7 +132,7 @@ def _is_lazy(path: Path) -> bool:
 
 
 def _advice_on_a_dump(path: Path) -> str:
-    """For a LazyConfig."""
+    """A sentence for the error of a LazyConfig that was dumped as YAML, or nothing."""
     if path.suffix.lower() == ".py":
         return ""
     return (
@@ -141,6 +142,7 @@ def _advice_on_a_dump(path: Path) -> str:
 
 
 def _cause_of(error: Exception) -> str:
+    """Why a config did not load, with advice for the common causes."""
     cause = error.__cause__ if isinstance(error.__cause__, SyntaxError) else error
     if isinstance(cause, ImportError):
         return import_failure(cause).rstrip(".")

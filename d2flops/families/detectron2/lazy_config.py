@@ -1,10 +1,9 @@
-"""detectron2's LazyConfigs."""
+"""Loading a LazyConfig, and reading its model, its resizing and its dataset."""
 
 import builtins
-import inspect
 import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,30 +13,28 @@ from torch import nn
 from d2flops.data.catalog import DatasetNotHere, dataset_of_records, registered_dataset
 from d2flops.data.dataset import Dataset
 from d2flops.errors import InputError, first_line
-from d2flops.families.detectron2.config import unknown_key
+from d2flops.families.detectron2.config import Config, unknown_key
 from d2flops.families.detectron2.recipe import lazy_recipe
-from d2flops.families.detectron2.zoo import importable_model_zoo
+from d2flops.families.detectron2.zoo import import_model_zoo
 from d2flops.families.family import BuildOptions
-from d2flops.families.importing.user_code import import_from_working_folder
+from d2flops.families.importing.user_code import import_from_working_folder, keywords_of
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 from d2flops.results.method import DataKind, DataSource
 
 
-class LazyConfigFile:
+class LazyConfigFile(Config):
     """A Python config, or one dumped as YAML."""
 
     weights_key = "train.init_checkpoint"
-    changed_defaults: Sequence[str] = ()
-    notes: Sequence[str] = ()
-    augments_at_test_time = False
 
     def __init__(self, path: Path, options: BuildOptions) -> None:
         from detectron2.config import LazyConfig
         from omegaconf import OmegaConf
 
         import_from_working_folder()
-        with importable_model_zoo(), _reading_bytes():
+        import_model_zoo()  # configs import it for their bases
+        with _reading_bytes():
             self._cfg = LazyConfig.load(str(path))
         if "model" not in self._cfg:
             raise InputError(
@@ -66,7 +63,8 @@ class LazyConfigFile:
         return OmegaConf.select(self._cfg, key, default=None, throw_on_resolution_failure=False)
 
     def _check_key(self, key: str) -> None:
-        """A key must exist, or be an argument that its `_target_` takes."""
+        """Raise unless the key exists, or is an argument that its parent's `_target_` takes."""
+        from detectron2.utils.registry import locate
         from omegaconf import DictConfig, ListConfig
 
         parent_key, _, name = key.replace("[", ".").replace("]", "").rpartition(".")
@@ -75,7 +73,9 @@ class LazyConfigFile:
         if key in ("train.init_checkpoint", "train.device", "train.seed"):
             return
         if isinstance(parent, DictConfig):
-            known = {*map(str, parent), *_arguments_of(parent.get("_target_"))}
+            target = parent.get("_target_")
+            target = locate(target) if isinstance(target, str) else target
+            known = {*map(str, parent), *keywords_of(target)}
         elif isinstance(parent, ListConfig):
             known = set(map(str, range(-len(parent), len(parent))))
         elif parent is None:
@@ -163,7 +163,7 @@ class LazyConfigFile:
 
 
 def _set_every_device(node: Any, device: str) -> None:
-    """Projects give their model a `device` argument beside `train.device`."""
+    """Set each `device` key below `node`: projects give their model one beside `train.device`."""
     from omegaconf import DictConfig, ListConfig, OmegaConf
 
     if not isinstance(node, DictConfig | ListConfig):
@@ -176,7 +176,7 @@ def _set_every_device(node: Any, device: str) -> None:
 
 
 def _for_hydra(text: str) -> str:
-    """Hydra's grammar has no tuples, and needs quotes around most paths."""
+    """An override's value in Hydra's grammar, which has no tuples and needs most paths quoted."""
     if text.startswith("(") and text.endswith(")"):
         return f"[{text[1:-1].rstrip(', ')}]"
     is_structured = text.startswith(tuple("[{'\"$"))
@@ -184,23 +184,9 @@ def _for_hydra(text: str) -> str:
     return text if is_structured or is_word else f"'{text}'"
 
 
-def _arguments_of(target: Any) -> Iterator[str]:
-    from detectron2.utils.registry import locate
-
-    target = locate(target) if isinstance(target, str) else target
-    functions = (
-        [vars(c).get("__init__") for c in target.__mro__] if inspect.isclass(target) else [target]
-    )
-    for function in filter(inspect.isfunction, functions):
-        parameters = inspect.signature(function).parameters.values()
-        yield from (
-            p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-        )
-
-
 @contextmanager
 def _reading_bytes() -> Iterator[None]:
-    """Python and YAML understand a byte-order mark in bytes, but LazyConfig gives them text."""
+    """Make LazyConfig read files as bytes, in which Python and YAML accept a byte-order mark."""
     from detectron2.config import lazy
 
     manager, original_import = lazy.PathManager, builtins.__import__

@@ -1,4 +1,4 @@
-"""What a config of either kind says about training."""
+"""Reading a `Recipe`, the facts about training that decide its memory, from either config."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +10,7 @@ from d2flops.families.recipes import Recipe, fitted, optimizer_kind, within
 
 
 def yacs_recipe(cfg: Any) -> Recipe:
-    """Projects name their optimizer under SOLVER.OPTIMIZER, and a square crop INPUT.IMAGE_SIZE."""
+    """Also reads two keys that projects add: SOLVER.OPTIMIZER, and INPUT.IMAGE_SIZE for a crop."""
     size = within(int(np.max(cfg.INPUT.MIN_SIZE_TRAIN)), cfg.INPUT.MAX_SIZE_TRAIN)
     crop = cfg.INPUT.CROP.TYPE if cfg.INPUT.CROP.ENABLED else ""
     if "lsj" in str(cfg.INPUT.get("DATASET_MAPPER_NAME")) and "IMAGE_SIZE" in cfg.INPUT:
@@ -27,12 +27,12 @@ def yacs_recipe(cfg: Any) -> Recipe:
 
 
 def _crops_last(cfg: Any) -> bool:
-    """detectron2's own mapper crops before it resizes. Those for semantic segmentation do not."""
+    """Whether cropping follows resizing, as for semantic segmentation but not by default."""
     return "SINGLE_CATEGORY_MAX_AREA" in cfg.INPUT.CROP
 
 
 def lazy_recipe(get: Callable[[str], Any]) -> Recipe:
-    """`get` gives the value at a key, or None."""
+    """The recipe of a LazyConfig. `get` returns the value at a dotted key, or None."""
     from detectron2.config import instantiate
 
     mapper = "dataloader.train.mapper"
@@ -50,12 +50,12 @@ def lazy_recipe(get: Callable[[str], Any]) -> Recipe:
 
 
 def _may_turn_an_image(step: Any) -> bool:
-    """Batches are grouped by the proportions that their images had before such a crop."""
+    """Whether it can make a wide image tall, after batches were grouped by their proportions."""
     return getattr(step, "crop_type", "") == "absolute_range"
 
 
 def _largest_size(augmentations: Iterable[Any]) -> Size | None:
-    """By the attributes of detectron2's own steps. Any other leaves the size as it is."""
+    """The largest image that detectron2's own augmentations make. Any others are ignored."""
     size: Size | None = None
     for step in augmentations:
         if hasattr(step, "short_edge_length"):

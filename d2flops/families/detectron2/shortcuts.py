@@ -20,12 +20,12 @@ class Detectron2Shortcuts(Subject):
 
     @cached_property
     def _is_a_stock_detector(self) -> bool:
-        """Whether the image's original size is used for nothing but the final boxes and masks."""
+        """If so, it uses an image's original size only to rescale the final boxes and masks."""
         return type(self.model).__name__ in _DETECTORS and _STOCK.made(self.model)
 
     @cached_property
     def capacity_is_a_bound(self) -> bool:
-        """It is for detectron2's own models, if they are made of its own layers."""
+        """True if the whole model is stock."""
         return _STOCK.made_all_of(self.model)
 
     @property
@@ -44,7 +44,7 @@ class Detectron2Shortcuts(Subject):
         return padded(size, constraints.get("size_divisibility", backbone.size_divisibility))
 
     def cost_key(self, original: Size) -> Hashable:
-        """Stock layers see only the padded image. The size before padding just clips boxes."""
+        """The padded size, for stock layers: the size before padding only clips their boxes."""
         if self._sees_only_the_padded_size:
             size = self._padded(original)
             return tuple(sorted(size)) if self._treats_sides_alike else size
@@ -54,10 +54,7 @@ class Detectron2Shortcuts(Subject):
         return (InputSize(*self._padded(original)),) if self._sees_only_the_padded_size else ()
 
     def adjust(self, mode: str, shape: Size | None) -> None:
-        """At capacity, masks are not pasted into the image.
-
-        That step holds no contraction, and its size follows from the boxes, which are unknown.
-        """
+        """At capacity, skip pasting masks: it has no MACs, and the boxes' sizes are unknown."""
         model: Any = self.model
         is_stock = self._is_a_stock_detector  # asked now, before the model is wrapped
         if mode == "capacity" and is_stock and hasattr(model, "roi_heads"):

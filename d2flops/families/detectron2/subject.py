@@ -28,11 +28,11 @@ from d2flops.families.subject import LabelRanges, ProjectConfig
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call, first_float_weight
 
-_PASTED_OFF_THE_CPU = (
+_PASTED_OFF_CPU = (
     "On this device detectron2 pastes each mask over the whole image, and on a CPU only within its "
     "box. So the fvcore metric is higher than on a CPU. No other metric differs."
 )
-_ONE_PASS = (
+_WITHOUT_TTA = (
     "The config turns on test-time augmentation (TEST.AUG.ENABLED), which the project's script "
     "wraps around the model. These figures are for the model without it: to include it, count a "
     "function that returns the wrapper."
@@ -53,7 +53,7 @@ class Detectron2Subject(Detectron2Shortcuts):
             self.notes, self.changed_defaults = config.notes, config.changed_defaults
         else:
             self.assumed_resizing = "detectron2's default, as the model came without a config"
-        self._lacks_its_augmentation = config is not None and config.augments_at_test_time
+        self._has_a_config = config is not None
         #: How many proposals it must be given, if it makes none itself.
         self._proposals = 0
         if getattr(model, "proposal_generator", ...) is None:
@@ -62,6 +62,7 @@ class Detectron2Subject(Detectron2Shortcuts):
 
     @cached_property
     def _config(self) -> Config:
+        """detectron2's defaults, unless the constructor was given a config."""
         return YacsConfig(None, BuildOptions(keeps_stock_defaults=True))
 
     @cached_property
@@ -94,14 +95,12 @@ class Detectron2Subject(Detectron2Shortcuts):
         return Call([mapped])
 
     def _augmented(self, image: np.ndarray, sizes_only: bool = False) -> np.ndarray:
+        """Apply the test-time augmentations. With `sizes_only`, resizing yields a blank image."""
         from detectron2.data.transforms import AugInput, Augmentation, ResizeTransform
 
         for step in self._augmentations:
-            if (
-                sizes_only
-                and isinstance(step, Augmentation)
-                and step.input_args in (None, ("image",))
-            ):
+            takes_image = isinstance(step, Augmentation) and step.input_args in (None, ("image",))
+            if sizes_only and takes_image:
                 try:
                     transform = step.get_transform(image)
                 except (NotImplementedError, TypeError):
@@ -119,10 +118,14 @@ class Detectron2Subject(Detectron2Shortcuts):
         return height, width
 
     def notes_on(self, data: ReportData) -> list[str]:
+        if data.training:
+            return []
         has_masks = any(name.endswith("mask_head") for name in data.modules)
-        pasted = has_masks and not data.training and "grid_sampler" in data.operators
-        notes = [_PASTED_OFF_THE_CPU] * (pasted and not first_float_weight(self.model).is_cpu)
-        return notes + [_ONE_PASS] * (self._lacks_its_augmentation and not data.training)
+        pasted = has_masks and "grid_sampler" in data.operators
+        notes = [_PASTED_OFF_CPU] if pasted and not first_float_weight(self.model).is_cpu else []
+        if self._has_a_config and self._config.augments_at_test_time:
+            notes.append(_WITHOUT_TTA)
+        return notes
 
     def load(self, checkpoint: Checkpoint) -> None:
         self.weights = load_checkpoint(self.model, checkpoint, converter(self.model, checkpoint))
@@ -160,7 +163,7 @@ class Detectron2Subject(Detectron2Shortcuts):
         return label_ranges_of(dict(self.model.named_modules()))
 
     def recipe(self) -> Recipe:
-        if self.assumed_resizing:  # it has no config, and the optimizer could be any
+        if not self._has_a_config:  # the defaults say nothing of how this model is trained
             return self._config.recipe()._replace(precision=None, optimizer=None)
         return self._config.recipe()
 

@@ -8,7 +8,7 @@ from d2flops.data.targets import Targets
 from d2flops.families.detectron2.config import Config
 from d2flops.families.subject import LabelRanges
 
-# An outline takes no tensor memory, and a large one is slow to draw into a made-up box.
+# A tiny polygon. None takes tensor memory, and a large one is slow to draw into a made-up box.
 _SPECK = [1.0, 1.0, 1.1, 1.0, 1.0, 1.1]
 
 

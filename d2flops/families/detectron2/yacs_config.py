@@ -1,4 +1,4 @@
-"""detectron2's yacs configs."""
+"""Loading a yacs config, even one that a training run dumped with another detectron2's keys."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,26 +9,24 @@ from torch import nn
 from d2flops.data.catalog import registered_dataset
 from d2flops.data.dataset import Dataset
 from d2flops.errors import InputError
-from d2flops.families.detectron2.config import unknown_key
+from d2flops.families.detectron2.config import Config, unknown_key
 from d2flops.families.detectron2.defaults import apply_edits, edits_between, stock_defaults
 from d2flops.families.detectron2.recipe import yacs_recipe
 from d2flops.families.family import BuildOptions
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 
-# Whatever they hold, it is about training or data, and not about the model.
+# These keys are about training or data, so unknown ones among them cannot change the model.
 _BESIDE_THE_MODEL = ("SOLVER.", "DATALOADER.", "DATASETS.", "FLOAT32_PRECISION")
-# Later keys that change the model only when they are on, and those that depend on the first.
+# A newer detectron2's keys that change the model only when on, and those that depend on them.
 _SWITCHES = ("MODEL.ROI_BOX_HEAD.USE_FED_LOSS", "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE")
 _BEHIND_A_SWITCH = "MODEL.ROI_BOX_HEAD.FED_LOSS_"
 
 
-class YacsConfig:
+class YacsConfig(Config):
     """A YAML file over detectron2's defaults, or with no path the defaults alone."""
 
     weights_key = "MODEL.WEIGHTS"
-    changed_defaults: Sequence[str]
-    notes: Sequence[str] = ()
 
     def __init__(self, path: Path | None, options: BuildOptions) -> None:
         self._cfg, self.changed_defaults = _set_up(options)
@@ -55,18 +53,15 @@ class YacsConfig:
     def _override(self, key: str, text: str) -> None:
         if key not in set(_keys(self._cfg)):
             raise unknown_key(key, _keys(self._cfg))
-        *parents, name = key.split(".")
-        node = self._cfg
-        for parent in parents:
-            node = node[parent]
+        present = _value_at(self._cfg, key.split("."))
         value: Any = {"true": "True", "false": "False"}.get(text, text)
-        if isinstance(node[name], float) and text.lstrip("-").isdigit():
+        if isinstance(present, float) and text.lstrip("-").isdigit():
             value = float(text)
         try:
             self._cfg.merge_from_list([key, value])
         except (ValueError, AssertionError) as error:
             raise InputError(
-                f"{key} cannot be {text!r}. It takes a value like its present one, {node[name]!r}."
+                f"{key} cannot be {text!r}. It takes a value like its present one, {present!r}."
             ) from error
 
     def build_model(self, device: str) -> nn.Module:
@@ -114,7 +109,7 @@ def _keys(node: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _set_up(options: BuildOptions) -> tuple[Any, list[str]]:
-    """The defaults after the setup functions, and the stock keys that differ by then."""
+    """The defaults after the user's setup functions, and the built-in keys that those changed."""
     from detectron2.config import CfgNode, get_cfg
 
     cfg, stock = get_cfg(), stock_defaults()
@@ -132,12 +127,12 @@ def _set_up(options: BuildOptions) -> tuple[Any, list[str]]:
     return cfg, changed
 
 
-def _value_at(node: Any, path: tuple[str, ...]) -> Any:
+def _value_at(node: Any, path: Sequence[str]) -> Any:
     return _value_at(node.get(path[0]), path[1:]) if path else node
 
 
 def _merge(cfg: Any, path: Path) -> list[str]:
-    """Returns the file's keys that were ignored."""
+    """Merge a YAML file into `cfg`. Returns the file's unknown keys that were ignored."""
 
     class FromBytes(type(cfg)):  # type: ignore[misc]
         """Hands a file and its bases to YAML as bytes, so that a byte-order mark is understood."""
@@ -155,6 +150,7 @@ def _merge(cfg: Any, path: Path) -> list[str]:
 
 
 def _make_room(node: Any, loaded: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    """Let `node` accept the file's harmless keys that it lacks, and yield those keys."""
     for name, value in loaded.items():
         key = f"{prefix}{name}"
         is_harmless = key.startswith(_BESIDE_THE_MODEL)
@@ -175,7 +171,7 @@ def _make_room(node: Any, loaded: Mapping[str, Any], prefix: str) -> Iterator[st
 
 
 def _was_set_by_a_script(default: Any, value: Any, is_harmless: bool) -> bool:
-    """yacs checks a value's type in a file, but not in `cfg.INPUT.MIN_SIZE_TRAIN = 800`."""
+    """Whether it has a type that yacs refuses in a file, but not in a script's `cfg.KEY = 800`."""
     if isinstance(default, tuple | list) and isinstance(value, tuple | list):
         return False
     numeric = (int, float, tuple, list)

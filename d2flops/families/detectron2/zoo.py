@@ -3,8 +3,6 @@
 import importlib.util
 import sys
 import types
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from d2flops.errors import InputError, suggestion
@@ -14,7 +12,7 @@ INSTALL = "It is not on PyPI: use environment.yml, or `conda install -c conda-fo
 
 
 def zoo_folder() -> Path | None:
-    """Found without importing `model_zoo`, which needs `pkg_resources`."""
+    """The folder of the zoo's configs, found without `model_zoo`, which needs `pkg_resources`."""
     spec = importlib.util.find_spec("detectron2")
     if spec is None or spec.origin is None:
         return None
@@ -23,20 +21,17 @@ def zoo_folder() -> Path | None:
     return next((folder for folder in folders if folder.is_dir()), None)
 
 
-@contextmanager
-def importable_model_zoo() -> Iterator[None]:
-    """Lend `model_zoo` the one function of `pkg_resources` that it uses."""
+def import_model_zoo() -> None:
+    """Import `model_zoo`, giving it the one function of `pkg_resources` that it uses."""
     if "pkg_resources" in sys.modules:
-        yield
         return
-    stand_in = sys.modules["pkg_resources"] = types.ModuleType("pkg_resources")
+    substitute = sys.modules["pkg_resources"] = types.ModuleType("pkg_resources")
     folder = zoo_folder() or Path()
-    vars(stand_in)["resource_filename"] = lambda _, name: str(folder.parent / name)
+    vars(substitute)["resource_filename"] = lambda _, name: str(folder.parent / name)
     try:
         importlib.import_module("detectron2.model_zoo")
     finally:
         del sys.modules["pkg_resources"]
-    yield
 
 
 def config_path(name: str) -> Path:
@@ -72,8 +67,9 @@ def published_checkpoint(path: Path) -> str | None:
     folder = zoo_folder()
     if folder is None or not path.resolve().is_relative_to(folder.resolve()):
         return None
-    with importable_model_zoo():
-        from detectron2.model_zoo import get_checkpoint_url
+    import_model_zoo()
+    from detectron2.model_zoo import get_checkpoint_url
+
     try:
         return get_checkpoint_url(path.resolve().relative_to(folder.resolve()).as_posix())
     except RuntimeError:

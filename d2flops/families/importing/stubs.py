@@ -1,4 +1,4 @@
-"""Empty modules, in the place of extensions that a project imports but that are not built."""
+"""Stubs: empty modules in the place of extensions that a project imports but that are not built."""
 
 import importlib
 import importlib.util
@@ -14,17 +14,17 @@ from d2flops.anatomy import ancestors
 from d2flops.errors import StubError
 
 
-class _StandIn(ModuleType):
-    """Has every name that is asked of it, and each of those is a stand-in too."""
+class _Stub(ModuleType):
+    """A module that has every attribute, each of them a stub too. Calling a stub is an error."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return _StandIn(f"{self.__name__}.{name}")
+        return _Stub(f"{self.__name__}.{name}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise StubError(
-            f"{self.__name__} was called, but `stubs=` made it an empty stand-in. "
+            f"{self.__name__} was called, but `stubs=` made it an empty stub. "
             "Build or install it, or use a config that does not call it."
         )
 
@@ -34,7 +34,7 @@ class _StandIn(ModuleType):
 
 
 class _Finder(MetaPathFinder, Loader):
-    """Imports the named modules, and all below them, as stand-ins."""
+    """Imports the named modules, and all below them, as stubs."""
 
     def __init__(self, names: Collection[str]) -> None:
         self._names = set(names)
@@ -44,25 +44,25 @@ class _Finder(MetaPathFinder, Loader):
         return ModuleSpec(name, self, is_package=True) if is_ours else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return _StandIn(spec.name)
+        return _Stub(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         pass
 
 
 def _is_a_name_in_a_file(name: str) -> bool:
-    """Such as a function that a library has since removed."""
+    """Whether its parent is a loaded file and no package, as for a function since removed."""
     parent = sys.modules.get(name.rpartition(".")[0])
     return parent is not None and not hasattr(parent, "__path__")
 
 
 @contextmanager
 def stubbed(names: Collection[str]) -> Iterator[None]:
-    """Afterwards the names import as they did before. A module that is already loaded stays."""
+    """A context in which these names import as stubs, unless they are already loaded."""
     if not names:
         yield
         return
-    # First, or they would keep stand-ins for good. detectron2 also calls OpenCV if it finds one.
+    # Import these first, or they would keep stubs for good, and detectron2 would call a stub cv2.
     for library in filter(importlib.util.find_spec, ("torchvision", "detectron2")):
         importlib.import_module(library)
     finder = _Finder(names)
@@ -76,5 +76,5 @@ def stubbed(names: Collection[str]) -> Iterator[None]:
     finally:
         sys.meta_path.remove(finder)
         for name, module in list(sys.modules.items()):
-            if isinstance(module, _StandIn) and module.__loader__ is finder:
+            if isinstance(module, _Stub) and module.__loader__ is finder:
                 del sys.modules[name]

@@ -20,7 +20,7 @@ _LONGEST_QUOTE = 400
 
 
 def import_from_working_folder() -> None:
-    """As `python train_net.py` would. An installed script starts without it on the path."""
+    """Put the working folder on `sys.path`, which an installed script starts without."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
@@ -49,30 +49,30 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def import_place(place: str) -> ModuleType:
-    """A file or a module, by its name."""
+    """Import a `.py` file by its path, or a module by its dotted name."""
     import_from_working_folder()
     # PointRend and DeepLab import OpenCV, which only a colour augmentation for training uses.
     lacks_opencv = place.startswith("detectron2.projects") and not importlib.util.find_spec("cv2")
     try:
         if place.endswith(".py"):
             return _import_file(Path(place).expanduser())
-        with stubbed(["cv2"] * lacks_opencv):
+        with stubbed(["cv2"] if lacks_opencv else []):
             return importlib.import_module(place)
     except ImportError as error:
         if isinstance(error, ModuleNotFoundError) and error.name in ancestors(place):
+            hint = " If it is meant as a family's prefix, check its spelling."
             raise InputError(
-                f"Cannot import {place}: there is no module {error.name}. "
-                "Install it, or run from the folder that holds it, or name its .py file."
-                + " If it is meant as a family's prefix, check its spelling."
-                * (error.name == place)
+                f"Cannot import {place}: there is no module {error.name}. Install it, or run from "
+                "the folder that holds it, or name its .py file."
+                + (hint if error.name == place else "")
             ) from error
         raise InputError(f"Cannot import {place}: {import_failure(error)}") from error
 
 
 def import_failure(error: ImportError) -> str:
-    """The project's own words, which may say how to build what is missing, and what else helps."""
+    """Describe a failed import: where, its message, which may say what to build, and advice."""
     text = " ".join(str(error).split())[:_LONGEST_QUOTE].rstrip(".")
-    files = [at for at in traceback.extract_tb(error.__traceback__) if at.name == "<module>"]
+    files = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
     place = f" at {files[-1].filename}:{files[-1].lineno}" if files else ""
     advice = ""
     if missing := _missing_module(error):
@@ -81,7 +81,7 @@ def import_failure(error: ImportError) -> str:
 
 
 def _missing_module(error: BaseException | None) -> str | None:
-    """A project may catch the first error, and raise one with its own advice."""
+    """The module that was not found, even if the project caught that error and raised another."""
     while isinstance(error, ImportError):
         if extension := re.match(r"cannot import name '(_\w+)' from", str(error)):
             return f"{error.name}.{extension[1]}"
@@ -92,6 +92,7 @@ def _missing_module(error: BaseException | None) -> str | None:
 
 
 def find_function(reference: str) -> Callable[..., Any]:
+    """Import and return the callable that `FILE.py:NAME` or `MODULE:NAME` refers to."""
     place, _, path = reference.rpartition(":")
     if not place:
         raise InputError(f"{reference!r} names no function. Write MODULE:NAME or FILE.py:NAME.")
@@ -106,12 +107,19 @@ def find_function(reference: str) -> Callable[..., Any]:
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Those that have names of their own. None are known for some compiled functions."""
+    """Its parameters without `*args` and `**kwargs`. Empty for some compiled functions."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return []
     return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def keywords_of(target: Any) -> set[str]:
+    """The names of a function's parameters, or of those of a class's and its bases' `__init__`."""
+    is_class = inspect.isclass(target)
+    functions = [vars(cls).get("__init__") for cls in target.__mro__] if is_class else [target]
+    return {p.name for f in filter(inspect.isfunction, functions) for p in parameters_of(f)}
 
 
 def names_a_config(parameter: inspect.Parameter) -> bool:

@@ -1,4 +1,4 @@
-"""`file.py:function` and `package.module:function`."""
+"""Building a model that is named `file.py:function` or `package.module:function`."""
 
 import inspect
 

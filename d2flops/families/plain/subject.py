@@ -14,13 +14,13 @@ from d2flops.families.transformers.anatomy import with_inner_detectors
 
 
 class PlainSubject(Subject):
-    """Research code mostly copies or wraps the large libraries' modules, so their names apply."""
+    """A model of no known family. Most copy or wrap the large libraries' modules and names."""
 
     assumed_resizing = "none, as the model is of no known family"
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        """By the first library's layout that fits."""
+        """Guessed from the names that detectron2, torchvision and transformers use, in turn."""
         layouts = [*DETECTRON2_LAYOUTS, *TORCHVISION_LAYOUTS, *TRANSFORMERS_LAYOUTS]
         return with_inner_detectors(anatomy_by_names(self.model, layouts, GROUND_TRUTH), self.model)
 

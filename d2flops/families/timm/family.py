@@ -1,4 +1,4 @@
-"""`timm:NAME`."""
+"""Building `timm:NAME`, and recognising timm's models."""
 
 import sys
 

@@ -36,12 +36,11 @@ class TimmSubject(Subject):
         from timm import data
 
         as_it_is = {"input_size": (3, *image.size[::-1]), "crop_pct": 1.0, "crop_mode": "squash"}
-        return data.create_transform(**self._transform_settings | ({} if resize else as_it_is))(
-            image
-        )
+        settings = self._transform_settings if resize else self._transform_settings | as_it_is
+        return data.create_transform(**settings)(image)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """The file that defines an architecture may have a converter for its authors' names."""
+        """Load it, with timm's converter for the original authors' key names if there is one."""
         module = sys.modules.get(type(self.model).__module__)
         own = getattr(module, "checkpoint_filter_fn", None)
         convert = (lambda tensors: own(tensors, self.model)) if own else None

@@ -1,14 +1,13 @@
-"""`torchvision:NAME`."""
+"""Building `torchvision:NAME`, and recognising torchvision's detectors."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
 from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
 from d2flops.families.building import building
 from d2flops.families.family import BuildOptions, Family
+from d2flops.families.importing.user_code import keywords_of
 from d2flops.families.subject import Subject
 from d2flops.families.torchvision.recipe import as_trained, notes_on_freezing
 from d2flops.families.torchvision.subject import TorchvisionDetector, WithPreset
@@ -16,14 +15,12 @@ from d2flops.results.method import Weights
 
 
 def _is_detector(model: nn.Module) -> bool:
-    return any(
-        cls.__name__ == "GeneralizedRCNNTransform"
-        for cls in type(getattr(model, "transform", None)).__mro__
-    )
+    bases = type(getattr(model, "transform", None)).__mro__
+    return any(cls.__name__ == "GeneralizedRCNNTransform" for cls in bases)
 
 
 class Torchvision(Family):
-    """Its classifiers, detectors and segmenters."""
+    """torchvision's classifiers, detectors and segmenters."""
 
     prefix = "torchvision"
     libraries = ("torchvision",)
@@ -31,11 +28,8 @@ class Torchvision(Family):
     def build(self, name: str, options: BuildOptions) -> Subject:
         from torchvision import models
 
-        known = [
-            n
-            for m in (models, models.detection, models.segmentation)
-            for n in models.list_models(m)
-        ]
+        tasks = (models, models.detection, models.segmentation)
+        known = [known_name for task in tasks for known_name in models.list_models(task)]
         if name.lower() not in known:
             hint = suggestion(name, known) or " torchvision.models.list_models() has the names."
             raise UnknownNameError(f"torchvision has no image model {name!r}.{hint}")
@@ -49,7 +43,11 @@ class Torchvision(Family):
                 model = builder(**{**keywords, **options.keywords()})
         except (TypeError, ValueError, OSError) as error:
             raise InputError(f"Cannot build torchvision's {name}: {first_line(error)}.") from error
-        _check_keywords(builder, model, options)
+        taken = keywords_of(builder) | keywords_of(type(model))
+        for key in options.overrides:
+            if key not in taken:  # a detector swallows keywords that it does not know
+                hint = suggestion(key, taken)
+                raise UnknownNameError(f"{builder.__name__} takes no {key!r}.{hint}")
         if _is_detector(model):
             subject: Subject = TorchvisionDetector(model)
             subject.notes = notes_on_freezing(model, options.training)
@@ -63,16 +61,3 @@ class Torchvision(Family):
 
     def adopt(self, model: nn.Module) -> Subject | None:
         return TorchvisionDetector(model) if _is_detector(model) else None
-
-
-def _check_keywords(builder: Callable[..., Any], model: nn.Module, options: BuildOptions) -> None:
-    """The detectors swallow keywords that they do not know."""
-    takers = [builder, *(vars(cls).get("__init__") for cls in type(model).__mro__)]
-    known = {
-        n
-        for taker in filter(inspect.isfunction, takers)
-        for n in inspect.signature(taker).parameters
-    }
-    for key in options.overrides:
-        if key not in known:
-            raise UnknownNameError(f"{builder.__name__} takes no {key!r}.{suggestion(key, known)}")

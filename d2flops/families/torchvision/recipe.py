@@ -1,4 +1,4 @@
-"""Building torchvision's detectors as they are trained, without their weights."""
+"""How torchvision's own scripts train its detectors: sizes, optimizer and frozen layers."""
 
 import inspect
 import sys
@@ -30,7 +30,7 @@ def detector_recipe(transform: Any) -> Recipe:
 def as_trained(
     builder: Callable[..., Any], overrides: dict[str, Any]
 ) -> AbstractContextManager[None]:
-    """In this context, the builder freezes what its recipe does, unless the user says otherwise."""
+    """A context in which `builder` freezes what training does, unless the user says otherwise."""
     if "trainable_backbone_layers" not in inspect.signature(builder).parameters:
         return nullcontext()
     if overrides.get("weights_backbone") is not None:
@@ -43,21 +43,21 @@ def as_trained(
 
 @contextmanager
 def _as_if_pretrained(builder: Callable[..., Any]) -> Iterator[None]:
-    """A detector's builder freezes layers and batch norm only if its backbone has weights.
+    """Make a detector's builder believe that its backbone has weights: only then does it freeze.
 
-    So in the builder's module, the check of `weights_backbone=None` yields a value that is not
-    None, and the backbone is then built without it. That value names no file to download.
+    In the builder's module, the check of `weights_backbone=None` is patched to give a value that is
+    not None and names no file to download, and the backbone's own builder to ignore that value.
     """
     from torchvision import models
 
     names = vars(sys.modules[builder.__module__])
-    stand_ins: dict[str, Any] = {}
+    patches: dict[str, Any] = {}
     for backbone in names.keys() & models.list_models(models):
-        stand_ins[backbone] = partial(_without_weights, names[backbone])
+        patches[backbone] = partial(_without_weights, names[backbone])
         weights = models.get_model_weights(backbone).__name__
-        stand_ins[weights] = SimpleNamespace(verify=lambda _: False)
-    originals = {name: names[name] for name in stand_ins.keys() & names}
-    names.update({name: stand_ins[name] for name in originals})
+        patches[weights] = SimpleNamespace(verify=lambda _: False)
+    originals = {name: names[name] for name in patches.keys() & names}
+    names.update({name: patches[name] for name in originals})
     try:
         yield
     finally:
@@ -65,7 +65,7 @@ def _as_if_pretrained(builder: Callable[..., Any]) -> Iterator[None]:
 
 
 def _without_weights(backbone: Callable[..., nn.Module], **keywords: Any) -> nn.Module:
-    if "reduced_tail" in keywords:  # SSDLite would widen its last layers to fit the weights
+    if "reduced_tail" in keywords:  # SSDLite would widen its last layers to match the weights
         keywords["reduced_tail"] = True
     return backbone(**keywords | {"weights": None})
 

@@ -13,16 +13,16 @@ from d2flops.recording.events import Event, InputSize
 _STOCK = Library("torchvision.models", "torchvision.ops")
 
 
-class DetectorShortcuts(Subject):
+class TorchvisionShortcuts(Subject):
     """The hooks of `TorchvisionDetector` that depend on whether its model is stock."""
 
     @cached_property
     def capacity_is_a_bound(self) -> bool:
-        """It is for torchvision's own detectors, if they are made of its own layers."""
+        """True if the whole model is stock."""
         return _STOCK.made_all_of(self.model)
 
     def _resized(self, original: Size) -> Size:
-        """What a stock transform makes of a size, before it pads."""
+        """The size that the model's stock transform resizes an image to, before it pads."""
         transform: Any = self.model.transform
         if transform.fixed_size is not None:
             return transform.fixed_size[1], transform.fixed_size[0]
@@ -38,7 +38,7 @@ class DetectorShortcuts(Subject):
         return treats_sides_alike(self.model)
 
     def cost_key(self, original: Size) -> Hashable:
-        """After a stock transform, stock layers see only the padded image."""
+        """The padded size, which is all that stock layers see of an image's size."""
         if not self.capacity_is_a_bound:
             return original
         size = self._padded(original)
@@ -53,9 +53,9 @@ class DetectorShortcuts(Subject):
         return InputSize(*self._padded(original)), CountedOp("transform", cost)
 
     def adjust(self, mode: str, shape: Size | None) -> None:
-        """At capacity, two steps that hold no contraction are skipped, if they are stock.
+        """Fix the size to `shape`. At capacity, also skip two stock steps that have no MACs.
 
-        Pasting masks has the size of the boxes, which is unknown. Frozen batch norm is written as
+        Pasting masks takes the boxes' sizes, which are unknown. Frozen batch norm is written as
         a dozen free operators, which would be half of all that a ResNet runs.
         """
         from torchvision.ops import FrozenBatchNorm2d

@@ -19,11 +19,11 @@ from d2flops.families.recipes import Recipe
 from d2flops.families.subject import Subject
 from d2flops.families.torchvision.anatomy import LAYOUTS
 from d2flops.families.torchvision.recipe import detector_recipe
-from d2flops.families.torchvision.shortcuts import DetectorShortcuts
+from d2flops.families.torchvision.shortcuts import TorchvisionShortcuts
 from d2flops.torch_utils.call import Call
 
 
-class TorchvisionDetector(DetectorShortcuts):
+class TorchvisionDetector(TorchvisionShortcuts):
     """A detector, which takes a list of images and resizes and pads them itself."""
 
     takes_targets = True
@@ -54,7 +54,7 @@ class TorchvisionDetector(DetectorShortcuts):
         return Call([image], [target])
 
     def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
-        """Its datasets give an image and its target, and it takes a list of each."""
+        """Put an (image, target) pair, as torchvision's datasets give, into a list of each."""
         if type(mapped) is tuple and len(mapped) == 2 and getattr(mapped[0], "ndim", 0) == 3:
             return Call(*([part] for part in mapped))
         return super().call_mapped(mapped, call_on)
@@ -63,6 +63,7 @@ class TorchvisionDetector(DetectorShortcuts):
         return detector_recipe(self.model.transform)
 
     def trainable_batch(self, call: Call) -> Call:
+        """Add the mirror image, if the model has a batch norm that is not frozen."""
         if not any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules()):
             return call
         (image,), targets = call.args
@@ -98,6 +99,6 @@ class WithPreset(Subject):
 
 
 def _without_dotted_layers(tensors: Tensors) -> Tensors:
-    """DenseNet's published files have `norm.1` for `norm1`, which only a download converts."""
+    """Rename `norm.1` in DenseNet's files to `norm1`, which torchvision does only on download."""
     dotted = re.compile(r"(denselayer\d+\.[a-z]+)\.(?=\d)")
     return {dotted.sub(r"\1", key): tensor for key, tensor in tensors.items()}
