@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from abc import ABCMeta
 from collections.abc import Iterable, Iterator
+from enum import Enum
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -29,6 +30,7 @@ class Library:
 
     def __init__(self, *packages: str) -> None:
         self._packages = packages
+        self._roots = {name.partition(".")[0] for name in (*packages, "torch")}
 
     def made_all_of(self, model: nn.Module) -> bool:
         """Whether every module, and every object that one holds, is stock here or in torch."""
@@ -57,6 +59,8 @@ class Library:
     def _is_known(self, value: Any) -> bool:
         if type(value) in SCALARS or isinstance(value, torch.Tensor):
             return True
+        if isinstance(value, Enum):  # a constant, wherever in the library it is defined
+            return type(value).__module__.partition(".")[0] in self._roots
         code = value if type(value) in (FunctionType, ABCMeta) else type(value)
         return self._includes(code.__module__, _TORCH)
 
@@ -71,7 +75,7 @@ class Library:
     def _installed_folders(self) -> tuple[str, ...]:
         """Where stock code lies: Python's folders, and the packages', which may be checkouts."""
         folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-        for package in {name.partition(".")[0] for name in (*self._packages, "torch")}:
+        for package in self._roots:
             folders += getattr(sys.modules.get(package), "__path__", ())
         return (*folders, "<frozen")
 

@@ -1,4 +1,4 @@
-"""What each family vouches for, against running every size with all its trials."""
+"""The families' shortcuts for stock models, against running every size with all its trials."""
 
 import pytest
 import torch
@@ -41,13 +41,14 @@ def with_one_sided_stride():
 
 @pytest.fixture
 def count(tmp_path, monkeypatch):
-    """Gives the report, and how many times the model ran."""
+    """Gives the report, and how many times the model ran on the dataset's images."""
     coco, runs, record = write_coco(tmp_path, SIZES, with_files=False), [], Recorder.record
-    monkeypatch.setattr(Recorder, "record", lambda *args: (runs.append(1), record(*args))[1])
+    monkeypatch.setattr(Recorder, "record", lambda *args: (runs.append(args[0]), record(*args))[1])
 
     def count(model):
         runs.clear()
-        return d2flops.count(model, coco).to_dict(), len(runs)
+        report = d2flops.count(model, coco).to_dict()
+        return report, runs.count(runs[-1])  # DETR's two tiny runs have an earlier recorder
 
     return count
 
@@ -75,7 +76,7 @@ def test_groups_give_what_every_size_gives(count, build):
     layer.register_forward_hook(lambda *_: None)
     one_by_one, many_runs = count(model)
     assert grouped == one_by_one and grouped["unknown_branches"] == []
-    assert few_runs <= many_runs + 2  # DETR has two tiny runs of its own
+    assert few_runs < len(SIZES) <= many_runs
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_groups_give_what_every_size_gives(count, build):
         # Resized to short side 800 and padded to 32, five of the sizes are 800x1056 or 800x1088.
         pytest.param(lambda: detectron2_model("retinanet_small.yaml"), 4, marks=ZOO),
         (lambda: torchvision_detector("retinanet_resnet50_fpn"), 4),
-        (small_detr, 2 + 6),
+        (small_detr, 6),
     ],
 )
 def test_a_group_is_run_once(count, build, runs):
@@ -99,20 +100,22 @@ def test_a_group_is_run_once(count, build, runs):
 )
 def test_the_trials_that_a_family_skips_would_find_nothing(name, training):
     model = detectron2_model(name, TEST__DETECTIONS_PER_IMAGE=3)
-    vouched = d2flops.count(model, shape=(64, 96), training=training).to_dict()
+    assert adopt(model).capacity_is_a_bound
+    without_trials = d2flops.count(model, shape=(64, 96), training=training).to_dict()
     model.backbone.register_forward_hook(lambda *_: None)
-    assert vouched == d2flops.count(model, shape=(64, 96), training=training).to_dict()
+    assert not adopt(model).capacity_is_a_bound
+    assert without_trials == d2flops.count(model, shape=(64, 96), training=training).to_dict()
 
 
-def test_a_dilated_detr_does_not_fit_its_groups_and_runs_every_size(count):
+def test_a_dilated_detr_does_not_match_its_groups_and_runs_every_size(count):
     backbone = transformers.TimmBackboneConfig(
         backbone="resnet18", output_stride=16, out_indices=[4], use_pretrained_backbone=False
     )
     config = detr_config(backbone, encoder_layers=1, decoder_layers=1)
     model = transformers.DetrForObjectDetection(config)
-    grouped, _ = count(model)
+    grouped, runs = count(model)
     model.register_forward_hook(lambda *_: None)
-    assert grouped == count(model)[0]
+    assert (grouped, runs) == count(model)
 
 
 def subclass_the_heads(model, monkeypatch):
@@ -140,7 +143,7 @@ def replace_a_helper(model, monkeypatch):
     "change",
     [subclass_the_heads, replace_a_method, patch_the_class, patch_a_function, replace_a_helper],
 )
-def test_no_family_vouches_for_code_that_it_does_not_know(change, monkeypatch):
+def test_no_family_takes_shortcuts_for_code_that_it_does_not_know(change, monkeypatch):
     model = small_torchvision_mask_rcnn()
     assert adopt(model).capacity_is_a_bound
     change(model, monkeypatch)
