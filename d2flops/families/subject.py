@@ -227,6 +227,10 @@ class RunHooks:
 
     def size_events(self, original: Size) -> tuple[Event, ...]:
         """The events of a run at this size that may differ among sizes with one `cost_key`."""
+        return self.size_entries(original)
+
+    def size_entries(self, original: Size) -> tuple[Event, ...]:
+        """The released name of `size_events`, which a plug-in may override in its place."""
         return ()
 
     @property
