@@ -1,4 +1,4 @@
-"""Checkpoints."""
+"""Reading checkpoints safely, and matching their keys to a model's."""
 
 import argparse
 import io
@@ -149,7 +149,7 @@ def test_formats_that_get_past_an_unpickler_are_refused(tmp_path):
 def test_what_only_torchs_loader_builds(load):
     """It knows tensors that carry attributes, which ours does not."""
     state, model = tiny().state_dict(), tiny()
-    state["0.weight"].remark = "pruned"
+    state["0.weight"].note = "pruned"
     assert load(model, state).trained and holds(model, state)
 
 
@@ -320,7 +320,7 @@ def test_transformers_converts_its_own_files(load, tmp_path, prefix):
     assert "1 parameters stay random" in weights_text(load(detr(num_queries=7), content))
 
 
-def test_checkpoints_that_do_not_fit(cli, tmp_path):
+def test_checkpoints_that_do_not_match(cli, tmp_path):
     path = tmp_path / "w.pth"
     words = ("analyze", TINY, "--shape=4x4", "--weights", path)
     torch.save({"other.weight": torch.ones(1)}, path)
@@ -338,10 +338,9 @@ def test_detectron2s_checkpoints(tmp_path):
     from detectron2.config import get_cfg
 
     model = detectron2_model("retinanet_small.yaml")
-    torch.save({"model": model.state_dict(), "cfg": get_cfg()}, tmp_path / "a.pth")
-    before = [value.clone() for value in model.state_dict().values()]
-    assert load_weights(model, tmp_path / "a.pth").trained
-    assert all(map(torch.equal, before, model.state_dict().values()))
+    state = {key: value + 1 for key, value in model.state_dict().items()}
+    torch.save({"model": state, "cfg": get_cfg()}, tmp_path / "a.pth")
+    assert load_weights(model, tmp_path / "a.pth").trained and holds(model, state)
     (tmp_path / "b.pkl").write_bytes(pickle.dumps({"conv1_w": np.ones((16, 3, 7, 7), np.float32)}))
     assert not load_weights(model, tmp_path / "b.pkl").trained
     assert model.backbone.bottom_up.stem.conv1.weight.eq(1).all()

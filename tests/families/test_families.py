@@ -217,7 +217,7 @@ def test_yacs_and_lazy_configs_agree(count, name):
 )
 def test_the_zoo(count, name):
     result = count(name)
-    assert result["input_sizes"].keys() <= {"800x1067", "800x1088"}
+    assert result["input_sizes"] in ({"800x1067": 1}, {"800x1088": 1})
     assert 1000 in {boxes["mean"] for boxes in result["boxes"].values()}
     assert not result["uncounted"] and not result["unknown_branches"]
 

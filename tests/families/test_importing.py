@@ -288,7 +288,7 @@ def test_a_configs_encoding(cli, tmp_path, suffix):
         load = f"model = LazyConfig.load({str(base)!r}, 'model')"
         text = f"# Größe\nfrom detectron2.config import LazyConfig\n{load}; name = 'é'\n"
     config = tmp_path / f"saved{suffix}"
-    for encoding in ["utf-8-sig", "utf-16"][: 1 + (suffix == ".yaml")]:
+    for encoding in ["utf-8-sig", "utf-16"] if suffix == ".yaml" else ["utf-8-sig"]:
         config.write_text(text, encoding, newline="\r\n")
         assert macs(config) == macs(base)
     config.write_text(text, "cp1252")

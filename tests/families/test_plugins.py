@@ -40,7 +40,7 @@ def test_its_names_and_files_are_counted(with_plugin):
 def test_it_adopts_a_model_that_the_user_built(with_plugin):
     script = """
 import json, torch, d2flops, toy_family
-inputs = d2flops.Call(picture=torch.rand(3, 6, 8))
+inputs = d2flops.Call(pixels=torch.rand(3, 6, 8))
 print(json.dumps(d2flops.analyze(toy_family.ToyDetector(4), inputs, mode="capacity").to_dict()))
 """
     done = with_plugin("-c", script)

@@ -15,8 +15,8 @@ class ToyDetector(nn.Module):
         super().__init__()
         self.trunk, self.scorer = nn.Conv2d(3, width, 1), nn.Linear(width, 2)
 
-    def forward(self, *, picture):
-        points = self.trunk(picture[None]).flatten(2)[0].T
+    def forward(self, *, pixels):
+        points = self.trunk(pixels[None]).flatten(2)[0].T
         return self.scorer(points[points[:, 0] > 0][:5])
 
 
@@ -27,7 +27,7 @@ class ToySubject(Subject):
         return super().prepare(image.resize((8, 6)) if resize else image, resize)
 
     def call(self, image, original, targets):
-        return d2flops.Call(picture=image)
+        return d2flops.Call(pixels=image)
 
 
 class Toy(d2flops.Family):
