@@ -32,7 +32,7 @@ EXPLAINED = {"AutoAssign": "its loss weighs each prediction by a learned prior, 
 
 
 def plainness(config: Path) -> tuple[bool, bool, int, str]:
-    """One that can train comes first, then one on ResNet-50, then the shortest name."""
+    """Sort a method's configs: trainable first, then ResNet-50, then the shortest name."""
     cannot_train = re.search(r"_(tta|base)$|^tta|^glip.*pretrain", config.stem) is not None
     return cannot_train, "r50" not in config.stem, len(config.stem), config.stem
 

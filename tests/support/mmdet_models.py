@@ -18,7 +18,7 @@ _FEWER = {"max_per_img": 12, "num_queries": 12, "num": 16, "num_groups": 4}
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
-    """Import it into a test file. A test that would download anything fails."""
+    """Fail any test that would download something. A test file turns it on by importing it."""
 
     def refuse(*_, **__):
         pytest.fail("Something tried to reach the network.")
@@ -47,9 +47,9 @@ def _shrink(node, is_narrowed):
 
 
 def small(name, folder, **changes):
-    """A config with an eighth of the channels, 12 boxes and images of up to 96x160, as a dump.
+    """Write a bundled config with an eighth of the channels, 12 boxes and images of up to 96x160.
 
-    `a__b=1` sets the key a.b.
+    Returns its path. `a__b=1` sets the key a.b.
     """
     cfg = bundled(name)
     has_a_resnet = cfg.model.backbone.type == "ResNet"
@@ -75,7 +75,7 @@ def mmdet_scope():
 
 
 def built(path):
-    """As a user builds it. Without `init_weights`, nothing is downloaded."""
+    """Build a config's model as a user would. Without `init_weights`, nothing is downloaded."""
     from mmdet.registry import MODELS
     from mmengine import Config
 
@@ -92,7 +92,7 @@ def built(path):
 
 
 def predicted(model, size):
-    """By mmdetection's own function, on an image of noise."""
+    """Run mmdetection's own `inference_detector` on an image of noise."""
     from mmdet.apis import inference_detector
 
     with mmdet_scope():
@@ -102,20 +102,20 @@ def predicted(model, size):
 
 
 def training_batch(size, images=1):
-    """As a data loader gives it, with one object in each image."""
+    """A batch as a data loader gives it, with one object in each image."""
     import torch
     from mmdet.structures import DetDataSample
     from mmdet.structures.mask import BitmapMasks
     from mmengine.structures import InstanceData
 
     def sample():
-        facts = {"img_shape": size, "ori_shape": size, "scale_factor": (1, 1)}
+        metainfo = {"img_shape": size, "ori_shape": size, "scale_factor": (1, 1)}
         objects = InstanceData(
             bboxes=torch.tensor([[8.0, 8, 48, 40]]),
             labels=torch.tensor([1]),
             masks=BitmapMasks(np.ones((1, *size), "u1"), *size),
         )
-        return DetDataSample(metainfo=facts, gt_instances=objects)
+        return DetDataSample(metainfo=metainfo, gt_instances=objects)
 
     pixels = [torch.randint(256, (3, *size), dtype=torch.uint8) for _ in range(images)]
     return {"inputs": pixels, "data_samples": [sample() for _ in pixels]}

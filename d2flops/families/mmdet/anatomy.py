@@ -1,4 +1,4 @@
-"""The anatomy of an mmdetection model."""
+"""Which modules of an mmdetection model are its backbone, neck, head and box heads."""
 
 import re
 
@@ -12,7 +12,7 @@ _TEXT_ENCODER = re.compile(r"(.*\.)?(language_model|text_feat_map)")
 
 
 def anatomy_of(model: nn.Module) -> Anatomy:
-    """By the usual names. In a detector of mmdetection's own, all that is left is its head."""
+    """Find the parts by their usual names. The rest of a detector of mmdetection's is its head."""
     modules = dict(model.named_modules())
     parts = {part: list(names) for part, names in anatomy_by_names(model).parts.items()}
     for name in parts.get("backbone", ()):

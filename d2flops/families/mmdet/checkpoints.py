@@ -1,4 +1,8 @@
-"""Building a model with random weights, where its config would download or read others."""
+"""The checkpoints that a config names: doing without them, or fetching the published one.
+
+A config usually starts its backbone or text encoder from weights that mmdetection downloads.
+d2flops downloads nothing unless asked, so those get random weights.
+"""
 
 import inspect
 import sys
@@ -6,6 +10,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -13,23 +18,21 @@ from torch import nn
 from d2flops.errors import InputError, first_line
 from d2flops.families.building import no_published_weights
 from d2flops.families.family import BuildOptions
+from d2flops.families.mmdet.config import class_name, mappings_in
 from d2flops.families.mmdet.zoo import published_url
 from d2flops.families.transformers.hub import hub_closed
 
-_NAME_WEIGHTS = ("pretrained", "load_from", "teacher_ckpt", "checkpoint", "checkpoint_path")
+_CHECKPOINT_KEYS = ("pretrained", "load_from", "teacher_ckpt", "checkpoint", "checkpoint_path")
 
 
-def _is_pretrained(initialiser: Any) -> bool:
-    """Some backbones, such as PVT, read its checkpoint themselves, and so it needs no type."""
-    if not isinstance(initialiser, Mapping):
-        return False
-    kind = initialiser.get("type")
-    return "checkpoint" in initialiser or "Pretrained" in str(getattr(kind, "__name__", kind))
+def _is_pretrained(init: Any) -> bool:
+    """Whether an `init_cfg` loads weights. It has no type if the backbone reads it, as in PVT."""
+    return isinstance(init, Mapping) and ("checkpoint" in init or "Pretrained" in class_name(init))
 
 
 def _clear_own_keys(node: MutableMapping[str, Any]) -> bool:
-    """Whether it named any weights. Other initialisers stay, such as a classifier's prior."""
-    found = [key for key in _NAME_WEIGHTS if isinstance(node.get(key), str | Path)]
+    """Remove a mapping's checkpoints, and say if it had any. Other initialisers stay."""
+    found = [key for key in _CHECKPOINT_KEYS if isinstance(node.get(key), str | Path)]
     node.update(dict.fromkeys(found))
     if node.get("pretrained") is True:  # timm's and torchvision's
         found.append("pretrained")
@@ -42,21 +45,16 @@ def _clear_own_keys(node: MutableMapping[str, Any]) -> bool:
     return bool(found)
 
 
-def clear_weights(node: Any, name: str = "") -> set[str]:
+def clear_weights(model_cfg: Any) -> set[str]:
     """Take every checkpoint out of a config. Returns the keys of the mappings that had one."""
-    if isinstance(node, list | tuple):
-        return {found for item in node for found in clear_weights(item, name)}
-    if not isinstance(node, MutableMapping):
-        return set()
-    own = {name} if _clear_own_keys(node) else set()
-    return own.union(*(clear_weights(value, str(key)) for key, value in node.items()))
+    return {key for key, node in mappings_in(model_cfg) if _clear_own_keys(node)}
 
 
 def initialise(model: Any, pretrained: set[str]) -> None:
     """Draw the weights that training would start from.
 
-    The modules with a name in `pretrained` keep those of their constructors. Their own schemes are
-    for training from scratch: a ResNet's starts each block at zero, so most gradients would be too.
+    Modules named in `pretrained` keep their constructors' weights. Their `init_weights` is for
+    training from scratch: a ResNet's starts each block at zero, so most gradients would be too.
     """
     for name, module in model.named_modules():
         if hasattr(module, "init_cfg"):
@@ -68,7 +66,7 @@ def initialise(model: Any, pretrained: set[str]) -> None:
 
 @contextmanager
 def random_language_models(may_download: bool) -> Iterator[None]:
-    """Meanwhile transformers builds a pretrained model from its config alone.
+    """Within the block, transformers' `from_pretrained` builds from the config and loads nothing.
 
     Unless `may_download`, that config and the tokenizer must be on this machine.
     """
@@ -77,20 +75,15 @@ def random_language_models(may_download: bool) -> Iterator[None]:
         return
     from transformers import PreTrainedModel
 
-    original = vars(PreTrainedModel)["from_pretrained"]
-
     def from_config(cls: Any, name: str, *args: Any, **kwargs: Any) -> nn.Module:
         config = kwargs.pop("config", None) or cls.config_class.from_pretrained(name)
         own = inspect.signature(cls.__init__).parameters.keys() & kwargs.keys()
         config.update({key: kwargs[key] for key in kwargs.keys() - own if hasattr(config, key)})
         return cls(config, *args, **{key: kwargs[key] for key in own}).eval()
 
-    PreTrainedModel.from_pretrained = classmethod(from_config)
-    try:
+    with patch.object(PreTrainedModel, "from_pretrained", classmethod(from_config)):
         with nullcontext() if may_download else hub_closed():
             yield
-    finally:
-        PreTrainedModel.from_pretrained = original
 
 
 def published_weights(path: Path, options: BuildOptions) -> Path | None:

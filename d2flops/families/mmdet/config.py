@@ -1,11 +1,15 @@
-"""Loading a config with mmengine, with the project's imports and the user's changes."""
+"""Loading a config with mmengine, with the project's imports and the user's overrides.
+
+Overrides are applied as mmdetection's own tools do, except that an unknown key is refused.
+"""
 
 import importlib.util
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from d2flops.errors import Error, InputError, UnknownNameError, first_line, suggestion
 from d2flops.families.family import BuildOptions
@@ -19,23 +23,29 @@ from d2flops.families.mmdet.global_state import own_state
 from d2flops.families.mmdet.zoo import package_folder
 from d2flops.torch_utils.source_lines import failing_line
 
+# The top-level keys that d2flops looks at. Overriding any other has no effect.
+_USED_KEYS = """model test_dataloader val_dataloader train_dataloader default_scope custom_imports
+    randomness load_from""".split()
+# Top-level keys that an override may add to a config that lacks them.
+_OPTIONAL_KEYS = ("custom_imports", "default_scope", "load_from")
+
 
 def read_config(path: Path, options: BuildOptions) -> Any:
-    """An `mmengine.Config`."""
+    """Load an `mmengine.Config`, then apply the user's setup functions and overrides to it."""
     from mmengine import Config
 
     import_from_working_folder()
     try:
         with _finding_packages():
             cfg = Config.fromfile(str(path), import_custom_modules=False)
-        _check(cfg, path)
+        _require_a_model(cfg, path)
         _import_custom_modules(cfg)
         with own_state(default_scope(cfg)):
             for hook in () if options.keeps_stock_defaults else options.config_hooks:
                 if isinstance(returned := hook(cfg), Config) and returned is not cfg:
                     cfg.merge_from_dict(returned.to_dict())
             for key, value in options.keywords().items():
-                apply_override(cfg, key, value)
+                _apply_override(cfg, key, value)
         _import_custom_modules(cfg)  # a hook or an override may have named more
     except Error:
         raise
@@ -45,10 +55,35 @@ def read_config(path: Path, options: BuildOptions) -> Any:
 
 
 def default_scope(cfg: Any) -> str:
+    """The library in whose registries mmengine looks up each `type`. `cfg` may be None."""
     return (cfg and cfg.get("default_scope")) or "mmdet"
 
 
+def class_name(node: Any) -> str:
+    """The name, without a scope, of the class that a mapping in a config builds."""
+    kind = node.get("type") if isinstance(node, Mapping) else None
+    return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+
+
+def mappings_in(node: Any, key: str = "") -> Iterator[tuple[str, MutableMapping[str, Any]]]:
+    """Each mapping in a config, outermost first, with the key that it or its list is under."""
+    if isinstance(node, MutableMapping):
+        yield key, node
+        for inner_key, value in node.items():
+            yield from mappings_in(value, str(inner_key))
+    elif isinstance(node, list | tuple):
+        for item in node:
+            yield from mappings_in(item, key)
+
+
+def registered(registry: Any, name: str, scope: str | None = None) -> Any:
+    """What an mmengine registry holds under a name, in `scope` or the default one, or None."""
+    with registry.switch_scope_and_registry(scope) as in_scope:
+        return in_scope.get(name)
+
+
 def cause_of(error: Exception) -> str:
+    """An exception from mmdetection or a project's code, as the end of one of our messages."""
     if isinstance(error, ImportError):
         return import_failure(error).rstrip(".")
     if isinstance(error, KeyError) and " is not in the " in str(error):
@@ -62,7 +97,7 @@ def cause_of(error: Exception) -> str:
     return first_line(error).rstrip(".")
 
 
-def _check(cfg: Any, path: Path) -> None:
+def _require_a_model(cfg: Any, path: Path) -> None:
     if not isinstance(cfg.get("model"), Mapping) or "type" not in cfg.model:
         raise InputError(
             f"{path} defines no `model` with a `type`. Name a whole config, or for a function "
@@ -78,45 +113,38 @@ def _check(cfg: Any, path: Path) -> None:
 
 
 def _import_custom_modules(cfg: Any) -> None:
-    """As mmengine would, but with our messages for a module that is missing."""
+    """Import the config's `custom_imports` as mmengine would, but with our error messages."""
     wanted = cfg.get("custom_imports") or {}
     names = wanted.get("imports") or []
     for name in [names] if isinstance(names, str) else names:
         try:
             import_place(name)
         except InputError as error:
-            if not wanted.get("allow_failed_imports"):
-                cause = str(error).partition(" If it is meant")[0]
-                raise InputError(f"Cannot load the config's custom_imports. {cause}") from error
+            if wanted.get("allow_failed_imports"):
+                continue
+            cause, missing = str(error), error.__cause__
+            # `import_place` would add that the name may be a family's prefix, mistyped.
+            if isinstance(missing, ModuleNotFoundError) and missing.name == name:
+                cause = (
+                    f"Cannot import {name}: there is no module {name}. Install it, or run from the "
+                    "folder that holds it, or name its .py file."
+                )
+            raise InputError(f"Cannot load the config's custom_imports. {cause}") from error
 
 
-@contextmanager
-def _finding_packages() -> Iterator[None]:
-    """mmengine finds the package of a base such as `mmdet::...` with `pkg_resources`.
-
-    setuptools has dropped that module. Without it, packages are found as `import` finds them.
-    """
-    from mmengine.config import config
-
+def _finding_packages() -> AbstractContextManager[Any]:
+    """Let mmengine find a base such as `mmdet::...` where setuptools has no `pkg_resources`."""
     if importlib.util.find_spec("pkg_resources"):
-        yield
-        return
-    before = config.is_installed, config.get_installed_path
-    config.is_installed = lambda name: package_folder(name) is not None
-    config.get_installed_path = lambda name: str(package_folder(name) or name)
-    try:
-        yield
-    finally:
-        config.is_installed, config.get_installed_path = before
+        return nullcontext()
+    return patch.multiple(
+        "mmengine.config.config",
+        is_installed=lambda name: package_folder(name) is not None,
+        get_installed_path=lambda name: str(package_folder(name) or name),
+    )
 
 
-_READ = (
-    "model test_dataloader val_dataloader train_dataloader default_scope custom_imports randomness"
-).split()
-
-
-def apply_override(cfg: Any, key: str, value: Any) -> None:
-    """A mapping is merged into the one that is there, unless it has `_delete_`."""
+def _apply_override(cfg: Any, key: str, value: Any) -> None:
+    """Set a dotted key. A mapping is merged into the existing one, unless it has `_delete_`."""
     if key == "load_from" and value:
         raise InputError("A config's load_from is not read. Name the checkpoint in `weights=`.")
     *path, last = key.split(".")
@@ -150,12 +178,12 @@ def _assign(node: Any, index: Any, value: Any) -> None:
 
 
 def _check_name(node: Any, name: str, path: list[str], is_last: bool) -> None:
-    """A key must exist, or be an argument of the class that its mapping builds."""
+    """Refuse a key that `node` lacks, unless it is an argument of the class that `node` builds."""
     advice = ""
     if isinstance(node, list):
         known = set(map(str, range(-len(node), len(node))))
     elif not path:
-        known = {*node, *(("custom_imports", "default_scope", "load_from") * is_last)}
+        known = {*node, *(_OPTIONAL_KEYS if is_last else ())}
     elif isinstance(node, Mapping):
         arguments = _arguments_of(node.get("type"))
         known = {*map(str, node), *(arguments if is_last else ())}
@@ -170,23 +198,19 @@ def _check_name(node: Any, name: str, path: list[str], is_last: bool) -> None:
 
 
 def _arguments_of(kind: Any) -> set[str]:
+    """The argument names of a mapping's `type`: a class, a function or a registered name."""
     from mmdet import registry
 
     if isinstance(kind, str):
         registries = (registry.MODELS, registry.TASK_UTILS, registry.TRANSFORMS, registry.DATASETS)
-        kind = next(filter(None, (_registered(one, kind) for one in registries)), None)
-    takers = [vars(c).get("__init__") for c in kind.__mro__] if inspect.isclass(kind) else [kind]
-    return {p.name for taker in filter(inspect.isfunction, takers) for p in parameters_of(taker)}
-
-
-def _registered(registry: Any, name: str) -> Any:
-    with registry.switch_scope_and_registry(None) as in_scope:
-        return in_scope.get(name)
+        kind = next(filter(None, (registered(one, kind) for one in registries)), None)
+    functions = [vars(c).get("__init__") for c in kind.__mro__] if inspect.isclass(kind) else [kind]
+    return {p.name for one in filter(inspect.isfunction, functions) for p in parameters_of(one)}
 
 
 def notes_on_overrides(keys: Iterable[str]) -> list[str]:
-    """Variables such as `test_pipeline` were copied into other keys as the file ran."""
-    idle = [key for key in keys if key.partition(".")[0] not in (*_READ, "load_from")]
+    """A note on overrides with no effect, as of `test_pipeline`, which the file has copied."""
+    idle = [key for key in keys if key.partition(".")[0] not in _USED_KEYS]
     if not idle:
         return []
     return [

@@ -1,8 +1,9 @@
-"""A config's own data: its dataset, its data loaders and its pipelines."""
+"""The data that a config describes: its dataset, its data loaders and its pipelines."""
 
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,21 @@ from d2flops.errors import InputError
 from d2flops.families.mmdet.config import default_scope
 from d2flops.families.mmdet.global_state import own_state
 
+TEST_LOADERS = ("test_dataloader", "val_dataloader")
 
-def innermost_dataset(cfg: Any, loader: str) -> Mapping[str, Any]:
-    """The config of a loader's first dataset, without its wrappers. Empty if there is none."""
-    node = (cfg and cfg.get(loader)) or {}
-    while inner := node.get("dataset") or next(iter(node.get("datasets") or ()), None):
-        node = inner
-    return node if isinstance(node, Mapping) else {}
+
+def nested_datasets(cfg: Any, loader: str) -> list[Mapping[str, Any]]:
+    """The configs of a loader's first dataset, of its wrappers and of the loader, in that order."""
+    nodes = [(cfg and cfg.get(loader)) or {}]
+    while inner := nodes[0].get("dataset") or next(iter(nodes[0].get("datasets") or ()), None):
+        nodes.insert(0, inner)
+    return nodes
 
 
 def named_dataset(cfg: Any, training: bool) -> Dataset | None:
-    """Read by us, if it is in COCO's format or is an image set of Pascal VOC."""
-    loaders = ["train_dataloader"] * training + ["test_dataloader", "val_dataloader"]
-    datasets = (innermost_dataset(cfg, loader) for loader in loaders)
+    """The config's dataset, which must be in COCO's format or an image set of Pascal VOC."""
+    loaders = ("train_dataloader", *TEST_LOADERS) if training else TEST_LOADERS
+    datasets = (nested_datasets(cfg, loader)[0] for loader in loaders)
     if (dataset := next((one for one in datasets if one.get("ann_file")), None)) is None:
         return None
     root = dataset.get("data_root") or ""
@@ -39,7 +42,7 @@ def named_dataset(cfg: Any, training: bool) -> Dataset | None:
 
 
 def instantiate(cfg: Any, key: str) -> Any:
-    """The data loader at a key, or the pipeline at a key as a mapper."""
+    """Build the data loader at a dotted key, or the pipeline there as a mapper of records."""
     from mmengine.dataset import Compose
     from mmengine.runner import Runner
 
@@ -48,32 +51,27 @@ def instantiate(cfg: Any, key: str) -> Any:
         node = node.get(name) if hasattr(node, "get") else None
     with own_state(default_scope(cfg)):
         if isinstance(node, Mapping) and "sampler" in node:
-            alone = {"num_workers": 0, "persistent_workers": False}
-            return Runner.build_dataloader(copy.deepcopy(dict(node)) | alone)
+            in_this_process = {"num_workers": 0, "persistent_workers": False}
+            return Runner.build_dataloader(copy.deepcopy(dict(node)) | in_this_process)
         if isinstance(node, list):
-            return _as_a_mapper(Compose(node))
+            return partial(_run_pipeline, Compose(node))
     raise InputError(
         f"The config has no data loader or pipeline at {key}. Name one, such as test_dataloader "
         "or train_pipeline, or write MODULE:NAME."
     )
 
 
-def _as_a_mapper(pipeline: Callable[[Any], Any]) -> Callable[[Mapping[str, Any]], Any]:
-    """A mapper gets a record, which a pipeline knows under other names."""
-
-    def mapper(record: Mapping[str, Any]) -> Any:
-        return pipeline(
-            {
-                "img_path": record["file_name"],
-                "img_id": record.get("image_id", 0),
-                "height": record["height"],
-                "width": record["width"],
-                "seg_map_path": record.get("sem_seg_file_name"),
-                "instances": list(map(_instance, record.get("annotations", ()))),
-            }
-        )
-
-    return mapper
+def _run_pipeline(pipeline: Callable[[Any], Any], record: Mapping[str, Any]) -> Any:
+    """Run a pipeline on a record in detectron2's format, which is what mappers are given."""
+    results = {
+        "img_path": record["file_name"],
+        "img_id": record.get("image_id", 0),
+        "height": record["height"],
+        "width": record["width"],
+        "seg_map_path": record.get("sem_seg_file_name"),
+        "instances": list(map(_instance, record.get("annotations", ()))),
+    }
+    return pipeline(results)
 
 
 def _instance(annotation: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""Keeping mmengine's default scope, logger and message hub from leaking into or out of a count.
+"""Keeping mmengine's global state from leaking into or out of a count.
 
-Each of those classes keeps a dict of its instances, in which the latest is the current one.
+That state is the default scope (the library whose registries are searched), the logger and the
+message hub. Each of those classes keeps a dict of its instances, and the latest is the current one.
 """
 
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 
 _OURS = "d2flops"
 _INSTANCES = "_instance_dict"
-# The default scope that each project's setup code has chosen.
+# The default scope that each setup module or function of the user's has chosen.
 _chosen_scopes: dict[Hashable, str] = {}
 
 
@@ -26,7 +27,7 @@ def _managed_classes() -> list[Any]:
 
 @contextmanager
 def _instances_restored() -> Iterator[None]:
-    """Also where the block is the first to import mmengine."""
+    """Restore each class's instances after the block, also if that first imports mmengine."""
     before = {cls: OrderedDict(getattr(cls, _INSTANCES)) for cls in _managed_classes()}
     try:
         yield
@@ -56,7 +57,7 @@ def _silent_logger() -> Any:
 
 @contextmanager
 def own_state(scope: str | None = None) -> Iterator[None]:
-    """A logger and a message hub for the block alone, and a default scope if one is given."""
+    """Give the block a silent logger, a message hub of its own, and `scope` if that is given."""
     with _instances_restored():
         if "mmengine.logging" in sys.modules:
             from mmengine.logging import MessageHub
@@ -73,19 +74,20 @@ def own_state(scope: str | None = None) -> Iterator[None]:
 
 @contextmanager
 def scope_of(owners: Sequence[Hashable]) -> Iterator[None]:
-    """The default scope that these owners chose, or else the caller's, or else mmdetection's."""
+    """Run the block in the default scope that `owners` chose, else the caller's, else "mmdet".
+
+    `owners` are the user's setup modules and functions. A new choice is kept for the last of them.
+    """
     chosen = [_chosen_scopes[owner] for owner in owners if owner in _chosen_scopes]
     with _instances_restored():
         if sys.modules.get("mmdet") or chosen:
             from mmengine.registry import DefaultScope
 
-            _make_current(DefaultScope(_OURS, [_current_scope() or "mmdet", *chosen][-1]))
+            scope = chosen[-1] if chosen else _current_scope()
+            _make_current(DefaultScope(_OURS, scope or "mmdet"))
         before = _current_scope()
         yield
-        # The first of several owners may be a whole family, whose models must not share a choice.
-        if (after := _current_scope()) != before and after and _is_a_projects(owners[-1]):
-            _chosen_scopes[owners[-1]] = after
-
-
-def _is_a_projects(owner: Hashable) -> bool:
-    return isinstance(owner, str) or callable(owner)
+        if (after := _current_scope()) and after != before:
+            # With no setup the owner is a whole family, whose models must not share a choice.
+            if isinstance(owners[-1], str) or callable(owners[-1]):
+                _chosen_scopes[owners[-1]] = after

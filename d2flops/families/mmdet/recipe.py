@@ -1,11 +1,14 @@
 """What a config says about training: its largest image, its precision and its optimizer."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from d2flops.data.dataset import Size
+from d2flops.families.mmdet.config import class_name
+from d2flops.families.mmdet.datasets import nested_datasets
 from d2flops.families.recipes import Recipe, fitted, optimizer_kind, within
 
 
@@ -13,48 +16,37 @@ def recipe_of(cfg: Any) -> Recipe:
     loader, wrapper = cfg.get("train_dataloader") or {}, cfg.get("optim_wrapper") or {}
     preprocessor = cfg.model.get("data_preprocessor") or {}
     batch_steps = preprocessor.get("batch_augments") or ()
-    steps = [*_pipeline_of(loader), *batch_steps]
+    pipelines = (one.get("pipeline") or () for one in nested_datasets(cfg, "train_dataloader"))
+    steps = list(chain(*pipelines, batch_steps))
     precision = "bf16" if "bfloat16" in str(wrapper.get("dtype")) else "fp16"
     # Batches are grouped by the proportions that their images had before any crop.
-    is_grouped = "AspectRatio" in _kind(loader.get("batch_sampler"))
+    is_grouped = "AspectRatio" in class_name(loader.get("batch_sampler"))
     may_mix = not is_grouped or "absolute_range" in str(steps)
     return Recipe(
         size=_largest_size(steps, None),
         mixes_orientations=may_mix and _largest_size(batch_steps, None) is None,
-        precision=precision if "Amp" in _kind(wrapper) else "fp32",
+        precision=precision if "Amp" in class_name(wrapper) else "fp32",
         optimizer=optimizer_kind((wrapper.get("optimizer") or {}).get("type")),
-        keeps_an_average=any("EMA" in _kind(hook) for hook in cfg.get("custom_hooks") or ()),
+        keeps_an_average=any("EMA" in class_name(hook) for hook in cfg.get("custom_hooks") or ()),
         images_in_one=1 + sum(map(_images_added, steps)),
     )
 
 
-def _kind(node: Any) -> str:
-    """The bare name of the class that a mapping builds."""
-    kind = node.get("type") if isinstance(node, Mapping) else None
-    return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
-
-
 def _images_added(step: Any) -> int:
-    kind = _kind(step)
+    """How many further images a step of the pipeline pastes into one."""
+    kind = class_name(step)
     return 3 if "Mosaic" in kind else int("MixUp" in kind or "CopyPaste" in kind)
 
 
-def _pipeline_of(node: Mapping[str, Any]) -> Iterator[Any]:
-    """A dataset's steps come before those of the datasets that wrap it."""
-    if inner := node.get("dataset") or next(iter(node.get("datasets") or ()), None):
-        yield from _pipeline_of(inner)
-    yield from node.get("pipeline") or ()
-
-
 def _largest_size(steps: Iterable[Any], size: Size | None) -> Size | None:
-    """`size` is the bound before these steps. A step that is not known leaves it as it is."""
+    """The largest size after these steps, from the largest before. Unknown steps keep it."""
     for step in steps:
         if not isinstance(step, Mapping):
             continue
-        if _kind(step) == "RandomChoice":
+        if class_name(step) == "RandomChoice":
             size = _largest([_largest_size(branch, size) for branch in step["transforms"]])
         else:
-            size = _after(step, size) or size
+            size = _size_after(step, size) or size
     return size
 
 
@@ -62,9 +54,9 @@ def _largest(sizes: Iterable[Size | None]) -> Size | None:
     return max(filter(None, sizes), key=lambda size: size[0] * size[1], default=None)
 
 
-def _after(step: Mapping[str, Any], size: Size | None) -> Size | None:
-    """mmdetection writes a size as (width, height)."""
-    kind = _kind(step)
+def _size_after(step: Mapping[str, Any], size: Size | None) -> Size | None:
+    """The largest (height, width) after one step, or None. Configs write (width, height)."""
+    kind = class_name(step)
     if "random_size_range" in step:
         return (max(step["random_size_range"]),) * 2
     if "Resize" in kind and "height" in step:

@@ -1,21 +1,24 @@
-"""Which shortcuts are safe for a model that is made of mmdetection's own, unchanged code."""
+"""The shortcuts that capacity mode may take for a model of mmdetection's own, unchanged code.
+
+Such a model is called stock. We know what its cost depends on, so fewer runs are needed.
+"""
 
 import hashlib
 import sys
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from d2flops.families.stock import Library
+from d2flops.families.stock import Library, treats_sides_alike
 
 _STOCK = Library("mmdet", "mmcv", "mmengine")
 # Research on mmdetection is often done by editing it, so a class's package proves nothing. This is
 # the digest of release 3.3.0's models and structures, on which the shortcuts were checked.
 _RELEASE = "09667ab10d6ded46"
-# Nothing caps what they filter before counted work, and only the trials say so in the report.
+# Their score filters have no upper limit, which the report learns only from trial runs.
 _OPEN_FILTERS = ("GuidedAnchorHead", "SOLOHead")
 # They resize masks to the image's original size, which the fvcore metric prices.
 _SEGMENTERS = (
@@ -35,38 +38,41 @@ def _is_the_release() -> bool:
     return digest.hexdigest().startswith(_RELEASE)
 
 
-def _has_a(model: nn.Module, *class_names: str) -> bool:
-    classes = set(map(type, model.modules()))
-    return any(base.__name__ in class_names for cls in classes for base in cls.__mro__)
+class Shortcuts(NamedTuple):
+    """What is known of a model's cost. The defaults allow no shortcut."""
+
+    #: In inference, no values can cost more than capacity mode counts.
+    capacity_is_a_bound: bool = False
+    #: The size before padding is used only to clip and rescale boxes.
+    sees_only_the_padded_size: bool = False
+    #: As in a DETR, a mask of the padding is resized, if there is any padding.
+    masks_the_padding: bool = False
+    #: An image costs the same as its transpose.
+    treats_sides_alike: bool = False
 
 
-def is_stock(model: nn.Module) -> bool:
-    return _is_the_release() and _STOCK.made_all_of(model)
-
-
-def needs_trials(stock_model: nn.Module) -> bool:
-    return _has_a(stock_model, *_OPEN_FILTERS)
-
-
-def sees_the_original_size(stock_model: nn.Module) -> bool:
-    return _has_a(stock_model, *_SEGMENTERS)
-
-
-def sees_the_padding(stock_model: nn.Module) -> bool:
-    """A DETR resizes a mask of the padding, if there is any."""
-    return _has_a(stock_model, "DetectionTransformer")
+def shortcuts_for(model: nn.Module) -> Shortcuts:
+    if not (_is_the_release() and _STOCK.made_all_of(model)):
+        return Shortcuts()
+    classes = {base.__name__ for cls in set(map(type, model.modules())) for base in cls.__mro__}
+    return Shortcuts(
+        capacity_is_a_bound=classes.isdisjoint(_OPEN_FILTERS),
+        sees_only_the_padded_size=classes.isdisjoint(_SEGMENTERS),
+        masks_the_padding="DetectionTransformer" in classes,
+        treats_sides_alike=treats_sides_alike(model),
+    )
 
 
 def has_stock_heads(model: nn.Module) -> bool:
-    """Whatever its backbone and its neck are."""
+    """Whether all of the model is stock, apart from its backbone and its neck."""
     rest = (child for name, child in model.named_children() if name not in ("backbone", "neck"))
     return _is_the_release() and _STOCK.made(model) and _STOCK.made_all_of(nn.ModuleList(rest))
 
 
 def skip_mask_resampling(model: nn.Module) -> None:
-    """For capacity mode and stock heads: pasting masks into the image, and cropping their targets.
+    """Keep stock mask heads from pasting masks into the image, and from cropping their targets.
 
-    Neither holds a contraction, and both read the boxes' corners, which are unknown.
+    Neither has any MACs, and both read the boxes' corners, which capacity mode does not know.
     """
     from mmdet.models.roi_heads import FCNMaskHead
 

@@ -1,4 +1,8 @@
-"""Feeding an mmdetection model: its test pipeline, its batches and its ground truth."""
+"""Feeding an mmdetection model: its test pipeline, its batches and its ground truth.
+
+The model is called as mmengine's runner calls it. A batch, `{"inputs": ..., "data_samples": ...}`,
+goes through its data preprocessor, and then through `forward` in "predict" or "loss" mode.
+"""
 
 import copy
 from collections.abc import Callable, Hashable, Mapping
@@ -18,20 +22,18 @@ from d2flops.families.mmdet.anatomy import anatomy_of
 from d2flops.families.mmdet.config import default_scope
 from d2flops.families.mmdet.datasets import instantiate, named_dataset
 from d2flops.families.mmdet.global_state import own_state
-from d2flops.families.mmdet.preprocessing import Prepared, Preprocessing, unchanged
+from d2flops.families.mmdet.preprocessing import Preprocessing, unchanged
 from d2flops.families.mmdet.recipe import recipe_of
-from d2flops.families.mmdet.targets import (
-    add_ground_truth,
-    data_sample,
-    label_ranges_of,
-    trains_on_masks,
-)
+from d2flops.families.mmdet.targets import data_sample, label_ranges_of, set_ground_truth
 from d2flops.families.proposals import DEFAULT_PROPOSALS, made_up_boxes, note_on_proposals
 from d2flops.families.recipes import Recipe
-from d2flops.families.stock import treats_sides_alike
 from d2flops.families.subject import LabelRanges, ProjectConfig, Subject
 from d2flops.recording.events import Event, InputSize
 from d2flops.torch_utils.call import Call
+
+
+class MadeBatch(dict[str, Any]):
+    """A batch that d2flops made, at its final size. The preprocessor must not augment it."""
 
 
 class Detector(Subject):
@@ -51,16 +53,16 @@ class Detector(Subject):
         if not self._preprocessing.listed:
             self.assumed_resizing = "mmdetection's usual, as the model came without a test pipeline"
         self._needs_proposals = hasattr(model, "roi_head") and not getattr(model, "with_rpn", True)
-        self.notes = [note_on_proposals(DEFAULT_PROPOSALS)] * self._needs_proposals
+        self.notes = [note_on_proposals(DEFAULT_PROPOSALS)] if self._needs_proposals else []
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        """A DETR's encoder is part of the neck, and an RPN of the head."""
+        """The model's parts. A DETR's encoder is in the neck, and an RPN in the head."""
         return anatomy_of(self.model)
 
     @cached_property
     def label_ranges(self) -> LabelRanges:  # type: ignore[override]
-        """By the attributes that mmdetection's heads have."""
+        """How many classes the heads predict, or the prompt names."""
         ranges = label_ranges_of(self.model)
         return ranges._replace(classes=len(self.prompt)) if self.prompt else ranges
 
@@ -68,7 +70,7 @@ class Detector(Subject):
 
     @property
     def channels(self) -> int:
-        """One for a config that reads images in grey."""
+        """3, or 1 for a config that reads images in grey."""
         return 1 if self._preprocessing.is_grey else 3
 
     def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
@@ -89,30 +91,31 @@ class Detector(Subject):
                 'config of its detector, or use its own inputs with `loader="test_dataloader"`.'
             )
 
-    def _require_one_branch(self) -> None:
-        if type(self.model.data_preprocessor).__name__.startswith("MultiBranch"):
-            raise InputError(
-                f"{type(self.model).__name__} trains on several views of labelled and unlabelled "
-                'images, which d2flops does not make up. Use `loader="train_dataloader"`.'
-            )
-
-    def _prepared_as(self, size: Size, original: Size) -> Prepared:
-        if not self._has_a_fixed_shape:
-            if (prepared := self._preprocessing.prepared(original)).size == size:
-                return prepared
-        return unchanged(size, original)
-
     def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
         self._require_a_detector()
-        sample = data_sample(self._prepared_as((image.shape[1], image.shape[2]), original))
+        size = (image.shape[1], image.shape[2])
+        prepared = None if self._has_a_fixed_shape else self._preprocessing.prepared(original)
+        if prepared is None or prepared.size != size:
+            prepared = unchanged(size, original)
+        sample = data_sample(prepared)
         if targets is not None:
-            self._require_one_branch()
-            has_masks = trains_on_masks(self.model, self._cfg)
-            add_ground_truth(sample, targets, self.label_ranges, has_masks)
+            if type(self.model.data_preprocessor).__name__.startswith("MultiBranch"):
+                raise InputError(
+                    f"{type(self.model).__name__} trains on several views of labelled and "
+                    "unlabelled images, which d2flops does not make up. Use "
+                    '`loader="train_dataloader"`.'
+                )
+            set_ground_truth(sample, targets, self.label_ranges, self._trains_on_masks())
         return Call(MadeBatch(inputs=[image], data_samples=[self._completed(sample)]))
 
+    def _trains_on_masks(self) -> bool:
+        """Whether to give the model masks. Some assigners act differently if they get any."""
+        if any("mask" in name or "panoptic" in name for name, _ in self.model.named_modules()):
+            return True
+        return "'with_mask': True" in repr(self._cfg and self._cfg.get("train_dataloader"))
+
     def _completed(self, sample: Any) -> Any:
-        """With what a dataset would add."""
+        """Add the proposals and the prompt that a dataset would give a `DetDataSample`."""
         from mmengine.structures import InstanceData
 
         if self._needs_proposals and "proposals" not in sample:
@@ -145,7 +148,7 @@ class Detector(Subject):
         return ProjectConfig(self._cfg, instantiate=partial(instantiate, self._cfg))
 
     def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
-        """A pipeline's result becomes a batch of one."""
+        """Make a batch of one from a pipeline's result."""
         from mmengine.dataset import pseudo_collate
         from mmengine.structures import BaseDataElement
 
@@ -163,55 +166,43 @@ class Detector(Subject):
         self._has_a_fixed_shape = shape is not None
         if mode == "capacity" and shortcuts.has_stock_heads(self.model):
             shortcuts.skip_mask_resampling(self.model)
-        accept_batches(self.model, default_scope(self._cfg))
+        _accept_batches(self.model, default_scope(self._cfg))
 
     @cached_property
-    def _is_stock(self) -> bool:
-        return shortcuts.is_stock(self.model)
+    def _shortcuts(self) -> shortcuts.Shortcuts:
+        return shortcuts.shortcuts_for(self.model)
 
-    @cached_property
+    @property
     def capacity_is_a_bound(self) -> bool:
-        """It is for mmdetection's own models as they predict. Its samplers are left to trials."""
-        return self._only_predicts and self._is_stock and not shortcuts.needs_trials(self.model)
-
-    @cached_property
-    def _sees_only_the_padded_size(self) -> bool:
-        return self._is_stock and not shortcuts.sees_the_original_size(self.model)
-
-    @cached_property
-    def _treats_sides_alike(self) -> bool:
-        return treats_sides_alike(self.model)
+        """True for most stock models in inference. Training's samplers are always checked."""
+        return self._only_predicts and self._shortcuts.capacity_is_a_bound
 
     def _padded(self, original: Size) -> Size:
         multiple = getattr(self.model.data_preprocessor, "pad_size_divisor", 1)
         return padded(self.input_size(original), multiple)
 
     def cost_key(self, original: Size) -> Hashable:
-        """Most stock models use the size before padding only to clip and rescale boxes."""
-        if not self._sees_only_the_padded_size:
+        if not self._shortcuts.sees_only_the_padded_size:
             return original
-        size = self._padded(original)
-        is_filled = tuple(self._preprocessing.prepared(original).facts.get("img_shape", ())) == size
-        sides = tuple(sorted(size)) if self._treats_sides_alike else size
-        return sides, is_filled and shortcuts.sees_the_padding(self.model)
+        size, metainfo = self._padded(original), self._preprocessing.prepared(original).metainfo
+        has_no_padding = tuple(metainfo.get("img_shape", ())) == size
+        sides = tuple(sorted(size)) if self._shortcuts.treats_sides_alike else size
+        return sides, has_no_padding and self._shortcuts.masks_the_padding
 
     def size_events(self, original: Size) -> tuple[Event, ...]:
-        return (InputSize(*self._padded(original)),) if self._sees_only_the_padded_size else ()
+        shares_runs = self._shortcuts.sees_only_the_padded_size
+        return (InputSize(*self._padded(original)),) if shares_runs else ()
 
 
-class MadeBatch(dict[str, Any]):
-    """A batch that we made, at its final size. The preprocessor must not augment it."""
-
-
-def accept_batches(model: Any, scope: str) -> None:
-    """Let `forward` also take what a data loader gives. The end of the model's loan undoes it."""
+def _accept_batches(model: Any, scope: str) -> None:
+    """Let `forward` also take a data loader's batch, until the model is restored."""
     forward = model.forward
     for module in model.modules():
         # mmdet 3.3 asks every dense head for its loss as it predicts, and SSD's has none.
         if hasattr(module, "prior_generator") and not hasattr(module, "loss_cls"):
             vars(module)["loss_cls"] = None
 
-    def step(*args: Any, **kwargs: Any) -> Any:
+    def forward_batch(*args: Any, **kwargs: Any) -> Any:
         is_a_batch = len(args) == 1 and isinstance(args[0], Mapping) and "inputs" in args[0]
         if not is_a_batch or kwargs:
             return forward(*args, **kwargs)
@@ -221,11 +212,12 @@ def accept_batches(model: Any, scope: str) -> None:
                 return model.test_step(batch)
             return _losses(forward(**model.data_preprocessor(batch, True), mode="loss"))
 
-    step.__wrapped__ = forward  # type: ignore[attr-defined]
-    vars(model)["forward"] = step
+    forward_batch.__wrapped__ = forward  # type: ignore[attr-defined]
+    vars(model)["forward"] = forward_batch
 
 
 def _ready_for(preprocessor: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """A plain dict of the batch. For a `MadeBatch`, also turn off batch augmentation."""
     from mmdet.models.utils import samplelist_boxtype2tensor
     from mmengine.model import BaseDataPreprocessor
 
@@ -241,7 +233,7 @@ def _ready_for(preprocessor: nn.Module, batch: Mapping[str, Any]) -> dict[str, A
 
 
 def _losses(returned: Any) -> Any:
-    """The terms that mmengine adds up. To us, one that is named just "loss" would be the sum."""
+    """The terms that mmengine adds up. "loss" is renamed, as d2flops takes that for the total."""
     if not isinstance(returned, Mapping):
         return returned
     return {"loss_" if key == "loss" else key: v for key, v in returned.items() if "loss" in key}

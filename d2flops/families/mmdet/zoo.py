@@ -11,13 +11,13 @@ _SUFFIXES = (".py", ".yaml", ".yml", ".json")
 
 
 def package_folder(name: str) -> Path | None:
-    """Where a package is, found without importing it."""
+    """The folder of an installed package, found without importing it."""
     spec = importlib.util.find_spec(name)
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
 def bundled_folder() -> Path | None:
-    """A wheel has them inside the package, and a checkout beside it."""
+    """The folder of mmdetection's configs: inside the package in a wheel, beside it in a clone."""
     if (package := package_folder("mmdet")) is None:
         return None
     folders = (package / ".mim" / "configs", package.parent / "configs")
@@ -25,7 +25,7 @@ def bundled_folder() -> Path | None:
 
 
 def find_config(name: str) -> Path:
-    """The file itself, or the bundled config whose path ends so, with or without its suffix."""
+    """The file `name`, or else the bundled config whose path ends in `name`. .py is optional."""
     path, folder = Path(name).expanduser(), bundled_folder()
     if path.is_file():
         if path.suffix not in _SUFFIXES:
@@ -50,7 +50,7 @@ def find_config(name: str) -> Path:
 
 
 def published_url(config: Path) -> str | None:
-    """The address of a bundled config's trained weights, from its method's metafile."""
+    """The URL of a bundled config's trained weights, from the metafile.yml of its method."""
     folder = bundled_folder()
     if folder is None or not config.resolve().is_relative_to(folder.resolve()):
         return None

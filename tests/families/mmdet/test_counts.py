@@ -18,6 +18,7 @@ from mmdet_models import (
 from torch.utils.flop_counter import FlopCounterMode
 
 import d2flops
+from d2flops.families.mmdet.subject import Detector
 
 pytestmark = pytest.mark.mmdet
 
@@ -147,20 +148,31 @@ def test_a_detrs_encoder_is_in_the_neck(tmp_path):
         (CONDINST, NARROW_MASKS | {"model__bbox_head__norm_cfg": {"type": "GN", "num_groups": 4}}),
     ],
 )
-def test_sharing_runs_changes_no_figure(tmp_path, name, changes):
-    """A forward hook makes the model a stranger's, so that each size is run."""
+def test_sharing_runs_changes_no_figure(tmp_path, monkeypatch, name, changes):
+    """With a forward hook the model is no longer mmdetection's own, so each size is run."""
     sizes = [tuple(size) for size in torch.randint(50, 90, (4, 2)).tolist()]
     sizes += [sizes[0][::-1], (48, 64), (96, 128), (97, 128)]
     data = write_coco(tmp_path, sizes, with_files=False)
     model = built(path := small(name, tmp_path, **changes))
     model.backbone.register_forward_hook(lambda *_: None)
-    shared, each = (d2flops.count(one, data).to_dict() for one in (path, model))
+    sizes_run, call = set(), Detector.call
+
+    def watched_call(subject, image, original, targets):
+        sizes_run.add(original)
+        return call(subject, image, original, targets)
+
+    monkeypatch.setattr(Detector, "call", watched_call)
+    shared = d2flops.count(path, data, workers=1).to_dict()
+    assert (sizes_run < set(sizes)) == (name != CONDINST)  # it resizes masks to the original size
+    sizes_run.clear()
+    each = d2flops.count(model, data, workers=1).to_dict()
+    assert sizes_run == set(sizes)
     for key in ("macs", "fvcore", "activations", "modules", "input_sizes", "distribution"):
         assert shared[key] == each[key]
     assert each["unknown_branches"] == []
 
 
-def test_only_unchanged_code_is_vouched_for(tmp_path, monkeypatch):
+def test_only_unchanged_code_shares_runs(tmp_path, monkeypatch):
     from d2flops.families.mmdet import shortcuts
     from d2flops.families.registry import adopt
 

@@ -174,8 +174,9 @@ def test_a_masked_convolution_costs_what_its_mask_keeps(kept, mode):
     mask = (torch.arange(PIXELS) < kept).view(1, HEIGHT, WIDTH)
     model = Around(MaskedConv2d(CHANNELS, 4, 3, padding=1), lambda layer, x: layer(x, mask))
     with pytest.MonkeyPatch.context() as patch:
-        for kernel in ("masked_im2col_forward", "masked_col2im_forward") * (mode == "measured"):
-            patch.setattr(masked_conv.ext_module, kernel, lambda *_, **__: None)
+        if mode == "measured":
+            for kernel in ("masked_im2col_forward", "masked_col2im_forward"):
+                patch.setattr(masked_conv.ext_module, kernel, lambda *_, **__: None)
         report = d2flops.analyze(model, torch.rand(1, 3, HEIGHT, WIDTH), mode=mode)
     assert (report.total(module="layer"), report.uncounted) == (kept * 4 * CHANNELS * 9, {})
 
