@@ -1,5 +1,6 @@
 """mmdetection as its users have it: their configs, modules, checkpoints, data and prompts."""
 
+import importlib
 import json
 
 import pytest
@@ -16,6 +17,7 @@ from mmdet_models import (
 )
 
 import d2flops
+from d2flops.families import BuildOptions, registry
 from d2flops.families.mmdet.recipe import recipe_of
 from d2flops.families.recipes import Recipe
 
@@ -64,6 +66,15 @@ def test_custom_imports_and_overrides(cli, tmp_path, project):
         assert "load_from is not read" in ours["method"]["weights"]
 
 
+def test_a_json_config_is_built(tmp_path, monkeypatch):
+    from mmengine import Config
+
+    Config.fromfile(path := small(RETINANET, tmp_path)).dump(str(tmp_path / "cfg.json"))
+    monkeypatch.chdir(tmp_path)
+    subject = registry.build("mmdet:cfg.json", BuildOptions())
+    assert subject.model.state_dict().keys() == built(path).state_dict().keys()
+
+
 def test_a_dead_layer_is_found(cli, project):
     done = cli("unused", project, *AS_JSON)
     assert done.status == 1
@@ -81,14 +92,15 @@ def test_bad_input_is_refused(cli, tmp_path, project):
         (path := tmp_path / "bad.py").write_text(f"_base_ = 'ours.py'\n{text}\n")
         return path
 
-    assert cli("analyze", "mmdet:retinanet_r50_fpn_1x_cocoo").is_refusal("r50_fpn_1x_coco")
-    assert cli("analyze", project, "--set", "model.neck.extras=3").is_refusal("extras", "extra")
+    assert cli("analyze", "mmdet:retinanet_r50_fpn_1x_cocoo").is_refusal("r50_fpn_1x_coco'")
+    assert cli("analyze", project, "--set", "model.neck.extras=3").is_refusal("extras", "'extra'")
     assert cli("analyze", project, "--set", "load_from=a.pth").is_refusal("--weights")
     assert cli("analyze", project, "--pretrained").is_refusal("no published weights")
     assert cli("analyze", config("model = dict(neck=dict(type='Gone'))")).is_refusal(
         "Gone", "custom_imports"
     )
-    assert cli("analyze", config("custom_imports = dict(imports=['gone'])")).is_refusal("gone")
+    with pytest.raises(d2flops.Error, match=r"there is no module gone.*name its \.py file\.$"):
+        d2flops.count(config("custom_imports = dict(imports=['gone'])"))
     assert cli("analyze", project, "--set", "model.neck.in_channels=3").is_refusal("in_channels")
     assert cli("analyze", config("model = dict(")).is_refusal("Cannot load the config")
 
@@ -123,7 +135,7 @@ def test_the_configs_own_dataset_and_loader(tmp_path):
 
 
 def test_a_pipelines_readers_are_not_built(tmp_path):
-    """That of panoptic labels needs panopticapi, which is not installed."""
+    """The reader of panoptic labels needs panopticapi, which is not installed."""
     report = d2flops.count(
         "mmdet:maskformer_r50_ms-16xb1-75e_coco", write_coco(tmp_path, [(20, 200)])
     )
@@ -145,6 +157,23 @@ def test_mmengines_scope_is_left_as_it_was(tmp_path):
         assert DefaultScope.get_current_instance().scope_name == "theirs"
 
 
+def test_a_scope_that_a_setup_chose_holds_for_its_own_model_alone(tmp_path):
+    from mmengine import DefaultScope
+
+    def choose():
+        DefaultScope.get_instance("chosen by a setup", scope_name="theirs")
+
+    (path := tmp_path / "builder.py").write_text(
+        "import mmengine, torch\ndef net():\n"
+        "    scope = mmengine.DefaultScope.get_current_instance().scope_name\n"
+        "    return torch.nn.Conv2d(3, {'mmdet': 1, 'theirs': 2}[scope], 1)\n"
+    )
+    importlib.import_module("mmdet")
+    for setup, channels in [(choose, 2), ((), 1), (choose, 2)]:
+        report = d2flops.count(d2flops.Model(f"{path}:net", setup=setup), shape=(8, 8))
+        assert report.macs.mean == 8 * 8 * 3 * channels
+
+
 def grounding_dino(folder, text_encoder):
     (path := folder / "grounding.py").write_text(
         "_base_ = 'mmdet::grounding_dino/grounding_dino_r50_scratch_8xb2_1x_coco.py'\n"
@@ -156,7 +185,7 @@ def grounding_dino(folder, text_encoder):
 
 
 def test_a_prompt_goes_through_the_text_encoder(tmp_path):
-    """Its folder has no weights. BERT's vocabulary has its marks at fixed places."""
+    """Its folder has no weights. The model looks for BERT's special tokens at fixed ids."""
     words = [f"[unused{number}]" for number in range(1100)]
     words[0], words[100:103], words[1012] = "[PAD]", ["[UNK]", "[CLS]", "[SEP]"], "."
     (bert := tmp_path / "bert").mkdir()

@@ -5,11 +5,13 @@ import sys
 import pytest
 from helpers import CONFIGS
 
-from d2flops.families.registry import family_named
+import d2flops
+from d2flops.families import BuildOptions
+from d2flops.families.registry import build, family_named
 
 THEIRS = {
     "base.py": "_base_ = ['../_base_/models/retinanet_r50_fpn.py']\n",
-    "marked.py": "\ufeff_base_='x.py'\r\n",
+    "with_bom.py": "\ufeff_base_='x.py'\r\n",
     "dumped.py": "backend_args = None\ndefault_scope = 'mmdet'\n",
     "whole.py": "model = dict(\n    backbone=dict(depth=50),\n    type='RetinaNet')\n",
     "braces.py": "model = {'type': 'RetinaNet'}\n",
@@ -47,3 +49,11 @@ def test_without_mmdet_the_file_is_not_run(cli, tmp_path, monkeypatch, prefix):
     (path := tmp_path / "x.py").write_text(f"_base_ = []\nopen({str(ran)!r}, 'w')\n")
     assert cli("analyze", f"{prefix}{path}").is_refusal("needs mmdet", "conda-forge")
     assert not ran.exists()
+
+
+def test_without_mmdet_a_json_config_says_how_to_get_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mmdet", None)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cfg.json").write_text('{"model": {"type": "RetinaNet"}}')
+    with pytest.raises(d2flops.Error, match="cfg.json needs mmdet.*conda-forge"):
+        build("mmdet:cfg.json", BuildOptions())
