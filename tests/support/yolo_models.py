@@ -1,4 +1,4 @@
-"""Ultralytics, imported so that it reaches for nothing, and small models of its kinds."""
+"""Ultralytics, imported with its uses of the network off, and a small model for each task."""
 
 import os
 import tempfile
@@ -39,7 +39,7 @@ HEADS = {
 
 
 def write_model(folder, kind="detect", name=None, **keys):
-    """Ultralytics knows YOLO-World by its file's name."""
+    """Write a model YAML. Its name has the kind, by which Ultralytics knows YOLO-World."""
     content = {"nc": 80, "kpt_shape": [4, 3], "backbone": BACKBONE, "head": [*NECK, HEADS[kind]]}
     path = folder / (name or f"ours-{kind}.yaml")
     path.write_text(yaml.safe_dump(content | keys))

@@ -14,7 +14,7 @@ _START_OF_THE_PICKLE = 1 << 20
 
 
 def is_a_pickled_network(path: Path) -> bool:
-    """Judged by the names in the pickle, which is not loaded."""
+    """Whether a file names Ultralytics' classes in its pickle, which is not loaded."""
     try:
         with zipfile.ZipFile(path) as archive:
             pickle = next(name for name in archive.namelist() if name.endswith("data.pkl"))
@@ -24,7 +24,7 @@ def is_a_pickled_network(path: Path) -> bool:
         return False
 
 
-def check_file(path: Path, trusted: bool) -> None:
+def require_trusted_file(path: Path, trusted: bool) -> None:
     if not path.is_file():
         raise InputError(
             f"There is no file {path}. Check the path. For a bundled model with random weights, "
@@ -38,7 +38,7 @@ def check_file(path: Path, trusted: bool) -> None:
 
 
 def load_network(path: Path) -> Any:
-    """Ultralytics' own loader knows the names that its older versions saved."""
+    """Unpickle with Ultralytics' own loader, which knows the names that older versions saved."""
     from ultralytics import YOLO
 
     # It rewrites some file names, such as yolov5s.pt, and then downloads the file of that name.
@@ -57,14 +57,13 @@ def load_network(path: Path) -> Any:
 
 
 def download(name: str) -> Path:
-    """The published checkpoint of a bundled model, in Ultralytics' folder for weights."""
+    """Fetch the published checkpoint of a bundled model into Ultralytics' folder for weights."""
     from ultralytics.utils import SETTINGS, downloads
 
     stem = Path(name).stem if name.endswith((".pt", ".yaml")) else name
     # Its YOLOv3 and YOLOv5 are published with a "u" after the name.
-    files = [
-        file for file in (f"{stem}.pt", f"{stem}u.pt") if file in downloads.GITHUB_ASSETS_NAMES
-    ]
+    names = (f"{stem}.pt", f"{stem}u.pt")
+    files = [file for file in names if file in downloads.GITHUB_ASSETS_NAMES]
     if not files or Path(name).exists() or Path(name).name != name:
         raise no_published_weights(name)
     try:

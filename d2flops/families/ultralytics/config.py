@@ -1,7 +1,12 @@
-"""Building a network from one of Ultralytics' model YAML files."""
+"""Building a network from one of Ultralytics' model YAML files, and the user's overrides.
+
+A YAML lists the layers under `backbone` and `head`. It may have several `scales`, or sizes, of
+which a letter in the name picks one: yolo11n.yaml is the scale n of yolo11.yaml.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +17,7 @@ from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
 
 SUFFIXES = (".yaml", ".yml")
 _NUMBERS = ("nc", "channels", "depth_multiple", "width_multiple")
-_CLASS_OF_TASK = {
+CLASS_OF_TASK = {
     "segment": "SegmentationModel",
     "pose": "PoseModel",
     "obb": "OBBModel",
@@ -27,6 +32,50 @@ _CLASS_OF_HEAD = {
     "YOLOESegment": "YOLOESegModel",
     "YOLOE": "YOLOEModel",
 }
+_LARGEST_SIDE = 1 << 16
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """The overrides that say how a network is run, with the names of Ultralytics' arguments."""
+
+    #: Fold batch norm in and drop training-only branches, for inference.
+    fuse: bool = True
+    #: The image size. None is the size that it was trained at, or else the default one.
+    imgsz: int | list[int] | None = None
+    #: Pad an image only to the next multiple of the stride.
+    rect: bool = True
+    #: For training: how many of the first layers are frozen, or their numbers.
+    freeze: int | list[int] = 0
+
+    @classmethod
+    def among(cls, overrides: Mapping[str, Any], others: Collection[str] = ()) -> "RunSettings":
+        """Pick the settings out of the overrides. Refuse a further key that is not in `others`."""
+        own = [field.name for field in fields(cls)]
+        for key in overrides:
+            if key not in (*own, *others):
+                hint = suggestion(key, [*own, *others]) or f" It has {', '.join([*own, *others])}."
+                raise UnknownNameError(f"This Ultralytics model has no setting {key!r}.{hint}")
+        return cls(**{key: overrides[key] for key in own if key in overrides})
+
+    def __post_init__(self) -> None:
+        for name, value in {"fuse": self.fuse, "rect": self.rect}.items():
+            if not isinstance(value, bool):
+                raise InputError(f"The override {name} is {value!r}. Use True or False.")
+        if self.imgsz is not None:
+            sides = as_list(self.imgsz)
+            if len(sides) not in (1, 2) or not _are_whole(sides, range(1, _LARGEST_SIDE)):
+                raise InputError(f"The override imgsz is {self.imgsz!r}. Use 640 or [480,640].")
+        if not _are_whole(as_list(self.freeze), range(_LARGEST_SIDE)):
+            raise InputError(f"The override freeze is {self.freeze!r}. Use 10 or [0,1,2].")
+
+
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _are_whole(values: list[Any], allowed: range) -> bool:
+    return all(type(value) is int and value in allowed for value in values)
 
 
 def describes_a_network(content: Any) -> bool:
@@ -36,14 +85,11 @@ def describes_a_network(content: Any) -> bool:
 
 
 def read_description(name: str) -> dict[str, Any]:
-    """A file's or a bundled model's YAML, with the scale that its name gives."""
+    """The content of a file or of a bundled YAML, with the scale that its name gives."""
     from ultralytics.nn import tasks
 
     path = Path(name).expanduser()
-    if path.is_file():
-        content = read_yaml(path)
-    else:
-        content = _found_by_ultralytics(path)
+    content = read_yaml(path) if path.is_file() else _found_by_ultralytics(path)
     if not describes_a_network(content):
         raise InputError(
             f"{name} has no `backbone` and `head` lists, so it is no model YAML. "
@@ -59,7 +105,7 @@ def read_description(name: str) -> dict[str, Any]:
 
 
 def _found_by_ultralytics(path: Path) -> Any:
-    """It takes `yolo11n.yaml` for the scale n of `yolo11.yaml`, here or among its own files."""
+    """The YAML that Ultralytics finds for a name with a scale, here or among its own files."""
     from ultralytics.nn import tasks
 
     file = path if path.suffix.lower() in SUFFIXES else Path(f"{path}.yaml")
@@ -81,7 +127,7 @@ def bundled_files() -> list[Path]:
 
 
 def names_of(file: Path) -> list[str]:
-    """One for each of its scales."""
+    """The names of a bundled YAML's models, one for each scale."""
     version = re.match(r"yolo(e-)?v?\d+(?=-|$)", file.stem)
     if version and (scales := read_yaml(file).get("scales")):
         return [f"{version[0]}{scale}{file.stem[version.end() :]}" for scale in scales]
@@ -89,7 +135,7 @@ def names_of(file: Path) -> list[str]:
 
 
 def keys_of(description: Mapping[str, Any]) -> set[str]:
-    """Those that an override may set."""
+    """The keys of a YAML that an override may set."""
     unread = {"yaml_file"} if description.get("scales") else {"yaml_file", "scale"}
     return {*description, "channels"} - unread
 
@@ -114,7 +160,9 @@ def build_network(name: str, description: Mapping[str, Any]) -> nn.Module:
     if scale and scales and scale not in list(scales):
         raise UnknownNameError(f"{name} has no scale {scale!r}. Use one of {', '.join(scales)}.")
     try:
-        layers = {key: list(map(_offline, description[key])) for key in ("backbone", "head")}
+        layers = {
+            key: list(map(_without_weights, description[key])) for key in ("backbone", "head")
+        }
         return getattr(tasks, _class_name(description))(
             {**description, **layers},
             ch=description.get("channels", description.get("ch", 3)),
@@ -131,8 +179,8 @@ def build_network(name: str, description: Mapping[str, Any]) -> nn.Module:
         raise InputError(f"Cannot build {name}: {cause}") from error
 
 
-def _offline(layer: list[Any]) -> list[Any]:
-    """A TorchVision layer is `[channels, name, weights, ...]`, and downloads by default."""
+def _without_weights(layer: list[Any]) -> list[Any]:
+    """Clear `weights` in a TorchVision layer's `[channels, name, weights]`, or it downloads."""
     source, repeats, kind, arguments = layer
     if kind == "TorchVision":
         arguments = [*arguments[:2], None, *arguments[3:]]
@@ -145,4 +193,4 @@ def _class_name(description: Mapping[str, Any]) -> str:
     head = str(description["head"][-1][2])
     by_head = (cls for word, cls in _CLASS_OF_HEAD.items() if word in head)
     task = tasks.guess_model_task(dict(description))
-    return next(by_head, _CLASS_OF_TASK.get(task, "DetectionModel"))
+    return next(by_head, CLASS_OF_TASK.get(task, "DetectionModel"))

@@ -1,4 +1,4 @@
-"""`ultralytics:NAME_OR_FILE`, and the objects that Ultralytics builds."""
+"""The Ultralytics family: `ultralytics:NAME_OR_FILE`, and the objects that Ultralytics builds."""
 
 import importlib.util
 import os
@@ -17,9 +17,7 @@ from d2flops.families.building import building
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.importing.user_code import import_place
 from d2flops.families.subject import Subject
-from d2flops.families.ultralytics import checkpoints as yolo_pickles
-from d2flops.families.ultralytics import config as yolo_yaml
-from d2flops.families.ultralytics.fusing import Usage
+from d2flops.families.ultralytics import checkpoints, config
 from d2flops.families.ultralytics.offline import kept_offline
 from d2flops.families.ultralytics.subject import YoloSubject
 from d2flops.results.method import Weights
@@ -29,7 +27,7 @@ _NAMED_LIKE_ITS_OWN = re.compile(r"(yolo(e-)?v?\d|rtdetr-).*\.(yaml|pt)")
 
 
 def _is_a(model: Any, module: str, name: str) -> bool:
-    """Asked of every model, so it imports nothing."""
+    """`isinstance` for a class of Ultralytics. Asked of every model, it imports nothing."""
     return isinstance(model, getattr(sys.modules.get(f"ultralytics.{module}"), name, ()))
 
 
@@ -43,15 +41,15 @@ class Ultralytics(Family):
         path = Path(name).expanduser()
         if not os.path.isfile(path):
             return _NAMED_LIKE_ITS_OWN.fullmatch(path.name) is not None
-        if path.suffix.lower() in yolo_yaml.SUFFIXES:
+        if path.suffix.lower() in config.SUFFIXES:
             with suppress(InputError):
-                return yolo_yaml.describes_a_network(read_yaml(path))
-        return path.suffix.lower() == ".pt" and yolo_pickles.is_a_pickled_network(path)
+                return config.describes_a_network(read_yaml(path))
+        return path.suffix.lower() == ".pt" and checkpoints.is_a_pickled_network(path)
 
     def build(self, name: str, options: BuildOptions) -> Subject:
         is_pickled = name.lower().endswith(".pt")
         if is_pickled and not options.pretrained:
-            yolo_pickles.check_file(Path(name).expanduser(), options.trust_checkpoint)
+            checkpoints.require_trusted_file(Path(name).expanduser(), options.trust_checkpoint)
         if "ultralytics" not in sys.modules and importlib.util.find_spec("ultralytics"):
             import_place("ultralytics")  # which says what a fork's own imports lack
         require("ultralytics", name, "Run `pip install ultralytics`.")
@@ -68,32 +66,35 @@ class Ultralytics(Family):
         if not _is_a(network, "nn.tasks", "BaseModel"):
             return None
         own = {"imgsz": given.overrides.get("imgsz")} if is_wrapped else {}
-        usage = Usage.among(own | options.keywords())
-        # Calling a `YOLO` fuses it, and its trainer thaws it. Calling its network does neither.
+        settings = config.RunSettings.among(own | options.keywords())
+        # Calling a `YOLO` fuses it, and its trainer unfreezes it. Its bare network does neither.
         is_as_given = options.has_own_inputs or (options.training and not options.overrides)
-        return YoloSubject(network, usage, options.training, is_as_given and not is_wrapped)
+        return YoloSubject(network, settings, options.training, is_as_given and not is_wrapped)
 
     def set_up_by(self, owners: Sequence[Hashable]) -> AbstractContextManager[Any]:
-        """Research code is mostly a fork of Ultralytics, which comes first, as in its scripts."""
+        """Stay offline, and prefer a fork in the working folder, as the fork's own scripts do.
+
+        It is done for every model, since any user's code may be the first to import Ultralytics.
+        """
         if os.path.isfile("ultralytics/nn/tasks.py") and sys.path[:1] != [os.getcwd()]:
             sys.path.insert(0, os.getcwd())
         return kept_offline()
 
 
 def _from_yaml(name: str, options: BuildOptions) -> Subject:
-    description, overrides = yolo_yaml.read_description(name), options.keywords()
-    keys = yolo_yaml.keys_of(description)
-    usage = Usage.among(overrides, sorted(keys))
+    description, overrides = config.read_description(name), options.keywords()
+    keys = config.keys_of(description)
+    settings = config.RunSettings.among(overrides, sorted(keys))
     description |= {key: overrides[key] for key in keys & overrides.keys()}
     with building(options):
-        subject = YoloSubject(yolo_yaml.build_network(name, description), usage, options.training)
-    subject.notes = yolo_yaml.notes_on_scale(description)
+        subject = YoloSubject(config.build_network(name, description), settings, options.training)
+    subject.notes = config.notes_on_scale(description)
     return subject
 
 
 def _from_pickle(name: str, options: BuildOptions) -> Subject:
-    usage = Usage.among(options.keywords())
-    path = yolo_pickles.download(name) if options.pretrained else Path(name).expanduser()
-    subject = YoloSubject(yolo_pickles.load_network(path), usage, options.training)
+    settings = config.RunSettings.among(options.keywords())
+    path = checkpoints.download(name) if options.pretrained else Path(name).expanduser()
+    subject = YoloSubject(checkpoints.load_network(path), settings, options.training)
     subject.weights = Weights(str(path), trained=True)
     return subject

@@ -1,4 +1,4 @@
-"""How Ultralytics' predictors fit an image to a network."""
+"""What Ultralytics' predictor does before the network: reading an image, and letterboxing it."""
 
 import math
 import os
@@ -14,6 +14,9 @@ from d2flops.errors import InputError
 from d2flops.torch_utils.call import Call
 
 _GREY = 114 / 255
+# The predictor's arguments that bear only on what follows the network.
+_FREE_SETTINGS = frozenset("verbose conf iou classes agnostic_nms stream retina_masks".split())
+_USE_COUNT = "d2flops.count takes a dataset, and a Model with overrides such as imgsz."
 
 
 class Letterbox(NamedTuple):
@@ -51,7 +54,7 @@ class Letterbox(NamedTuple):
 
 
 def margins(inner: Size, outer: Size) -> tuple[int, int, int, int]:
-    """Left, right, top and bottom."""
+    """The padding that centres `inner` in `outer`: left, right, top and bottom."""
     height, width = (outer[0] - inner[0]) / 2, (outer[1] - inner[1]) / 2
     return math.floor(width), math.ceil(width), math.floor(height), math.ceil(height)
 
@@ -61,13 +64,8 @@ def pad_evenly(image: torch.Tensor, size: Size) -> torch.Tensor:
     return image if inner == size else functional.pad(image, margins(inner, size), value=_GREY)
 
 
-# The predictor's arguments that bear only on what follows the network.
-_FREE_SETTINGS = frozenset("verbose conf iou classes agnostic_nms stream retina_masks".split())
-_USE_COUNT = "d2flops.count takes a dataset, and a Model with overrides such as imgsz."
-
-
 def source_of(call: Call) -> torch.Tensor | Image.Image:
-    """A batch that is ready, or an RGB image that is still to be letterboxed."""
+    """What a `YOLO` object is called on: a ready batch, or an RGB image still to be letterboxed."""
     settings = dict(call.kwargs)
     sources = call.args or (settings.pop("source", None),)
     if refused := sorted(settings.keys() - _FREE_SETTINGS):

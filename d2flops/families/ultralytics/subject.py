@@ -1,4 +1,4 @@
-"""What an Ultralytics network is fed, and what its parts are."""
+"""Feeding an Ultralytics network as its predictor or its trainer would."""
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
@@ -14,28 +14,16 @@ from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import Subject
-from d2flops.families.ultralytics.fusing import (
-    Usage,
-    arguments_of,
-    as_deployed,
-    as_list,
-    as_trained,
-    is_fused,
-)
+from d2flops.families.ultralytics.anatomy import anatomy_of
+from d2flops.families.ultralytics.config import CLASS_OF_TASK, RunSettings, as_list
+from d2flops.families.ultralytics.fusing import as_deployed, as_trained, is_fused
 from d2flops.families.ultralytics.preprocessing import Letterbox, pad_evenly, source_of
-from d2flops.families.ultralytics.targets import NOT_PIXELS, labels_for, numbered
+from d2flops.families.ultralytics.recipe import arguments_of, recipe_of
+from d2flops.families.ultralytics.targets import labels_for
 from d2flops.families.ultralytics.vocabulary import class_embeddings, own_classes, set_classes
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call, first_float_weight
 
-_TASK_OF_CLASS = {
-    "ClassificationModel": "classify",
-    "SegmentationModel": "segment",
-    "PoseModel": "pose",
-    "OBBModel": "obb",
-    "SemanticSegmentationModel": "semantic",
-    "DepthModel": "depth",
-}
 _LEAST_STRIDE = 32
 
 _FUSED = (
@@ -59,68 +47,65 @@ _NO_TEXT_ENCODER = "The class names are embedded once, beforehand, so no text en
 
 
 class YoloSubject(Subject):
-    """One of the networks of `ultralytics.nn.tasks`, or a copy of it in the form that is run."""
+    """A network of `ultralytics.nn.tasks`. What is counted is a copy, fused for inference.
+
+    With `as_given` it is the network itself, neither fused nor unfrozen.
+    """
 
     takes_targets = True
     model: Any
 
     def __init__(
-        self, network: Any, usage: Usage, training: bool = False, keeps_its_form: bool = False
+        self, network: Any, settings: RunSettings, training: bool = False, as_given: bool = False
     ) -> None:
-        self._network, self._usage = network, usage
-        self._training, self._keeps_its_form = training, keeps_its_form
-        super().__init__(self._as_run())
+        self._network, self._settings = network, settings
+        self._training, self._as_given = training, as_given
+        super().__init__(self._model_to_count())
         self._classes = {cls.__name__ for cls in type(network).__mro__}
-        self._task = next((t for c, t in _TASK_OF_CLASS.items() if c in self._classes), "detect")
+        self._task = next((t for t, c in CLASS_OF_TASK.items() if c in self._classes), "detect")
         self.own_prompt = own_classes(network)
         self.takes_prompt = bool(self.own_prompt)
-        self._letterbox = self._fitting(usage)
+        self._letterbox = self._letterbox_for(settings)
         self.assumed_resizing = self._letterbox.describe()
         if self._task == "classify":
             self.assumed_resizing = "scaled and cropped to {}x{}".format(*self._letterbox.frame)
 
-    def _as_run(self) -> Any:
-        if self._keeps_its_form:
+    def _model_to_count(self) -> Any:
+        if self._as_given:
             return self._network
-        is_deployed = self._usage.fuse and not self._training
-        return (as_deployed if is_deployed else as_trained)(self._network, self._usage.freeze)
+        is_deployed = self._settings.fuse and not self._training
+        return (as_deployed if is_deployed else as_trained)(self._network, self._settings.freeze)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Checkpoints hold the form that is trained."""
+        """Load into the unfused network, whose keys a checkpoint has, and then copy it again."""
         self.weights = load_checkpoint(self._network, checkpoint)
-        self.model = self.runnable = self._as_run()
+        self.model = self.runnable = self._model_to_count()
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        """The YAML's `head` section is the neck, but for its last layer."""
-        *layers, last = (f"model.{name}" for name, _ in self.model.model.named_children())
-        described = getattr(self.model, "yaml", {})
-        depth = len(described.get("backbone", ()))
-        if depth + len(described.get("head", ())) != len(layers) + 1:  # changed since it was built
-            return Anatomy({"head": [last]}, known_inputs=NOT_PIXELS)
-        parts = {"backbone": layers[:depth], "neck": layers[depth:], "head": [last, ""]}
-        return Anatomy(parts, known_inputs=NOT_PIXELS)
+        """The model's parts, by the sections of its YAML."""
+        return anatomy_of(self.model)
 
     # ---- images
 
-    def _fitting(self, usage: Usage) -> Letterbox:
+    def _letterbox_for(self, settings: RunSettings) -> Letterbox:
         trained_at = arguments_of(self.model)["imgsz"]
         if self._task == "classify":
             # A classifier that has not been trained carries the detectors' default.
-            size = usage.imgsz or (trained_at if hasattr(self.model, "pt_path") else None) or 224
+            size = settings.imgsz or (trained_at if hasattr(self.model, "pt_path") else None) or 224
             stride = 1
         else:
-            size = usage.imgsz or trained_at
+            size = settings.imgsz or trained_at
             stride = max(int(max(getattr(self.model, "stride", [0]))), _LEAST_STRIDE)
         sides = as_list(size)
         frame = padded((sides[0], sides[-1]), stride)
-        return Letterbox(frame, stride, not usage.rect, "RTDETRDetectionModel" in self._classes)
+        return Letterbox(frame, stride, not settings.rect, "RTDETRDetectionModel" in self._classes)
 
     @property
     def channels(self) -> int:
-        """Grey and multispectral models state theirs."""
-        described = getattr(self.model, "yaml", {})
-        return described.get("channels", described.get("ch", 3))
+        """3, unless the YAML of a grey or multispectral model says otherwise."""
+        description = getattr(self.model, "yaml", {})
+        return description.get("channels", description.get("ch", 3))
 
     def input_size(self, original: Size) -> Size:
         return self._letterbox.frame if self._task == "classify" else self._letterbox.size(original)
@@ -155,8 +140,8 @@ class YoloSubject(Subject):
         return Call(batch)
 
     def own_call(self, call: Call) -> Call:
-        """A `YOLO` object's predictor stands between the caller and the network."""
-        if self._keeps_its_form or self._training:
+        """Turn what a `YOLO` object is called on into a batch, as its predictor does."""
+        if self._as_given or self._training:
             return call
         source, weight = source_of(call), first_float_weight(self.model)
         if isinstance(source, Image.Image):
@@ -168,30 +153,21 @@ class YoloSubject(Subject):
         return self.batch([call, Call(one | {"img": one["img"].flip(-1)})])
 
     def batch(self, calls: Sequence[Call]) -> Call:
-        """Padded to its largest image, as the validator's batches are."""
-        if isinstance(calls[0].args[0], dict):
-            calls = [Call(numbered(call.args[0], number)) for number, call in enumerate(calls)]
-        return super().batch(calls)
+        """Pad to the largest image, as the validator does. `batch_idx` is each object's image."""
+        numbered = []
+        for index, call in enumerate(calls):
+            if isinstance(one := call.args[0], dict) and "batch_idx" in one:
+                call = Call(one | {"batch_idx": one["batch_idx"] + index})
+            numbered.append(call)
+        return super().batch(numbered)
 
     def recipe(self) -> Recipe:
-        """Its "auto" is AdamW for all but long runs. It keeps a moving average of the weights."""
-        arguments = arguments_of(self.model)
-        side = max(self._letterbox.frame)
-        if scaling := float(arguments.get("multi_scale") or 0):
-            side = int(side * (1 + (0.5 if arguments["multi_scale"] is True else scaling)))
-        images = (4 if arguments["mosaic"] else 1) * (2 if arguments["mixup"] else 1)
-        return Recipe(
-            size=(side, side),
-            precision="fp16" if arguments["amp"] else "fp32",
-            optimizer="sgd" if arguments["optimizer"] == "SGD" else "adam",
-            keeps_an_average=True,
-            images_in_one=1 if self._task == "classify" else images,
-        )
+        return recipe_of(self.model, self._task, side=max(self._letterbox.frame))
 
     # ---- running it
 
     def adjust(self, mode: str, shape: Size | None) -> None:
-        """Give it the classes, and the settings that its trainer would."""
+        """Give the model the prompt's classes, and the attributes that its trainer would set."""
         from ultralytics.utils import IterableSimpleNamespace
 
         model = self.model
@@ -202,10 +178,11 @@ class YoloSubject(Subject):
             model.nc = model.model[-1].nc
 
     def notes_on(self, data: ReportData) -> list[str]:
-        notes = [_NO_TEXT_ENCODER] * self.takes_prompt
+        on_text = [_NO_TEXT_ENCODER] if self.takes_prompt else []
         if data.training:
-            return [_FUSED_IN_TRAINING] * is_fused(self.model) + notes
+            return [_FUSED_IN_TRAINING, *on_text] if is_fused(self.model) else on_text
         head = self.model.model[-1]
         has_both_heads = all(getattr(head, name, None) for name in ("cv2", "one2one_cv2"))
-        form = (_HALF_FUSED if has_both_heads else _FUSED) if is_fused(self.model) else _UNFUSED
-        return [form, *[_NO_MASKS] * (self._task == "segment"), *notes]
+        if_fused = _HALF_FUSED if has_both_heads else _FUSED
+        on_masks = [_NO_MASKS] if self._task == "segment" else []
+        return [if_fused if is_fused(self.model) else _UNFUSED, *on_masks, *on_text]

@@ -7,17 +7,14 @@ from torch.nn import functional
 
 from d2flops.data.dataset import Size
 from d2flops.data.targets import Targets
-from d2flops.families.ultralytics.fusing import arguments_of
 from d2flops.families.ultralytics.preprocessing import margins
+from d2flops.families.ultralytics.recipe import arguments_of
 
-#: The keys of a training batch that hold no pixels.
-NOT_PIXELS = """batch_idx cls bboxes resized_shape keypoints masks sem_masks semantic_mask depth
-    txt_feats""".split()
 _MASK_STRIDE = 4
 
 
 def labels_for(task: str, network: Any, targets: Targets, size: Size) -> dict[str, torch.Tensor]:
-    """For one image of `size`, in whose middle `targets` lie."""
+    """The labels of a batch of one image. `targets` lie in the middle of its padded `size`."""
     if task == "classify":
         return {"cls": torch.zeros(1, dtype=torch.int64)}
     if task == "depth":
@@ -42,22 +39,16 @@ def labels_for(task: str, network: Any, targets: Targets, size: Size) -> dict[st
         keypoints[..., :2] = (keypoints[..., :2] + corner) / sides
         labels["keypoints"] = keypoints
     if task == "segment":
-        masks = (
-            _numbered(targets)[None] if arguments_of(network)["overlap_mask"] else targets.masks()
-        )
+        in_one_map = arguments_of(network)["overlap_mask"]
+        masks = _object_numbers(targets)[None] if in_one_map else targets.masks()
         for key, full in {"masks": masks, "sem_masks": targets.label_map(head.nc)[None]}.items():
             labels[key] = functional.pad(full, padding)[:, ::_MASK_STRIDE, ::_MASK_STRIDE]
     return labels
 
 
-def _numbered(targets: Targets) -> torch.Tensor:
+def _object_numbers(targets: Targets) -> torch.Tensor:
     """One map, in which each object has its number from 1, and small ones lie on top."""
     numbers, masks = torch.zeros(targets.size, dtype=torch.int64), targets.masks()
     for index in masks.sum((1, 2)).argsort(descending=True).tolist():
         numbers[masks[index]] = index + 1
     return numbers
-
-
-def numbered(batch: dict[str, torch.Tensor], number: int) -> dict[str, torch.Tensor]:
-    """One image's labels, for its place in a batch."""
-    return batch | {key: batch[key] + number for key in batch.keys() & {"batch_idx"}}

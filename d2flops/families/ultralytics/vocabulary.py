@@ -12,7 +12,7 @@ _WIDTH = 512
 
 
 def _attribute(network: Any) -> str | None:
-    """Where it keeps them. None for a closed set, as YOLOE has once they are fused into it."""
+    """The attribute with the embeddings. None if the classes are fixed, as in a fused YOLOE."""
     classes, head = {cls.__name__ for cls in type(network).__mro__}, network.model[-1]
     if "YOLOEModel" in classes:
         return None if getattr(head, "is_fused", False) or hasattr(head, "lrpc") else "pe"
@@ -20,13 +20,13 @@ def _attribute(network: Any) -> str | None:
 
 
 def class_embeddings(network: Any) -> torch.Tensor:
-    """(1, classes, width)."""
+    """The network's embeddings, or made-up ones if it has none yet: (1, classes, width)."""
     held = getattr(network, _attribute(network) or "", None)
     return _made_up(network.model[-1].nc, _WIDTH) if held is None else held[:1]
 
 
 def own_classes(network: Any) -> list[str]:
-    """Empty unless it takes a prompt."""
+    """The names of the classes that a prompt would replace. Empty if it takes no prompt."""
     if _attribute(network) is None:
         return []
     count, names = class_embeddings(network).shape[1], getattr(network, "names", ())
@@ -35,7 +35,7 @@ def own_classes(network: Any) -> list[str]:
 
 
 def set_classes(network: Any, count: int) -> None:
-    """On a borrowed network."""
+    """Give the network `count` classes, in place. The caller restores it afterwards."""
     embeddings = class_embeddings(network)
     if embeddings.shape[1] != count:
         embeddings = _made_up(count, embeddings.shape[2])

@@ -21,7 +21,7 @@ SHAPE = (64, 96)
 
 
 def by_torch(network, shape=SHAPE, channels=3):
-    """PyTorch's counter sees attention only in its plain form."""
+    """PyTorch's counter sees attention only if that is not fused."""
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with sdpa_kernel(SDPBackend.MATH):
@@ -101,8 +101,11 @@ def test_an_object_takes_what_its_predictor_takes(tmp_path):
             d2flops.analyze(yolo, inputs)
 
 
-def test_a_damaged_image_installs_nothing(cli, tmp_path):
+def test_a_damaged_image_installs_nothing(cli, tmp_path, monkeypatch):
     """Ultralytics has patched Pillow, to fetch a plug-in for any file that it cannot read."""
+    monkeypatch.setattr(
+        ultralytics.utils.checks, "check_requirements", lambda *a, **_: pytest.fail(f"pip: {a}")
+    )
     (folder := tmp_path / "photos").mkdir()
     (folder / "cut.jpg").write_bytes(b"no image")
     assert cli("analyze", write_model(tmp_path), "--data", folder).is_refusal("cut.jpg", "damaged")

@@ -88,7 +88,7 @@ def test_the_callers_own_batches(tmp_path):
         "bboxes": torch.full((1, 4), 0.5),
     }
     yolo.model.model[0].requires_grad_(False)
-    # The trainer of a `YOLO` would thaw that layer.
+    # The trainer of a `YOLO` would unfreeze that layer.
     for model, is_frozen in [(yolo.model, True), (yolo, False)]:
         reasons = d2flops.diagnose_parameters(model, [batch]).to_dict()["reasons"]
         assert (reasons.get("model.0.conv.weight") == "frozen") == is_frozen
