@@ -50,13 +50,16 @@ COMPLETIONS = {
 
 
 def cases(root: Path) -> Iterator[Case]:
+    """Save each detector's default config under `root`, with its `COMPLETIONS` if it has any."""
     for kind, name in detectors():
         with hub_closed():
             values = deepcopy(COMPLETIONS.get(kind, {}))
             config = transformers.AutoConfig.for_model(kind, architectures=[name], **values)
         config.save_pretrained(folder := root / f"{kind}-{name}")
         is_its_own = getattr(transformers, name).config_class is type(config)
-        label = name + f" ({kind})" * (not is_its_own) + " (completed)" * bool(values)
+        label = name if is_its_own else f"{name} ({kind})"
+        if values:
+            label += " (completed)"
         yield Case(d2flops.Model(f"hf:{folder}", label=label))
 
 

@@ -197,7 +197,7 @@ def tiny_model(kind, **changes):
 
 
 def letter_tokenizer(kind, folder):
-    """Of the model's own class. Each letter and each sign is one token."""
+    """A tokenizer of the model's own class, for which each letter and each sign is a token."""
     folder.mkdir(parents=True, exist_ok=True)
     letters = string.ascii_lowercase
     if "dino" in kind:  # the model looks for BERT's ids

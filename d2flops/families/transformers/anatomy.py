@@ -9,7 +9,7 @@ from d2flops.families.layouts import Layout, anatomy_by_names
 from d2flops.families.transformers.architectures import is_a_detector
 from d2flops.torch_utils.wrappers import bare_names
 
-#: Mask2Former and its kin. DETR and its kin have the usual names.
+#: The backbone and the neck of models like Mask2Former. Those like DETR have the usual names.
 LAYOUTS = [Layout(r"pixel_level_module\.encoder", "pixel_level_module")]
 #: Arguments that hold no pixels, whatever their shapes and types.
 KNOWN_INPUTS = ("labels", "mask_labels", "pixel_mask", "text_inputs", "input_points", "input_boxes")
@@ -32,14 +32,14 @@ _NAMES = {
 
 
 def detector_anatomy(model: nn.Module) -> Anatomy:
-    """All the rest is the head, but for what a user's subclass has added."""
+    """Find a detector's parts. All else is its head, except what a user's subclass has added."""
     bare = bare_names(model)
     modules = {bare[name]: module for name, module in model.named_modules(remove_duplicate=False)}
     parts = {
         part: list(filter(re.compile(f"{_HOLDERS}(?:{pattern})").fullmatch, modules))
         for part, pattern in _NAMES.items()
     }
-    head = [""] if _is_the_librarys(model) else _heads_of_a_subclass(model, modules)
+    head = [""] if _is_from_transformers(model) else _heads_of_a_subclass(model, modules)
     named = {name for names in parts.values() for name in names}
     return Anatomy(
         {
@@ -53,8 +53,9 @@ def detector_anatomy(model: nn.Module) -> Anatomy:
 
 
 def with_inner_detectors(anatomy: Anatomy, wrapper: nn.Module) -> Anatomy:
-    """For a module such as a trainer's, that holds a detector outside its backbone and neck."""
+    """Add the parts of any detector that a wrapper, such as a trainer's module, holds."""
     bare = bare_names(wrapper)
+    # A detector inside a backbone or a neck belongs to that part.
     taken = {*anatomy.parts.get("backbone", ()), *anatomy.parts.get("neck", ())}
     for name, module in wrapper.named_modules():
         if taken.isdisjoint(ancestors(bare[name])) and is_a_detector(module):
@@ -67,11 +68,11 @@ def with_inner_detectors(anatomy: Anatomy, wrapper: nn.Module) -> Anatomy:
     return anatomy
 
 
-def _is_the_librarys(module: nn.Module) -> bool:
+def _is_from_transformers(module: nn.Module) -> bool:
     return type(module).__module__.startswith("transformers.")
 
 
 def _heads_of_a_subclass(model: nn.Module, modules: dict[str, nn.Module]) -> list[str]:
     children = (name for name in modules if len(ancestors(name)) == 2)
     usual = anatomy_by_names(model, LAYOUTS).parts.get("head", ())
-    return [*usual, *(name for name in children if _is_the_librarys(modules[name]))]
+    return [*usual, *(name for name in children if _is_from_transformers(modules[name]))]

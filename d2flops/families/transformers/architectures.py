@@ -23,7 +23,7 @@ _UNLISTED_DETECTORS = ("sam3", "sam3_lite_text")
 
 
 def _class_names(task: str = "") -> dict[str, str]:
-    """By model type. Without a task, the bare models."""
+    """A task's class name for each model type. Without a task, those of the bare models."""
     from transformers.models.auto import modeling_auto
 
     mapping = f"MODEL_FOR_{task}_MAPPING_NAMES" if task else "MODEL_MAPPING_NAMES"
@@ -51,7 +51,7 @@ def is_a_detector(model: nn.Module) -> bool:
 
 
 def model_class(config: Any) -> Any:
-    """The class that the config names, unless that takes a video: then its model for one image."""
+    """The class that the config names. For a video model or none, its type's class for an image."""
     import transformers
 
     for name in config.architectures or ():

@@ -1,4 +1,4 @@
-"""Reading a config so that building its model fetches no backbone, nor a backbone's config."""
+"""Reading and overriding a config, so that building its model downloads no backbone."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ _BACKBONE_KEYS = ("backbone", "backbone_kwargs", "dilation", "use_timm_backbone"
 
 
 def read_config(source: str, overrides: dict[str, Any]) -> Any:
-    """Of a folder, or of a repository. The keys of `overrides` may have dots."""
+    """Read the config of a folder or a repository, and apply `overrides`, by dotted keys."""
     early = {key: value for key, value in overrides.items() if key in _BACKBONE_KEYS}
     try:
         config = _read(source, early)
@@ -29,6 +29,7 @@ def read_config(source: str, overrides: dict[str, Any]) -> Any:
 
 
 def _read(source: str, backbone_overrides: dict[str, Any]) -> Any:
+    """Read a config. A backbone that it only names is resolved without asking the hub about it."""
     import transformers
 
     values, _ = transformers.PretrainedConfig.get_config_dict(source)
@@ -54,7 +55,7 @@ def _read(source: str, backbone_overrides: dict[str, Any]) -> Any:
 
 
 def _require_an_effect(source: str, config: Any, overrides: dict[str, Any], key: str) -> None:
-    """A saved `backbone_config`, or another of those keys, may take precedence over this one."""
+    """Refuse a key that a saved `backbone_config`, or another key, takes precedence over."""
     without = _read(source, {other: overrides[other] for other in overrides.keys() - {key}})
     backbones = [getattr(one, "backbone_config", None) for one in (config, without)]
     if backbones[0] is None or backbones[1] is None:  # transformers 4 reads the keys as it builds
@@ -67,7 +68,7 @@ def _require_an_effect(source: str, config: Any, overrides: dict[str, Any], key:
 
 
 def _backbone_config(name: str, source: str, arguments: dict[str, Any]) -> Any:
-    """A repository's own config is incomplete without it. For a folder it must be at hand."""
+    """The config of a backbone that is a repository. It is downloaded unless `source` is local."""
     import transformers
 
     try:
@@ -101,7 +102,7 @@ def _existing(config: Any, name: str, key: str) -> Any:
 
 
 def fetch_no_backbone(config: Any) -> None:
-    """transformers 4 downloads the weights of a backbone as it builds the model."""
+    """Keep transformers 4 from downloading a backbone's weights as it builds the model."""
     if getattr(config, "use_pretrained_backbone", False):
         config.use_pretrained_backbone = False
     for value in vars(config).values():

@@ -19,7 +19,7 @@ from d2flops.families.transformers.subject import TransformersSubject, arguments
 
 
 def _subject(model: Any, repository: Repository) -> TransformersSubject:
-    """By the arguments that it takes, so that a new model of a known kind needs no entry here."""
+    """Choose by the arguments of `forward`, so that a new model of a known kind needs no code."""
     arguments, config = arguments_of(model), model.config
     reads_text = {"pixel_values", "input_ids"} <= arguments
     kinds = {
@@ -31,7 +31,7 @@ def _subject(model: Any, repository: Repository) -> TransformersSubject:
         segmenters.SamSubject: "input_points" in arguments,
         segmenters.EomtSubject: {"pixel_values", "patch_offsets"} <= arguments,
     }
-    cls = next((cls for cls, fits in kinds.items() if fits), TransformersSubject)
+    cls = next((cls for cls, matches in kinds.items() if matches), TransformersSubject)
     return cls(model, repository)
 
 
@@ -54,8 +54,8 @@ class Transformers(Family):
         cls, repository = model_class(config), Repository(source, may_download=not folder.is_dir())
         has_weights = not folder.is_dir() or [*folder.glob("*.safetensors"), *folder.glob("*.bin")]
         # EoMT's weights say whether it still masks its attention, which changes its cost.
-        decide_the_cost = config.model_type.startswith("eomt") and not options.structure_only
-        needs_weights = options.needs_values or options.pretrained or decide_the_cost
+        cost_needs_weights = config.model_type.startswith("eomt") and not options.structure_only
+        needs_weights = options.needs_values or options.pretrained or cost_needs_weights
         if not has_weights or options.weights or not needs_weights:
             subject = _subject(_from_config(cls, config, source, options), repository)
         else:

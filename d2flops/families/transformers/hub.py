@@ -1,4 +1,7 @@
-"""What a folder or a repository holds beside its config: weights, a processor and a tokenizer."""
+"""Reading a folder or a repository of Hugging Face's hub: weights, a processor and a tokenizer.
+
+`hub_closed` keeps transformers to the files that are already on this machine.
+"""
 
 import os
 import sys
@@ -8,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from torch import nn
 
@@ -18,14 +22,14 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 
 @dataclass(frozen=True)
 class Repository:
-    """Where a model came from. The name is empty for one that was built from a config."""
+    """The folder or repository that a model came from. `name` is empty if there is none."""
 
     name: str
     #: False for a model that the user loaded: only what is on this machine is read.
     may_download: bool = False
 
     def image_processor(self, config: Any) -> Any:
-        """None if it has none."""
+        """The saved image processor, or None."""
         import transformers
 
         try:
@@ -39,7 +43,7 @@ class Repository:
             return None
 
     def tokenizer(self) -> Any:
-        """None if it has none."""
+        """The saved tokenizer, or None."""
         import transformers
 
         folder, is_a_folder = Path(self.name), os.path.isdir(self.name)
@@ -63,7 +67,7 @@ class Repository:
 
 @contextmanager
 def without_class_names(config: Any) -> Iterator[dict[str, str]]:
-    """Arguments for an image processor. OneFormer's would download its classes from a dataset."""
+    """Yield the arguments that keep OneFormer's image processor from downloading class names."""
     if config.model_type != "oneformer":
         yield {}
         return
@@ -75,7 +79,7 @@ def without_class_names(config: Any) -> Iterator[dict[str, str]]:
 def pretrained(
     cls: Any, source: str | None, config: Any, **keywords: Any
 ) -> tuple[nn.Module, set[str], list[str]]:
-    """The loaded model, its keys that were missing, and those that were left over."""
+    """Call `from_pretrained`. Returns the model, the missing keys and the unexpected ones."""
     model, loading = cls.from_pretrained(
         source, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **keywords
     )
@@ -86,16 +90,14 @@ def pretrained(
 
 @contextmanager
 def hub_closed() -> Iterator[None]:
-    """Meanwhile a file that is not in the cache raises an `OSError`."""
+    """Within the block nothing is downloaded: a file that is not cached raises an `OSError`."""
     from huggingface_hub import constants
 
     with ExitStack() as stack:
         # Older versions read the flag once, for a session that they keep, and would stay closed.
         if hasattr(constants, "is_offline_mode"):
-            stack.callback(setattr, constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE)
-            constants.HF_HUB_OFFLINE = True
+            stack.enter_context(patch.object(constants, "HF_HUB_OFFLINE", True))
         hub = sys.modules.get("transformers.utils.hub")
-        if hub is not None and hasattr(hub, "_is_offline_mode"):  # transformers 4's own copy
-            stack.callback(setattr, hub, "_is_offline_mode", hub._is_offline_mode)
-            vars(hub)["_is_offline_mode"] = True
+        if hasattr(hub, "_is_offline_mode"):  # transformers 4's own copy
+            stack.enter_context(patch.object(hub, "_is_offline_mode", True))
         yield

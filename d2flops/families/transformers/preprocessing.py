@@ -1,4 +1,8 @@
-"""From an image to `pixel_values`, at a size that the model can run at."""
+"""From an image to `pixel_values`, at a size that the model can run at.
+
+The model's own image processor does that. Without one, its type's default processor does. If the
+config demands a size that the processor would not give, images are first resized to that.
+"""
 
 import inspect
 from functools import reduce
@@ -22,10 +26,14 @@ _FIXING_KEYS = (
 _CLASSIFIERS_OF_ONE_SIZE = ("vit", "deit", "beit", "swin")
 # Its `image_size` is only that of the position embeddings, which it interpolates.
 _ANY_SIZE = ("yolos",)
+_RESIZING_STEPS = ("do_resize", "do_center_crop", "do_pad")
+# These types' published models use another type's processor, but transformers lists none for them.
+_PROCESSOR_TYPES = {"d_fine": "rt_detr", "rt_detr_v2": "rt_detr", "dab-detr": "detr"}
+_WIDE_AND_TALL = ((48, 64), (64, 48))
 
 
 class ConfigSize(NamedTuple):
-    """The size that a config was made for."""
+    """A config's image size, and which others its model can run at."""
 
     size: Size
     #: The model cannot run at any other.
@@ -35,7 +43,7 @@ class ConfigSize(NamedTuple):
 
 
 def config_size(config: Any, is_a_detector: bool) -> ConfigSize | None:
-    """None for a model that takes any size."""
+    """The size that a config was made for, or None if the model takes any."""
     if not is_a_detector:
         size = _size_at(config, "image_size")
         return ConfigSize(size) if size and config.model_type in _CLASSIFIERS_OF_ONE_SIZE else None
@@ -58,7 +66,7 @@ def config_size(config: Any, is_a_detector: bool) -> ConfigSize | None:
 
 
 def _declares(config: Any, key: str) -> bool:
-    """A config keeps any key that was saved with it, though the model never reads it."""
+    """Whether the config's class has a key. An instance keeps any saved key, even if unread."""
     cls = type(config)
     return hasattr(cls, key) or key in inspect.signature(cls.__init__).parameters
 
@@ -70,19 +78,13 @@ def _size_at(config: Any, key: str) -> Size | None:
     return (value[0], value[-1]) if isinstance(value, list | tuple) and value else None
 
 
-_RESIZING_STEPS = ("do_resize", "do_center_crop", "do_pad")
-# Their published models use another type's processor, but transformers lists none for them.
-_BORROWED_PROCESSORS = {"d_fine": "rt_detr", "rt_detr_v2": "rt_detr", "dab-detr": "detr"}
-_WIDE_AND_TALL = ((48, 64), (64, 48))
-
-
 class ImageProcessing:
-    """The model's own processor, or else its type's, at the config's size where it must be."""
+    """Prepares images for one model. `own_processor` is its saved processor, or None."""
 
     def __init__(self, config: Any, own_processor: Any, wanted: ConfigSize | None) -> None:
         self._processor = own_processor or _default_processor(config)
         self._sizes: dict[Size, Size] = {}
-        #: EoMT's may cut an image into overlapping squares. `prepare` leaves that to the subject.
+        #: EoMT's processor may cut an image into overlapping squares. `prepare` does not.
         self.splits = bool(getattr(self._processor, "do_split_image", False))
         self._whole = {"do_split_image": False} if self.splits else {}
         #: The size of every image, where the processor's own resizing will not do.
@@ -98,6 +100,7 @@ class ImageProcessing:
             self.assumed = f"by {name}'s defaults, as the model has no processor"
 
     def _suits(self, wanted: ConfigSize) -> bool:
+        """Whether the processor gives sizes that the model can run at."""
         sizes = list(map(self._processed_size, _WIDE_AND_TALL))
         if self.splits:
             return all(min(size) == min(wanted.size) for size in sizes)
@@ -138,7 +141,7 @@ class ImageProcessing:
         return image.shape[-2], image.shape[-1]
 
     def _without_pixels(self, original: Size) -> torch.Tensor | None:
-        """A processor that works on tensors can resize one on the meta device, which is quick."""
+        """Process an image on the meta device, which is quick. None if the processor cannot."""
         if getattr(self._processor, "backend", None) != "torchvision":
             return None
         image = torch.empty(3, *original, dtype=torch.uint8, device="meta")
@@ -155,8 +158,8 @@ def _default_processor(config: Any) -> Any:
     import transformers
 
     mapping, kind = transformers.IMAGE_PROCESSOR_MAPPING, type(config)
-    if kind not in mapping and config.model_type in _BORROWED_PROCESSORS:
-        kind = transformers.CONFIG_MAPPING[_BORROWED_PROCESSORS[config.model_type]]
+    if kind not in mapping and config.model_type in _PROCESSOR_TYPES:
+        kind = transformers.CONFIG_MAPPING[_PROCESSOR_TYPES[config.model_type]]
     if kind not in mapping:
         return None
     classes = mapping[kind]

@@ -17,7 +17,7 @@ _TASKS = ("panoptic", "instance", "semantic")
 
 
 class SamSubject(TransformersSubject):
-    """SAM and its successors, after one click."""
+    """SAM and its successors, prompted with one point."""
 
     fixed_prompt = "one point, at the image's centre"
 
@@ -33,7 +33,7 @@ class SamSubject(TransformersSubject):
 
 
 class OneFormerSubject(TextSubject):
-    """It is told its task. If its config `is_training`, it also reads a text for each query."""
+    """OneFormer, prompted with its task. With `is_training` it also reads a text for each query."""
 
     own_prompt = _TASKS[:1]
 
@@ -60,7 +60,7 @@ class OneFormerSubject(TextSubject):
         return tokens.ids * tokens.mask
 
     def trainable_batch(self, call: Call) -> Call:
-        """The contrastive loss tells a batch's images apart, so one alone has no gradient."""
+        """Add a second image: the contrastive loss compares images, so one gets no gradient."""
         if "text_inputs" not in call.kwargs:
             return call
         inputs = call.kwargs
@@ -88,7 +88,7 @@ class OneFormerSubject(TextSubject):
 
 
 class EomtSubject(TransformersSubject):
-    """For semantic segmentation, its processor cuts an image into overlapping squares."""
+    """EoMT. For semantic segmentation, its processor cuts an image into overlapping squares."""
 
     def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
         if not self._processing.splits:
@@ -111,7 +111,7 @@ class EomtSubject(TransformersSubject):
 
 
 def _squares(image: torch.Tensor) -> list[torch.Tensor]:
-    """The fewest that cover it, evenly spaced."""
+    """Cut an image into the fewest evenly spaced squares that cover it."""
     side, length = sorted(image.shape[-2:])
     along = -1 if image.shape[-1] == length else -2
     starts = torch.linspace(0, length - side, math.ceil(length / side)).long().tolist()

@@ -1,4 +1,4 @@
-"""A model of transformers that takes an image and nothing else, with its ground truth."""
+"""Feeding a model of transformers that takes only an image, and its ground truth in training."""
 
 import copy
 import inspect
@@ -44,7 +44,7 @@ _NO_LOSS = "transformers has no loss for this model, so the backward pass starts
 
 
 def arguments_of(model: nn.Module) -> set[str]:
-    """With those of the library's class, since a subclass may pass on its `**kwargs`."""
+    """The argument names of `forward`. If it has `**kwargs`, those of the library's class too."""
     own = inspect.signature(type(model).forward).parameters
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
     inherited = inspect.signature(library_class(model).forward).parameters
@@ -76,7 +76,7 @@ class TransformersSubject(Subject):
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        """A DETR's encoder, or Mask2Former's pixel decoder, is the neck."""
+        """The model's parts. A DETR's encoder, or Mask2Former's pixel decoder, is the neck."""
         if self._is_a_detector:
             return detector_anatomy(self.model)
         return anatomy_by_names(self.model, LAYOUTS, KNOWN_INPUTS)
@@ -97,7 +97,7 @@ class TransformersSubject(Subject):
 
     @property
     def assumed_resizing(self) -> str:  # type: ignore[override]
-        """Empty if the model's own processor does it."""
+        """How images are resized, for the report. Empty if the model's own processor does it."""
         return self._processing.assumed
 
     def resizing_notes(self) -> list[str]:
@@ -113,7 +113,10 @@ class TransformersSubject(Subject):
 
     @cached_property
     def _fine_strides(self) -> FineStrides | None:
-        """For a stock DETR. It pads nothing, but its transformer sees only the last stride."""
+        """For an unchanged DETR, the cost of its ResNet's early stages at any size; else None.
+
+        All that follows sees only the last stride, so sizes that are equal there can share a run.
+        """
         names = ("DetrModel", "DetrForObjectDetection")
         if type(self.model).__name__ not in names or not _STOCK_DETR.made_all_of(self.model):
             return None
@@ -140,7 +143,7 @@ class TransformersSubject(Subject):
         return Call(**inputs, **({} if targets is None else self._labels(targets)))
 
     def batch(self, calls: Sequence[Call]) -> Call:
-        """As its processor does, tell the model where the padding is."""
+        """Pad the images, and mask the padding as the model's processor would."""
         images = [call.kwargs.get("pixel_values") for call in calls]
         sizes = {image.shape[-2:] for image in images if image is not None}
         if len(sizes) > 1 and "pixel_mask" in self._arguments:
@@ -158,6 +161,7 @@ class TransformersSubject(Subject):
         )
 
     def _inputs_for_size(self, size: Size) -> dict[str, Any]:
+        """The arguments that the model needs at this size. Refuses a size that it cannot take."""
         wanted = self._config_size
         if wanted is None or size == wanted.size:
             return {}
@@ -198,7 +202,8 @@ class TransformersSubject(Subject):
         return {"labels": [{"class_labels": labels, "boxes": boxes, **masks}]}
 
     def notes_on(self, data: ReportData) -> list[str]:
-        return [_NO_LOSS] * (data.training and self._is_a_detector and not self.takes_targets)
+        lacks_a_loss = self._is_a_detector and not self.takes_targets
+        return [_NO_LOSS] if data.training and lacks_a_loss else []
 
     # ---- weights
 
@@ -206,7 +211,7 @@ class TransformersSubject(Subject):
         self.weights = load_checkpoint(self.model, checkpoint, self._converted)
 
     def _converted(self, tensors: Tensors) -> Tensors:
-        """transformers renames keys only as it builds a model, so have it build a second one."""
+        """Rename a checkpoint's old keys by a second build, as transformers has no other way."""
         config = copy.deepcopy(self._config)
         fetch_no_backbone(config)
         model, missing, left_over = pretrained(type(self.model), None, config, state_dict=tensors)

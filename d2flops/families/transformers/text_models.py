@@ -1,4 +1,4 @@
-"""The detectors that are told in words what to find."""
+"""The open-vocabulary detectors, which are told their classes in words: the prompt."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -15,25 +15,25 @@ from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.objects import map_tensors
 
-_BERT_MARKS = SpecialTokens(start=101, end=102, full_stop=1012)
-# What their processors pad a text to.
+_BERT_TOKENS = SpecialTokens(start=101, end=102, full_stop=1012)
+# The lengths that these models' processors pad a text to.
 _OMDET_TOKENS = 77
 _SAM3_TOKENS = 32
 
 
 class TextSubject(TransformersSubject):
-    """The prompt is tokenized once. A subclass says how its model takes it."""
+    """A model that reads a prompt. A subclass's `_encode` makes its arguments of that, once."""
 
     takes_prompt = True
     _is_a_detector = True
-    _marks: SpecialTokens | None = None
+    _special_tokens: SpecialTokens | None = None
 
     def _vocabulary(self) -> int:
         return self._config.text_config.vocab_size
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._repository.tokenizer(), self._vocabulary(), self._marks)
+        return Tokenizer(self._repository.tokenizer(), self._vocabulary(), self._special_tokens)
 
     def set_prompt(self, texts: Sequence[str]) -> None:
         super().set_prompt(texts)
@@ -49,7 +49,7 @@ class TextSubject(TransformersSubject):
         return call  # the text belongs to one image
 
     def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
-        """A mapper may leave the text to us."""
+        """Add the prompt's tokens, unless the user's mapper gave a text of its own."""
         if isinstance(mapped, Mapping) and set(mapped) == {"pixel_values"}:
             mapped = mapped["pixel_values"].squeeze(0)
         call = super().call_mapped(mapped, call_on)
@@ -64,12 +64,12 @@ class TextSubject(TransformersSubject):
         self.notes = list(dict.fromkeys([*self.notes, note]))
 
     def _padded(self, texts: Sequence[str], length: int) -> Tokens:
-        """To a fixed length, which the text encoder's cost follows whatever the tokens are."""
+        """Tokenize to a fixed length, which alone decides the cost. Notes any text that is cut."""
         tokens = self._tokenizer.encode(texts, length)
         cut = [text for text, count in zip(texts, tokens.lengths, strict=True) if count > length]
         if cut:
-            by_estimate = ", by our estimate," * self._tokenizer.estimates
-            more = f" and of {len(cut) - 1:,} more" * (len(cut) > 1)
+            by_estimate = ", by our estimate," if self._tokenizer.estimates else ""
+            more = f" and of {len(cut) - 1:,} more" if len(cut) > 1 else ""
             self._note(
                 f"The model reads {length} tokens of a text, so{by_estimate} it does not see the "
                 f'end of "{cut[0][:40]}..."{more}.'
@@ -86,23 +86,24 @@ class TextSubject(TransformersSubject):
 
 
 class GroundingDinoSubject(TextSubject):
-    """It reads all the classes as one caption, with a full stop after each."""
+    """Grounding DINO reads all the classes as one caption, with a full stop after each."""
 
-    _marks = _BERT_MARKS
+    _special_tokens = _BERT_TOKENS
 
     def _encode(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
         caption = " ".join(f"{text.strip().lower().removesuffix('.')}." for text in texts)
         ids, mask, (count,) = self._tokenizer.encode([caption])
         if count > (limit := self._config.max_text_len):
+            about = "about " if self._tokenizer.estimates else ""
             raise InputError(
-                f"The prompt has {'about ' * self._tokenizer.estimates}{count:,} tokens, but "
-                f"{self._task} reads at most {limit}. Name fewer classes with `prompt=`."
+                f"The prompt has {about}{count:,} tokens, but {self._task} reads at most {limit}. "
+                "Name fewer classes with `prompt=`."
             )
         self._note_the_estimate(count)
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": torch.zeros_like(ids)}
 
     def _classes(self) -> int:
-        """A label is a place in the caption, but for the loss of transformers 4.40."""
+        """A label indexes the prompt. transformers 4.40's loss also needs it below `num_labels`."""
         return min(len(self.prompt), super()._classes())
 
 
@@ -116,7 +117,7 @@ class OwlSubject(TextSubject):
 
 
 class _NoCache:
-    """In the place of one of OmDet-Turbo's caches."""
+    """Replaces one of OmDet-Turbo's caches of encoded texts, and keeps nothing."""
 
     def has(self, key: Any) -> bool:
         return False
@@ -126,7 +127,7 @@ class _NoCache:
 
 
 class OmDetSubject(TextSubject):
-    """It reads each class by itself, and a sentence that lists them."""
+    """OmDet-Turbo reads each class by itself, and a sentence that lists them."""
 
     def _encode(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
         length = min(_OMDET_TOKENS, self._config.text_config.max_position_embeddings)
@@ -142,7 +143,7 @@ class OmDetSubject(TextSubject):
         }
 
     def adjust(self, mode: str, shape: Size | None) -> None:
-        """Or the figure would depend on which texts the model has seen before."""
+        """Turn off its caches, or the count would depend on the texts that it has seen before."""
         vars(self.model).update(language_cache_class=_NoCache(), language_cache_prompt=_NoCache())
 
     def notes_on(self, data: ReportData) -> list[str]:
@@ -154,7 +155,7 @@ class OmDetSubject(TextSubject):
 
 
 class Sam3Subject(TextSubject):
-    """It finds one class in each row of a batch. The image is encoded once for them all."""
+    """SAM 3 finds one class in each row of a batch. The image is encoded once for them all."""
 
     def _encode(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
         length = min(_SAM3_TOKENS, self._config.text_config.max_position_embeddings)
@@ -171,7 +172,7 @@ class Sam3Subject(TextSubject):
         return inputs | {"pixel_values": _rows(inputs["pixel_values"], len(self.prompt))}
 
     def adjust(self, mode: str, shape: Size | None) -> None:
-        """As a user would encode the image first, and pass the result for every text."""
+        """Encode each image once and repeat the result for every text, as a user would."""
         if (texts := len(self.prompt)) < 2:
             return
 
@@ -187,5 +188,5 @@ class Sam3Subject(TextSubject):
 
 
 def _rows(batch: torch.Tensor, count: int) -> torch.Tensor:
-    """Each of its rows `count` times. For a batch of one, that takes no memory."""
+    """Repeat each row of a batch `count` times. For a batch of one, that takes no memory."""
     return batch[:, None].expand(-1, count, *batch.shape[1:]).flatten(0, 1)

@@ -22,7 +22,7 @@ class SpecialTokens(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """One row for each text."""
+    """Token ids and their attention mask, with one row for each text."""
 
     ids: torch.Tensor
     mask: torch.Tensor
@@ -31,28 +31,28 @@ class Tokens(NamedTuple):
 
 
 class Tokenizer:
-    """`own` is the model's tokenizer, or None. The default marks are CLIP's, the last two ids."""
+    """Wraps the model's `own` tokenizer, or estimates the tokens if that is None."""
 
-    def __init__(self, own: Any, vocabulary: int, marks: SpecialTokens | None = None) -> None:
+    def __init__(self, own: Any, vocabulary: int, special: SpecialTokens | None = None) -> None:
         self._own, self._vocabulary = own, vocabulary
-        self._marks = marks or SpecialTokens(vocabulary - 2, vocabulary - 1)
+        self._special = special or SpecialTokens(vocabulary - 2, vocabulary - 1)  # CLIP's
         #: The number of tokens is then a guess, and their ids mean nothing.
         self.estimates = own is None
 
     def longest(self, limit: int) -> int:
-        """The model's limit, or its tokenizer's if that is lower."""
+        """The most tokens of a text: the model's `limit`, or the tokenizer's if that is lower."""
         return min(limit, getattr(self._own, "model_max_length", limit))
 
     def encode(self, texts: Sequence[str], length: int | None = None) -> Tokens:
-        """Padded or cut to `length`, or else to the longest. A cut text keeps its end mark."""
+        """Tokenize, and pad or cut to `length` or the longest. A cut text keeps its end token."""
         rows = list(map(self._ids, texts))
         width = length or max(map(len, rows))
         padding = getattr(self._own, "pad_token_id", None) or 0
         ids = torch.full((len(rows), width), padding, dtype=torch.int64)
         mask = torch.zeros_like(ids)
-        for at, row in enumerate(rows):
+        for index, row in enumerate(rows):
             kept = row if len(row) <= width else [*row[: width - 1], row[-1]]
-            ids[at, : len(kept)], mask[at, : len(kept)] = torch.tensor(kept), 1
+            ids[index, : len(kept)], mask[index, : len(kept)] = torch.tensor(kept), 1
         if (highest := int(ids.max())) >= self._vocabulary:
             raise InputError(
                 f"The tokenizer gives the id {highest:,}, but the model's vocabulary has "
@@ -63,15 +63,15 @@ class Tokenizer:
     def _ids(self, text: str) -> list[int]:
         if self._own is not None:
             return list(self._own(text, verbose=False)["input_ids"])
-        start, end, full_stop = self._marks
+        start, end, full_stop = self._special
         words = [
             full_stop if piece == "." and full_stop is not None else self._made_up_id(piece)
             for piece in _PIECE.findall(text.lower())
         ]
-        # A vocabulary that is too small for a mark has padding in its place.
+        # A vocabulary that is too small for a special token has padding in its place.
         return [token if token < self._vocabulary else 0 for token in (start, *words, end)]
 
     def _made_up_id(self, piece: str) -> int:
-        """Below both marks, and not padding."""
-        below = min(self._marks.start, self._marks.end, self._vocabulary)
+        """An id that is below the start and end tokens, and is not the padding's 0."""
+        below = min(self._special.start, self._special.end, self._vocabulary)
         return 1 + zlib.crc32(piece.encode(errors="replace")) % max(below - 1, 1)

@@ -52,7 +52,7 @@ def folder(tmp_path):
 
 
 def real_macs(model, **inputs):
-    """PyTorch's counter misses fused attention on the CPU."""
+    """PyTorch's count, with fused attention off, which its counter misses on the CPU."""
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with sdpa_kernel(SDPBackend.MATH):
@@ -367,7 +367,7 @@ def test_a_mapper_may_leave_the_text_to_us(data):
         for mapper in (None, pixels, with_text)
     )
     assert plain.macs.mean == ours.macs.mean < theirs.macs.mean
-    assert "text of its own" in notes(theirs)
+    assert "text of its own" in notes(theirs) and not notes(ours)
 
 
 @pytest.mark.parametrize(
