@@ -13,10 +13,10 @@ from d2flops.anatomy import Anatomy
 from d2flops.costs import Cost, CountedOp
 from d2flops.families.registry import isolated_libraries
 from d2flops.guard.model_guard import guarded_for_inference
+from d2flops.recording.calls import Scope
 from d2flops.recording.event_log import EventLog
 from d2flops.recording.events import Event, UncountedOp
 from d2flops.recording.recorder import Recorder
-from d2flops.recording.scopes import Scope
 from d2flops.recording.tracker import Observer
 from d2flops.torch_utils.call import Call, first_float_weight
 from d2flops.torch_utils.objects import tensors_in

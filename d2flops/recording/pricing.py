@@ -8,9 +8,9 @@ from torch import nn
 
 from d2flops.costs import Cost, CountedOp, Formula
 from d2flops.recording.backward import Backward, Place
+from d2flops.recording.calls import Scopes
 from d2flops.recording.event_log import EventLog
 from d2flops.recording.events import UncountedOp
-from d2flops.recording.scopes import Scopes
 from d2flops.recording.taint.decisions import Decisions
 from d2flops.torch_utils import private
 from d2flops.torch_utils.operators import price

@@ -13,7 +13,7 @@ from d2flops.guard.interception import intercept_modules
 from d2flops.guard.model_guard import Isolation, ModelGuard
 from d2flops.guard.snapshot import Snapshot
 from d2flops.recording.events import Event
-from d2flops.recording.measured import Measured
+from d2flops.recording.executor import Measured
 from d2flops.recording.taint.pixels import PixelInputs
 from d2flops.recording.taint.weight_storages import WeightStorages
 from d2flops.recording.tracker import Observer, OpTracker

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from d2flops.recording.calls import Scope
 from d2flops.recording.events import BoxCount, InputSize
-from d2flops.recording.measured import Measured
-from d2flops.recording.scopes import Scope
+from d2flops.recording.executor import Measured
 from d2flops.torch_utils.operators import Operator, flat_tensors
 
 _COLOURS = 3

@@ -15,17 +15,17 @@ from d2flops.guard.gradients import differentiable_results
 from d2flops.guard.interception import intercept_functions, takes_context
 from d2flops.guard.snapshot import Snapshot
 from d2flops.recording.backward import Backward
+from d2flops.recording.calls import Scope
 from d2flops.recording.event_log import EventLog
 from d2flops.recording.events import Decided, Mergeable
-from d2flops.recording.measured import Measured
+from d2flops.recording.executor import Measured
+from d2flops.recording.function_mode import FunctionMode, OperatorMode
 from d2flops.recording.mergeable import MergeableBranches
-from d2flops.recording.modes import FunctionMode, OperatorMode
 from d2flops.recording.outputs import Outputs
 from d2flops.recording.pricing import Pricing
-from d2flops.recording.scopes import Scope
 from d2flops.recording.sizes import Landmarks
 from d2flops.recording.taint.weight_storages import WeightStorages
-from d2flops.recording.taint.weight_values import WeightValues
+from d2flops.recording.taint.weights import WeightValues
 from d2flops.recording.uncounted.hand_written import HandWrittenProducts
 from d2flops.recording.uncounted.hidden_work import HiddenWork, operators_hidden_in
 from d2flops.torch_utils import private, rules

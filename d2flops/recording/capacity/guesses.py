@@ -12,9 +12,9 @@ from typing import NamedTuple, cast
 from torch import Tensor
 
 from d2flops.errors import CapacityError
+from d2flops.recording.calls import Scopes
 from d2flops.recording.capacity import bytecode
 from d2flops.recording.event_log import EventLog
-from d2flops.recording.scopes import Scopes
 from d2flops.recording.taint.storage_table import StorageTable
 from d2flops.torch_utils.source_lines import SourceLine, line_of, model_frames
 

@@ -22,7 +22,7 @@ from d2flops.recording.capacity.placeholders import (
 )
 from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
-from d2flops.recording.measured import Measured
+from d2flops.recording.executor import Measured
 from d2flops.recording.taint.table import HOLDS_VALUES, Taint
 from d2flops.recording.uncounted.hidden_filters import kept_next_to_nothing
 from d2flops.torch_utils import private

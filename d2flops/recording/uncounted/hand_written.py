@@ -10,7 +10,7 @@ from torch import Tensor
 
 from d2flops.recording.taint.storage_table import StorageTable
 from d2flops.recording.taint.table import TaintTable
-from d2flops.recording.taint.weight_values import WeightValues
+from d2flops.recording.taint.weights import WeightValues
 from d2flops.torch_utils.operators import Operator
 
 _SUM = re.compile(r"aten::((nan)?sum|mean|(linalg_vector_)?norm|logsumexp|a(max|min))")

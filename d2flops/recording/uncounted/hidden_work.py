@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from d2flops.costs import CountedOp
+from d2flops.recording.calls import Scope, Scopes
 from d2flops.recording.event_log import EventLog
 from d2flops.recording.events import Event, UncountedOp, is_work
-from d2flops.recording.scopes import Scope, Scopes
 from d2flops.recording.taint.storage_table import StorageTable
 from d2flops.recording.taint.weight_storages import WeightStorages, is_matrix
 from d2flops.recording.uncounted.watches import Watches

@@ -9,7 +9,7 @@ from d2flops.errors import CapacityError, Error, StubError, first_line
 from d2flops.guard.model_guard import ModelGuard
 from d2flops.recording.capacity.bound.check import BoundCheck, Outcome
 from d2flops.recording.capacity.bound.trials import Changes
-from d2flops.recording.capacity.execution import Capacity, RanTooLong
+from d2flops.recording.capacity.executor import Capacity, RanTooLong
 from d2flops.recording.capacity.guesses import Site, Variation, cannot_go_on
 from d2flops.recording.capacity.shapes import ShapeInference
 from d2flops.recording.events import Event, UnknownBranch

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from d2flops.recording.capacity.caps.columns import known_column
 from d2flops.recording.capacity.caps.facts import RULES
+from d2flops.recording.capacity.caps.open_filters import OpenFilters
 from d2flops.recording.capacity.filters import FILTERS
 from d2flops.recording.capacity.guesses import FALLING, RISING, Guesses, Variation
 from d2flops.recording.capacity.meta_kernels import OUTPUT_SHAPES, most_kept_by, saved_by
-from d2flops.recording.capacity.open_filters import OpenFilters
 from d2flops.recording.capacity.placeholders import is_plain
 from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
 from d2flops.recording.capacity.unknowns import Unknowns
-from d2flops.recording.measured import Handler, Measured
+from d2flops.recording.executor import Handler, Measured
 from d2flops.recording.taint.table import Taint, TaintTable
 from d2flops.recording.uncounted.hidden_filters import kept_next_to_nothing
 from d2flops.torch_utils import private

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from d2flops.recording.calls import Scopes
 from d2flops.recording.event_log import EventLog
-from d2flops.recording.scopes import Scopes
 from d2flops.recording.taint.decisions import INDEXING, MASK_TYPES, Decisions
 from d2flops.recording.taint.infinities import Infinities
 from d2flops.recording.taint.pixels import PixelInputs

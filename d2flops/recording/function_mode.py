@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from d2flops.recording.measured import Measured
+from d2flops.recording.executor import Measured
 from d2flops.recording.taint.decisions import SELECTING
 from d2flops.torch_utils import private
 from d2flops.torch_utils.cuda_calls import MOVES, for_the_cpu
