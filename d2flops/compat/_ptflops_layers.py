@@ -44,21 +44,23 @@ def is_priced(module: nn.Module) -> bool:
 
 
 def _recurrent_extras(layer: Layer) -> int:
+    """The element-wise work of the gates, and their biases."""
     module, steps = layer.module, layer.input.numel() // layer.input.shape[-1]
     gates = next(module.parameters()).shape[0] // module.hidden_size
-    per_unit = {1: 1, 3: 7, 4: 10}[gates] + 2 * gates * bool(module.bias)
-    cells = getattr(module, "num_layers", 1) * (1 + getattr(module, "bidirectional", False))
-    return steps * cells * per_unit * module.hidden_size
+    per_unit = {1: 1, 3: 7, 4: 10}[gates] + (2 * gates if module.bias else 0)
+    directions = 2 if getattr(module, "bidirectional", False) else 1
+    return steps * getattr(module, "num_layers", 1) * directions * per_unit * module.hidden_size
 
 
 def _attention_extras(layer: Layer) -> int:
-    """Scaling the queries, and the softmax."""
+    """The work of scaling the queries, and of the softmax."""
     query, key = layer.args[:2]
     keys = key.shape[1 if layer.module.batch_first and key.ndim == 3 else 0]
     return query.numel() + query.numel() // query.shape[-1] * keys * layer.module.num_heads
 
 
 def _extras(layer: Layer) -> int:
+    """What ptflops counts for a layer beside its contractions and their bias."""
     module = layer.module
     if isinstance(module, (*_ACTIVATIONS, nn.Upsample)):
         return layer.output.numel()
@@ -70,7 +72,7 @@ def _extras(layer: Layer) -> int:
         return _attention_extras(layer)
     if _is_deformable(module):  # interpolating each tap, and modulating it
         taps = layer.output[:, 0].numel() * module.weight[0, 0].numel()
-        return taps * (24 + (len(tensors_in(layer.args)) > 2))
+        return taps * (25 if len(tensors_in(layer.args)) > 2 else 24)
     return 0
 
 
@@ -91,7 +93,7 @@ class _Functionals(TorchFunctionMode):
 
 
 def _is_call(frame: FrameType) -> bool:
-    """ptflops counts `a.add(b)` and not `a + b`, which reach a mode as the same function."""
+    """Whether it runs `a.add(b)`, which ptflops counts, or `a + b`. A mode sees both alike."""
     return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
@@ -121,4 +123,4 @@ def count(
             by_module[layer.name] += layer.macs_with_bias + _extras(layer)
 
     walk(model, call, visit, lambda module: hook_for(module) is not None, functionals)
-    return by_module, functionals.total * count_functional
+    return by_module, functionals.total if count_functional else 0

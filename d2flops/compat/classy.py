@@ -1,4 +1,4 @@
-"""Classy Vision's profiler and its `ModelComplexityHook`."""
+"""A drop-in for Classy Vision's profiler and its `ModelComplexityHook`."""
 
 import importlib
 import logging
@@ -78,6 +78,7 @@ def _inputs(model: nn.Module, shape: Any, key: Any) -> Any:
 def _total(
     model: nn.Module, shape: Any, key: Any, method: str, price: Callable[[Layer], int]
 ) -> Any:
+    """Sum `price` over the layers, but not inside a module that has its own `method`."""
     if not isinstance(shape, Sequence | Mapping):
         return None  # as Classy Vision does for a model without an input shape
     counts: list[int] = []

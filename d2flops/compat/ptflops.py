@@ -34,14 +34,13 @@ def _scaled(
 
 
 def flops_to_string(flops: float, units: str | None = None, precision: int = 2) -> str:
-    """`4.13 GMac`. `units` is GMac, MMac or KMac; None picks one."""
-    return (
-        _scaled(flops, units, {"GMac": 1e9, "MMac": 1e6, "KMac": 1e3}, precision) or f"{flops} Mac"
-    )
+    """Format a count as `4.13 GMac`. `units` is GMac, MMac or KMac; None picks one."""
+    scales = {"GMac": 1e9, "MMac": 1e6, "KMac": 1e3}
+    return _scaled(flops, units, scales, precision) or f"{flops} Mac"
 
 
 def params_to_string(params_num: float, units: str | None = None, precision: int = 2) -> str:
-    """`25.56 M`. `units` is B, M or K; None picks one."""
+    """Format a count as `25.56 M`. `units` is B, M or K; None picks one."""
     scales = {"B": 1e9, "M": 1e6, "K": 1e3} if units else {"M": 1e6, "k": 1e3}
     return _scaled(params_num, units, scales, precision) or str(params_num)
 
@@ -99,9 +98,8 @@ def get_model_complexity_info(
         say(f"Warning: {name} is treated as a zero-op.")
     if print_per_layer_stat:
         say(table())
-    return (
-        (as_macs(macs), as_params(_trainable(model))) if as_strings else (macs, _trainable(model))
-    )
+    parameters = _trainable(model)
+    return (as_macs(macs), as_params(parameters)) if as_strings else (macs, parameters)
 
 
 def _unpriced_modules(model: nn.Module, own: Counter[str], hooks: Mapping[Any, Any]) -> list[str]:

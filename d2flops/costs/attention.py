@@ -32,6 +32,8 @@ def heads_first(call: Record) -> Iterator[Cost]:
 
 
 def _packable(offsets: int, length_dim: int) -> Formula:
+    """The formula for a kernel that packs its sequences if argument `offsets` is given."""
+
     def price(call: Record) -> Iterator[Cost]:
         query, key, value, mask = call.inputs[:4]
         if call.inputs[offsets] is not None:

@@ -17,7 +17,7 @@ def _cost(x: Shape, weight: Any, out: Shape, transposed: bool, bias: Any = None)
 
 
 def _kernel(weight: int = 1, bias: int | None = None, transposed: bool = False) -> Formula:
-    """A convolution of its first argument, with the weight and bias at the given positions."""
+    """The formula for a kernel that takes its input first, and weight and bias at these indices."""
 
     def price(call: Record) -> Iterator[Cost]:
         given = call.inputs
@@ -81,7 +81,7 @@ def time_batch_channel(call: Record) -> Iterator[Cost]:
 
 
 def _deformable(weight: int, sampling: tuple[int, ...], bias: int | None = None) -> Formula:
-    """The plain convolution. Sampling is interpolation, and so no contraction."""
+    """A formula that counts the plain convolution. Sampling is interpolation, and so is free."""
     plain = _kernel(weight, bias)
 
     def price(call: Record) -> Iterator[Cost]:
@@ -112,5 +112,5 @@ def content_aware_reassembly(call: Record) -> Iterator[Cost]:
 
 @formula("MaskedConv2dFunction", "autograd")
 def masked_convolution(call: Record) -> Iterator[Cost]:
-    """Its kernels only gather and scatter. The product between them is counted as it runs."""
+    """Leave the product inside to be counted as it runs. The kernels only gather and scatter."""
     raise Unpriceable

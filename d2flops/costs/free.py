@@ -75,4 +75,5 @@ def is_free(name: str) -> bool:
 
 
 def is_free_composite(name: str) -> bool:
+    """Whether an operator that torch makes of others is made only of free ones."""
     return name.startswith("aten::") and not _COSTLY_COMPOSITE.match(name)

@@ -22,7 +22,7 @@ def _product_macs(left: Shape, right: Shape, outputs: int) -> int:
 def _matmul(operator: str, accumulates: bool = False) -> Formula:
     # (..., n, k) @ (..., k, m); a kernel that accumulates takes the addend first
     def price(call: Record) -> Iterator[Cost]:
-        left, right = call.inputs[accumulates : accumulates + 2]
+        left, right = call.inputs[1:3] if accumulates else call.inputs[:2]
         addend = call.inputs[0] if accumulates else None
         outputs = call.outputs[0].numel
         macs = _product_macs(left, right, outputs)

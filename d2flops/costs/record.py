@@ -1,4 +1,4 @@
-"""What passes between a recorder and a formula."""
+"""What passes between a recorder and a formula: a call's shapes go in, and its costs come out."""
 
 from math import prod
 from typing import Any, NamedTuple
@@ -65,7 +65,7 @@ def needs_grad(*values: Any) -> bool:
 def contraction(
     operator: str, macs: int, outputs: int, left: Any, right: Any, bias: Any = None
 ) -> Cost:
-    """A product of two operands. The gradient of either costs as much as the product."""
+    """The cost of a product of two operands. The gradient of either costs as much again."""
     return Cost(
         operator,
         macs,

@@ -18,7 +18,7 @@ def _is_complex(value: Any) -> bool:
 
 
 def _for_complex_too(function: Formula) -> Formula:
-    """A complex multiply-add is four real ones."""
+    """Wrap a formula so that a complex multiply-add counts as four real ones."""
 
     def price(call: Record) -> Iterable[Cost]:
         if not any(map(_is_complex, call.inputs)):
