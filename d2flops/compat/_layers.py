@@ -1,4 +1,4 @@
-"""Visiting each layer call, for the rules that depend on a module's class."""
+"""Runs a model and visits each module call, for the tools that price a layer by its class."""
 
 import math
 import warnings
@@ -13,9 +13,8 @@ from d2flops.anatomy import Anatomy
 from d2flops.costs import Cost, CountedOp
 from d2flops.families.registry import isolated_libraries
 from d2flops.guard.model_guard import guarded_for_inference
-from d2flops.recording.calls import Scope
-from d2flops.recording.event_log import EventLog
-from d2flops.recording.events import Event, UncountedOp
+from d2flops.recording.calls import ModuleCall
+from d2flops.recording.events import Event, EventLog, UncountedOp
 from d2flops.recording.recorder import Recorder
 from d2flops.recording.tracker import Observer
 from d2flops.torch_utils.call import Call, first_float_weight
@@ -39,37 +38,35 @@ class Layer(NamedTuple):
 
     @property
     def macs(self) -> int:
-        """Those of its own contractions."""
+        """The MACs of its own contractions."""
         return sum(cost.macs for cost in self.own)
 
     @property
     def macs_with_bias(self) -> int:
-        """The same, plus one for each bias addition."""
+        """Those MACs, plus one for each bias addition."""
         return sum(cost.macs + cost.bias for cost in self.own)
 
 
 class _Walker(Observer):
-    """Visits each module as its call ends, with the charges that its children have not taken."""
+    """Visits each module as its call ends, with the costs that its children have not taken."""
 
     def __init__(self, visit: Any, is_opaque: Any, watching: Any) -> None:
         self._visit, self._is_opaque, self._watching = visit, is_opaque, watching
         self._opaque_depth = 0
 
-    def around_module(self, scope: Scope, run: Callable[[], Any], event_log: EventLog) -> Any:
-        start, opaque = len(event_log), self._is_opaque(scope.module)
+    def around_module(self, call: ModuleCall, run: Callable[[], Any], log: EventLog) -> Any:
+        start, opaque = len(log), self._is_opaque(call.module)
         self._opaque_depth += opaque
         try:
-            with nullcontext() if scope.name else self._watching:
+            with nullcontext() if call.name else self._watching:
                 output = run()
         finally:
             self._opaque_depth -= opaque
         if not self._opaque_depth:
-            taken = event_log.take_back(
-                start, lambda event: opaque or type(event) is not UncountedOp
-            )
+            taken = log.take_back(start, lambda event: opaque or type(event) is not UncountedOp)
             own = [event.cost for event in taken if type(event) is CountedOp]
-            args = (*scope.args, *scope.kwargs.values())
-            self._visit(Layer(scope.name, scope.module, args, output, own))
+            args = (*call.args, *call.kwargs.values())
+            self._visit(Layer(call.name, call.module, args, output, own))
         return output
 
 
@@ -82,7 +79,8 @@ def walk(
 ) -> None:
     """Run the model in eval mode, and visit each module as its call ends.
 
-    Nothing inside an opaque module is visited. `watching` is entered around the forward pass.
+    Nothing is visited inside a module that `is_opaque` picks. `watching` is entered around the
+    forward pass.
     """
     observe(model, call, _Walker(visit, is_opaque, watching or nullcontext()))
 

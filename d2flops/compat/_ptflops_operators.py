@@ -8,15 +8,14 @@ from torch import nn
 
 from d2flops.compat._layers import observe
 from d2flops.costs import Cost, CountedOp
-from d2flops.recording.event_log import EventLog
-from d2flops.recording.events import UncountedOp
+from d2flops.recording.calls import KernelCall
+from d2flops.recording.events import EventLog, UncountedOp
 from d2flops.recording.tracker import Observer
 from d2flops.torch_utils.call import Call
-from d2flops.torch_utils.operators import Operator
 
 
 class _ByOperator(Observer):
-    """Books each kernel again under its own name, by the user's hook if there is one."""
+    """Logs each kernel's cost under ptflops' name for it, from the user's hook if there is one."""
 
     whole_calls = False
 
@@ -25,28 +24,21 @@ class _ByOperator(Observer):
         self.unpriced: dict[str, None] = {}
 
     def after_kernel(
-        self,
-        operator: Operator,
-        args: Any,
-        result: Any,
-        event_log: EventLog,
-        start: int,
-        module: str,
+        self, kernel: KernelCall, result: Any, log: EventLog, start: int, module: str
     ) -> None:
-        packet = getattr(operator.overload, "overloadpacket", operator.overload)
+        packet = getattr(kernel.operator.overload, "overloadpacket", kernel.operator.overload)
         is_users = packet in self._ignored or packet in self._hooks
-        taken = event_log.take_back(start, lambda event: is_users or type(event) is not UncountedOp)
+        taken = log.take_back(start, lambda event: is_users or type(event) is not UncountedOp)
         macs = sum(event.cost.macs + event.cost.bias for event in taken if type(event) is CountedOp)
         if packet in self._ignored:
             macs = 0
         elif packet in self._hooks:
-            macs = int(
-                self._hooks[packet](args, result if isinstance(result, tuple) else (result,))
-            )
+            outputs = result if isinstance(result, tuple) else (result,)
+            macs = int(self._hooks[packet](kernel.args, outputs))
         elif not macs:
             self.unpriced[str(packet)] = None
         if macs:
-            event_log.add(CountedOp(module, Cost(str(packet), macs)))
+            log.add(CountedOp(module, Cost(str(packet), macs)))
 
 
 def count(

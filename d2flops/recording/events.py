@@ -1,5 +1,6 @@
-"""What a run leaves behind, in the order that it happened."""
+"""The events that one run of a model yields, and the log that collects them in order."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from d2flops.torch_utils.source_lines import SourceLine
 
 
 class UncountedOp(NamedTuple):
-    """Work that may be costly and has no price."""
+    """Work that may be costly and has no formula. It makes the totals a lower bound."""
 
     module: str
     operator: str
@@ -35,13 +36,13 @@ class OutputShapes(NamedTuple):
 
 
 class UnknownBranch(NamedTuple):
-    """A line where another value than the made-up one may cost more."""
+    """A line where capacity mode made a value up, and where another value may cost more."""
 
     line: SourceLine
 
 
 class OpenFilter(NamedTuple):
-    """A filter that nothing caps, whose elements went on into counted work."""
+    """A filter, such as `x[mask]`, that no top-k or slice limits before counted work."""
 
     line: SourceLine
     kept: int
@@ -54,7 +55,7 @@ class Decided:
 
 @dataclass(frozen=True)
 class TargetsDropped:
-    """Real tensors grew too large for this machine, and were taken as unknown."""
+    """The training targets grew too large for this machine, so only their shapes were kept."""
 
 
 class Mergeable(NamedTuple):
@@ -71,7 +72,7 @@ class MemoryUse(NamedTuple):
     gradients: int
     #: The peak before the pixels first decide a shape or a branch.
     fixed_peak: int
-    #: The module that is running.
+    #: The module that is running at the peak.
     module: str
     in_backward: bool
     #: The activations, by the module whose own work made them.
@@ -80,7 +81,7 @@ class MemoryUse(NamedTuple):
     all_gradients: int
     #: As `held`, but when the activations alone take the most.
     most_held: tuple[tuple[str, int], ...]
-    #: Its input, weight and output together.
+    #: The most that one convolution's input, weight and output take together.
     largest_convolution: int
 
 
@@ -108,11 +109,48 @@ Event = (
 
 
 def is_work(event: Event) -> bool:
+    """Whether it has MACs, or may have."""
     return type(event) is UncountedOp or (type(event) is CountedOp and event.cost.macs > 0)
 
 
-def is_forward_contraction(event: Event) -> bool:
-    """An empty one too, since its size may be a number that was made up. A gap may be one."""
+def _is_forward_contraction(event: Event) -> bool:
+    """An empty one counts, since its size may be made up. An uncounted operator may be one."""
     if type(event) is CountedOp:
         return not event.backward and event.cost.operator not in non_contractions.NAMES
     return type(event) is UncountedOp
+
+
+def _macs(events: Iterable[Event]) -> int:
+    return sum(event.cost.macs for event in events if type(event) is CountedOp)
+
+
+class EventLog:
+    """A run's events so far. A `start` is what `len(log)` was at some earlier moment."""
+
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self.macs = 0
+        #: How many forward contractions were ever added. It serves as a clock, so it never falls.
+        self.contractions = 0
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+    def add(self, *events: Event) -> None:
+        self._events += events
+        self.macs += _macs(events)
+        self.contractions += sum(map(_is_forward_contraction, events))
+
+    def since(self, start: int) -> list[Event]:
+        return self._events[start:]
+
+    def has_work_since(self, start: int) -> bool:
+        return any(map(is_work, self._events[start:]))
+
+    def take_back(self, start: int, is_unwanted: Callable[[Event], bool]) -> list[Event]:
+        """Remove and return the unwanted events from `start` on."""
+        recent = self._events[start:]
+        removed = [event for event in recent if is_unwanted(event)]
+        self._events[start:] = [event for event in recent if not is_unwanted(event)]
+        self.macs -= _macs(removed)
+        return removed

@@ -1,4 +1,4 @@
-"""Setting a borrowed model up for recording, and putting it back after each run."""
+"""The way in: sets a model up for recording, runs it, and restores it after each run."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,32 +13,33 @@ from d2flops.guard.interception import intercept_modules
 from d2flops.guard.model_guard import Isolation, ModelGuard
 from d2flops.guard.snapshot import Snapshot
 from d2flops.recording.events import Event
-from d2flops.recording.executor import Measured
+from d2flops.recording.executor import Executor
 from d2flops.recording.taint.pixels import PixelInputs
-from d2flops.recording.taint.weight_storages import WeightStorages
+from d2flops.recording.taint.weights import WeightStorages
 from d2flops.recording.tracker import Observer, OpTracker
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.wrappers import bare_names
 
 
 class _Switch:
-    """Sends the modules' calls to the run in progress.
+    """Sends the modules' calls to the tracker of the run in progress.
 
     The model refers to this and not to the recorder, so that the two form no reference cycle.
     """
 
-    run: OpTracker | None = None
+    tracker: OpTracker | None = None
 
     def __call__(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if self.run is None:
+        if self.tracker is None:
             return forward(*args, **kwargs)
-        return self.run.module(name, module, forward, args, kwargs)
+        return self.tracker.module(name, module, forward, args, kwargs)
 
 
 class Recorder:
-    """Records any number of runs. The end of the loan undoes its changes to the model.
+    """Records runs of the model that `guard` holds. The guard undoes its changes to the model.
 
-    `after_run` is called while the model is still as the run left it.
+    `libraries` isolates the state of the model's libraries during each run. `after_run` is called
+    while the model is still as the run left it.
     """
 
     def __init__(
@@ -66,11 +67,14 @@ class Recorder:
         intercept_modules(model, self._switch)
         self._snapshot = Snapshot(model)
 
-    def record(self, call: Call, execution: Measured | None = None) -> list[Event]:
-        """One run, by default a real one. The model is restored, so no run affects another."""
-        execution = execution or Measured()
-        run = self._tracker_class(
-            execution,
+    def record(self, call: Call, executor: Executor | None = None) -> list[Event]:
+        """Run the model on one sample, by default for real, and return the events in order.
+
+        The model is restored afterwards, so no run affects another.
+        """
+        executor = executor or Executor()
+        tracker = self._tracker_class(
+            executor,
             self._training,
             self._snapshot,
             self._weights,
@@ -79,14 +83,14 @@ class Recorder:
             self.lists_outputs,
         )
         with ExitStack() as stack:  # Ctrl-C waits for its callbacks, but not for a `finally`
-            stack.callback(execution.end)
+            stack.callback(executor.end)
             stack.callback(self._snapshot.restore)
-            stack.callback(setattr, self._switch, "run", None)
-            self._switch.run = run
+            stack.callback(setattr, self._switch, "tracker", None)
+            self._switch.tracker = tracker
             grad_mode = torch.enable_grad() if self._training else torch.no_grad()
             with self._guard.run(call, self._libraries, adds_mode=False) as is_on_cpu, grad_mode:
-                given = execution.begin(call, self.pixels, self._weights)
-                run.call(self._guard.model, given, is_on_cpu)
+                given = executor.begin(call, self.pixels, self._weights)
+                tracker.call(self._guard.model, given, is_on_cpu)
             if self._after_run:
                 self._after_run()
-            return execution.event_log.since(0)
+            return executor.log.since(0)

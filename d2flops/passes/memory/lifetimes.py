@@ -1,4 +1,4 @@
-"""When each tensor's memory came and went during a run, and from that the peak."""
+"""Records when each tensor's memory is allocated and freed in a run, and finds the peak."""
 
 import weakref
 from collections import Counter
@@ -23,7 +23,7 @@ class _Block:
     #: The module whose work made it.
     module: str
     start: int
-    #: This process really holds it, as it does not hold capacity mode's placeholders.
+    #: This process really holds it, unlike the tensors of which capacity mode has only shapes.
     is_real: bool
     end: int = _STILL_ALIVE
     is_a_gradient: bool = False
@@ -55,11 +55,12 @@ class Lifetimes:
         self.real_bytes = 0
 
     def _memories(self, tensors: Iterable[torch.Tensor]) -> list[Any]:
-        """Beside a GPU, the host's memory is not what runs out."""
+        """Their storages on the model's device. Beside a GPU, the host's memory does not count."""
         stored = (part for tensor in tensors for part in stored_tensors(tensor))
         return [memory_of(tensor) for tensor in stored if tensor.device == self._device]
 
     def next_step(self, module: str, in_backward: bool) -> None:
+        """Start a step, and end the blocks that were freed since the last one began."""
         now = len(self._steps)
         while self._freed:
             key = self._key_of_reference.pop(id(self._freed.pop()))
@@ -70,10 +71,10 @@ class Lifetimes:
 
     def _end(self, block: _Block, step: int) -> None:
         block.end = step
-        self.real_bytes -= block.size * block.is_real
+        self.real_bytes -= block.size if block.is_real else 0
 
     def saw(self, tensor: torch.Tensor, is_real: bool) -> None:
-        """A tensor that this step reads or makes."""
+        """Note a tensor that this step reads or makes."""
         for memory in self._memories([tensor]):
             key, size = id(memory), _size_of(memory)
             if key in self._weights:
@@ -90,7 +91,7 @@ class Lifetimes:
             reference = weakref.ref(memory, self._freed.append)
             self._alive[key], self._key_of_reference[id(reference)] = (block, reference), key
             self._blocks.append(block)
-            self.real_bytes += size * is_real
+            self.real_bytes += size if is_real else 0
 
     def _forget(self, reference: Any) -> None:
         del self._key_of_reference[id(reference)]
@@ -100,15 +101,15 @@ class Lifetimes:
         return self._alive.get(id(memory), (None,))[0]
 
     def may_be_overwritten(self, tensor: torch.Tensor) -> None:
-        """If it dies before the next step, this step's output took its place."""
+        """If the tensor is freed before the next step, count this step's output in its place."""
         self._reusable = self._block_of(memory_of(tensor))
 
     def values_have_decided(self) -> None:
-        """From this step on, sizes may depend on the pixels."""
+        """Note that from this step on, sizes may depend on the pixels."""
         self._first_decided_step = self._first_decided_step or len(self._steps) - 1
 
     def peak(self, gradients: Iterable[torch.Tensor], largest_convolution: int) -> MemoryUse:
-        """At the run's end, when it is known which tensors became the parameters' gradients."""
+        """Sum the run up once it has ended. `gradients` are those that the parameters got."""
         self.next_step("", self._steps[-1][1])
         for block in filter(None, map(self._block_of, self._memories(gradients))):
             block.is_a_gradient = True

@@ -1,4 +1,4 @@
-"""A run that also follows its tensors' memory, and ends with an entry for the peak."""
+"""Trackers that also follow the memory of a run's tensors, and log its peak as the last event."""
 
 import math
 from collections.abc import Callable
@@ -10,21 +10,26 @@ import torch
 from torch import nn
 
 from d2flops.passes.memory.lifetimes import Lifetimes
+from d2flops.recording.calls import KernelCall
+from d2flops.recording.capacity.executor import LARGEST_REAL, CapacityExecutor
 from d2flops.recording.events import TargetsDropped
 from d2flops.recording.tracker import OpTracker
 from d2flops.torch_utils.call import Call, first_float_weight
 from d2flops.torch_utils.objects import tensors_in
 from d2flops.torch_utils.operators import Operator, flat_tensors
 
-_SMALL_BYTES = 1 << 24
+# Once memory is scarce, only operators within these limits still run for real in capacity mode.
+_SMALL_OUTPUT_BYTES, _SMALL_INPUT_ELEMENTS = 1 << 24, 1 << 16
 
 
 class MemoryTracker(OpTracker):
-    """Sees each tensor as an operator makes or reads it."""
+    """Shows each tensor to `Lifetimes`, as an operator makes or reads it."""
 
     #: Capacity mode really holds the anchors' targets, which grow with the batch. Past this many
-    #: bytes they become unknown, and every filter on them opens.
+    #: bytes it keeps only their shapes, so every filter on them keeps all its elements.
     most_real_bytes = 1 << 31
+    #: Whether the report must then say that the peak may be overstated.
+    warns_of_dropped_targets = True
 
     def call(self, model: nn.Module, call: Call, is_on_cpu: bool) -> None:
         weights = [*model.parameters(), *model.buffers()]
@@ -33,39 +38,43 @@ class MemoryTracker(OpTracker):
         self._saw(tensors_in((call.args, call.kwargs)))
         super().call(model, call, is_on_cpu)
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-        gradients = gradients if self._backward else []
-        self._event_log.add(self._lifetimes.peak(gradients, self._largest_convolution))
-        if self._execution.has_spared_memory and type(self) is MemoryTracker:
-            self._event_log.add(TargetsDropped())
+        gradients = gradients if self._training else []
+        self._log.add(self._lifetimes.peak(gradients, self._largest_convolution))
+        if isinstance(self._executor, CapacityExecutor) and self.warns_of_dropped_targets:
+            if self._executor.has_spared_memory:
+                self._log.add(TargetsDropped())
 
     def _saw(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
-            self._lifetimes.saw(tensor, is_real=self._execution.taints.of(tensor) is None)
+            self._lifetimes.saw(tensor, is_real=self._executor.taints.of(tensor) is None)
         if self._decisions.decided:
             self._lifetimes.values_have_decided()
 
     def _next_step(self) -> None:
         self._lifetimes.next_step(self._pricing.place().module, self._pricing.in_backward)
 
-    def _spare_memory(self, operator: Operator, args: Any) -> None:
-        """Small tensors can make a huge one, as boxes and anchors do when they are matched."""
+    def _largest_real(self, operator: Operator, args: Any) -> int:
+        """The most elements that this call's operands may have, if it is to run for real."""
+        # Small tensors can broadcast to a huge one, as boxes and anchors do when they are matched.
         shapes = [tensor.shape for tensor in flat_tensors(args)] if operator.is_pointwise else []
         expected = 4 * math.prod(map(max, zip_longest(*map(reversed, shapes), fillvalue=1)))
-        is_scarce = self._lifetimes.real_bytes + expected > self.most_real_bytes
-        self._execution.spare_memory(is_scarce, even_for_small_inputs=expected > _SMALL_BYTES)
+        if self._lifetimes.real_bytes + expected <= self.most_real_bytes:
+            return LARGEST_REAL
+        return 0 if expected > _SMALL_OUTPUT_BYTES else _SMALL_INPUT_ELEMENTS
 
-    def kernel(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+    def kernel(self, kernel: KernelCall) -> Any:
+        operator, args = kernel.operator, kernel.args
         self._next_step()
-        self._spare_memory(operator, args)
-        result = super().kernel(operator, args, kwargs)
-        self._saw(flat_tensors((*args, *kwargs.values(), result)))
+        if isinstance(self._executor, CapacityExecutor):
+            self._executor.largest_real = self._largest_real(operator, args)
+        result = super().kernel(kernel)
+        self._saw(kernel.tensors + flat_tensors([result]))
         if operator.name == "aten::convolution":
             size = sum(tensor.nbytes for tensor in (*args[:2], result))
             self._largest_convolution = max(size, self._largest_convolution)
         # Gradients and a bias are added in place, except under a dispatch mode such as ours.
-        if operator.name == "aten::add" and (
-            self._in_linear or self._pricing.is_computing_gradients
-        ):
+        is_a_sum = operator.name == "aten::add"
+        if is_a_sum and (self._in_linear or self._pricing.is_computing_gradients):
             if isinstance(args[0], torch.Tensor) and args[0].shape == result.shape:
                 self._lifetimes.may_be_overwritten(args[0])
         return result
@@ -83,10 +92,10 @@ class MemoryTracker(OpTracker):
                 one_dnn.enabled = False  # type: ignore[assignment]
             return super().whole_operator(operator, args, kwargs, run)
 
-    # No operator shows the results of an extension, or of its stand-in at capacity.
+    # No operator shows the results of an extension, nor those that capacity mode makes for it.
 
-    def _foreign(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._made(super()._foreign(*arguments, **keywords))
+    def _extension(self, *arguments: Any) -> Any:
+        return self._made(super()._extension(*arguments))
 
     def _autograd_backward(self, cls: type, backward: Callable[..., Any], args: Any) -> Any:
         return self._made(super()._autograd_backward(cls, backward, args))
@@ -98,6 +107,7 @@ class MemoryTracker(OpTracker):
 
 
 class SparingMemoryTracker(MemoryTracker):
-    """For a model whose cost no value can raise, and so loses nothing with its targets."""
+    """Drops the targets' values sooner. It suits a model whose cost no value can raise."""
 
     most_real_bytes = 1 << 29
+    warns_of_dropped_targets = False

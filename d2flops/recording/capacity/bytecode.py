@@ -1,15 +1,15 @@
-"""What a running frame's bytecode says about the value that it is waiting for."""
+"""Reads the bytecode of the model's code, to tell where it reads a value and what for."""
 
 import dis
 import math
-import re
 from bisect import bisect_right
 from functools import lru_cache
 from types import CodeType, FrameType
 
-_LOADS_ONE_OPERAND = re.compile(
-    r"(LOAD_(CONST|SMALL_INT|FAST|FAST_BORROW|FAST_CHECK|DEREF|GLOBAL|NAME) (LOAD_ATTR )*)?"
-)
+_LOADS = {
+    f"LOAD_{source}"
+    for source in "CONST SMALL_INT FAST FAST_BORROW FAST_CHECK DEREF GLOBAL NAME".split()
+}
 
 
 @lru_cache(maxsize=256)
@@ -19,22 +19,19 @@ def _instructions(code: CodeType) -> tuple[list[int], list[dis.Instruction]]:
 
 
 def running_instruction(frame: FrameType) -> int:
-    """Its number in the function. Unlike `f_lasti`, that stays as Python optimises hot code."""
+    """The index of the running instruction. Unlike `f_lasti`, it stays as Python optimises code."""
     offsets, instructions = _instructions(frame.f_code)
-    number = bisect_right(offsets, frame.f_lasti) - 1
-    return number + (instructions[number].opname == "PRECALL")  # Python 3.11 may call from either
+    index = bisect_right(offsets, frame.f_lasti) - 1
+    return index + 1 if instructions[index].opname == "PRECALL" else index  # 3.11 calls from either
 
 
 def result_is_only_compared(frame: FrameType) -> bool:
     """Whether the running call's result goes straight into one `<`, `<=`, `>` or `>=`."""
-    between = ""
-    for instruction in _instructions(frame.f_code)[1][running_instruction(frame) + 1 :]:
-        if instruction.opname == "COMPARE_OP":
-            return instruction.argval in ("<", "<=", ">", ">=")
-        between += f"{instruction.opname} "
-        if not _LOADS_ONE_OPERAND.fullmatch(between):
-            break
-    return False
+    following = iter(_instructions(frame.f_code)[1][running_instruction(frame) + 1 :])
+    step = next(following, None)
+    if step and step.opname in _LOADS:  # the other operand, such as `0.5` or `self.threshold`
+        step = next((later for later in following if later.opname != "LOAD_ATTR"), None)
+    return step is not None and step.opname == "COMPARE_OP" and step.argval[0] in "<>"
 
 
 def numbers_in(code: CodeType) -> list[float]:

@@ -1,4 +1,4 @@
-"""Tensors with a shape and no memory of their own."""
+"""Makes placeholders: tensors that have a shape and take up no memory of their own."""
 
 import math
 import mmap
@@ -26,7 +26,7 @@ class Spec(NamedTuple):
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether a `Spec` says all there is to say about its layout."""
+    """Whether it is an ordinary dense tensor, which a `Spec` describes in full."""
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
@@ -58,11 +58,12 @@ def _over(pages: mmap.mmap, spec: Spec) -> Tensor:
 
 
 def lazy_zeros(spec: Spec) -> Tensor:
+    """A real tensor of zeros, which takes up memory only where it is written."""
     return _over(_zero_pages(spec.nbytes), spec)
 
 
 class Placeholders:
-    """Makes placeholders. Each has its own storage, to carry a mark, over the same zeros.
+    """Each placeholder has its own storage, to carry a taint, but all lie over the same zeros.
 
     Code that reads one behind the dispatcher's back therefore finds zeros, never garbage.
     """

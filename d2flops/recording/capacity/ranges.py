@@ -1,15 +1,17 @@
-"""Checking an operator's indices and probabilities before its kernel sees them.
+"""Checks an operator's indices and probabilities before its kernel sees them.
 
-At capacity they may follow from made-up numbers. A CPU kernel raises on one that is out of range,
-but a CUDA kernel fails an assertion, after which the process cannot use its GPU again.
+In capacity mode they may follow from made-up numbers. A CPU kernel raises on one that is out of
+range, but a CUDA kernel fails an assertion, after which the process cannot use its GPU again.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from d2flops.recording.calls import KernelCall
+from d2flops.recording.capacity.operator_table import OperatorTable
 from d2flops.recording.taint.decisions import MASK_TYPES
 from d2flops.torch_utils.operators import Operator
 
@@ -22,26 +24,15 @@ class _Range(NamedTuple):
     most: float
 
 
-#: Each takes an operator's arguments by their names in its schema.
-_Rule = Callable[[dict[str, Any]], Iterator[_Range]]
-_RULES: dict[str, _Rule] = {}
-
-
-def _checks(names: str) -> Callable[[_Rule], _Rule]:
-    def register(rule: _Rule) -> _Rule:
-        for name in names.split():
-            _RULES[f"aten::{name}"] = _RULES[f"aten::{name}_"] = rule  # its in-place form too
-        return rule
-
-    return register
+#: Each function takes an operator's arguments by name. It serves for the in-place form too.
+_RANGES = OperatorTable()
 
 
 def check_ranges(operator: Operator, args: Any, kwargs: Any) -> None:
     """Raise, as a CPU kernel would, if a value is out of its range."""
-    if (rule := _RULES.get(operator.name)) is None:
+    if (ranges := _RANGES.get(operator.name.removesuffix("_"))) is None:
         return
-    names = (argument.name for argument in operator.arguments)
-    for tensor, least, most in rule(dict(zip(names, operator.bind(args, kwargs), strict=True))):
+    for tensor, least, most in ranges(KernelCall(operator, args, kwargs).named()):
         if isinstance(tensor, Tensor) and tensor.numel() and not tensor.is_meta:
             for value in (tensor.min().item(), tensor.max().item()):
                 if not least <= value <= most:
@@ -52,7 +43,7 @@ def _length(tensor: Tensor, dim: int) -> int:
     return tensor.shape[dim] if tensor.ndim else 1
 
 
-@_checks("index index_put _index_put_impl _unsafe_index _unsafe_index_put")
+@_RANGES.handles("index index_put _index_put_impl _unsafe_index _unsafe_index_put")
 def _advanced_indexing(given: dict[str, Any]) -> Iterator[_Range]:
     dim = 0
     for index in given["indices"]:
@@ -64,24 +55,25 @@ def _advanced_indexing(given: dict[str, Any]) -> Iterator[_Range]:
         dim += 1
 
 
-@_checks("gather index_add index_copy index_reduce index_select scatter scatter_add scatter_reduce")
+@_RANGES.handles("gather scatter scatter_add scatter_reduce")
+@_RANGES.handles("index_add index_copy index_reduce index_select")
 def _along_a_dimension(given: dict[str, Any]) -> Iterator[_Range]:
     yield _Range(given["index"], 0, _length(given["self"], given["dim"]) - 1)
 
 
-@_checks("index_fill take put")
+@_RANGES.handles("index_fill take put")
 def _from_either_end(given: dict[str, Any]) -> Iterator[_Range]:
     source = given["self"]
     length = _length(source, given["dim"]) if "dim" in given else source.numel()
     yield _Range(given["index"], -length, length - 1)
 
 
-@_checks("embedding embedding_renorm _embedding_bag _embedding_bag_forward_only")
+@_RANGES.handles("embedding embedding_renorm _embedding_bag _embedding_bag_forward_only")
 def _rows_of_a_table(given: dict[str, Any]) -> Iterator[_Range]:
     yield _Range(given["indices"], 0, len(given["weight" if "weight" in given else "self"]) - 1)
 
 
-@_checks("nll_loss_forward nll_loss2d_forward multi_margin_loss")
+@_RANGES.handles("nll_loss_forward nll_loss2d_forward multi_margin_loss")
 def _classes(given: dict[str, Any]) -> Iterator[_Range]:
     scores, target = given["self"], given["target"]
     if "ignore_index" in given and not target.is_meta:
@@ -89,26 +81,26 @@ def _classes(given: dict[str, Any]) -> Iterator[_Range]:
     yield _Range(target, 0, _length(scores, min(1, scores.ndim - 1)) - 1)
 
 
-@_checks("max_unpool2d max_unpool3d")
+@_RANGES.handles("max_unpool2d max_unpool3d")
 def _places_in_the_output(given: dict[str, Any]) -> Iterator[_Range]:
     yield _Range(given["indices"], 0, math.prod(given["output_size"]) - 1)
 
 
-@_checks("repeat_interleave multinomial poisson")
+@_RANGES.handles("repeat_interleave multinomial poisson")
 def _amounts(given: dict[str, Any]) -> Iterator[_Range]:
     yield _Range(given["repeats" if "repeats" in given else "self"], 0, math.inf)
 
 
-@_checks("binary_cross_entropy")
+@_RANGES.handles("binary_cross_entropy")
 def _probabilities(given: dict[str, Any]) -> Iterator[_Range]:
     yield from (_Range(given[name], 0, 1) for name in ("self", "target"))
 
 
-@_checks("bernoulli")
+@_RANGES.handles("bernoulli")
 def _chances(given: dict[str, Any]) -> Iterator[_Range]:
     yield _Range(given.get("p", given["self"]), 0, 1)
 
 
-@_checks("_assert_async")
+@_RANGES.handles("_assert_async")
 def _assertion(given: dict[str, Any]) -> Iterator[_Range]:
     yield _Range(given["self"].bool(), True, True)

@@ -1,4 +1,4 @@
-"""Telling which samples must cost the same at capacity."""
+"""Tells which samples must cost the same in capacity mode, so that only one of them is run."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -15,7 +15,7 @@ _IDENTIFIERS = frozenset({"file_name", "image_id"})
 
 
 def signature_of(call: Call, pixels: PixelInputs) -> Hashable:
-    """Equal for samples that differ only in their pixels and names. None if there is no telling."""
+    """A key that samples share if only their pixels and names differ. None if we cannot tell."""
 
     def without_pixels(tensor: Tensor, path: Path) -> Any:
         if not is_plain(tensor):  # the cost of a sparse tensor follows from what it stores

@@ -1,1 +1,6 @@
-"""Tracking which tensors were computed from the input's pixels, and which from the weights."""
+"""Follows which tensors were computed from the pixels ("tainted"), and which from the weights.
+
+`pixels.py` says which inputs start out tainted, and `table.py` holds the taints, which the executor
+passes from operands to results. `decisions.py` notes when a tainted value first sets a shape or a
+branch, and `infinities.py` tells it from a mere check for NaN. `weights.py` follows the weights.
+"""

@@ -1,4 +1,7 @@
-"""Whether the pixels have decided anything yet, which splits fixed from value-dependent work."""
+"""Notes when the pixels first "decide": when a value computed from them sets a shape or a branch.
+
+Work before that moment is the same for every image of that size. Work after it is value-dependent.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,50 +10,44 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from d2flops.recording.event_log import EventLog
-from d2flops.recording.taint.storage_table import StorageTable
+from d2flops.recording.events import EventLog
+from d2flops.recording.taint.table import StorageTable
 from d2flops.torch_utils.objects import memory_of, tensors_in
 from d2flops.torch_utils.operators import flat_tensors
 
 MASK_TYPES = (torch.bool, torch.uint8)
 INDEXING = (Tensor.__getitem__, Tensor.__setitem__, functional.one_hot)
 #: The functions that may select elements by a mask.
-SELECTING = frozenset(
-    [Tensor.__getitem__, torch.where]
-    + [
-        getattr(o, name)
-        for o in (torch, Tensor)
-        for name in ("nonzero", "argwhere", "masked_select")
-    ]
-)
-_WRITES_THROUGH_INDICES = frozenset(
-    [Tensor.__setitem__, torch.index_put]
-    + [
-        getattr(Tensor, name + suffix)
-        for name in "index_put index_fill index_add index_copy scatter masked_scatter".split()
-        for suffix in ("", "_")
-    ]
-)
+SELECTING = {Tensor.__getitem__, torch.where} | {
+    getattr(owner, name)
+    for owner in (torch, Tensor)
+    for name in ("nonzero", "argwhere", "masked_select")
+}
+_WRITES_THROUGH_INDICES = {Tensor.__setitem__, torch.index_put} | {
+    getattr(Tensor, name + suffix)
+    for name in "index_put index_fill index_add index_copy scatter masked_scatter".split()
+    for suffix in ("", "_")
+}
 
 
 class Decisions:
-    """What the pixels have settled so far in one run.
+    """What the pixels have decided so far in one run.
 
     A selection, such as `x[mask]`, has a length that the pixels decide. That alone decides nothing:
     written back through its indices, it leaves every shape as it was. It becomes a decision when it
     goes into counted work, or anywhere that its length may be read.
     """
 
-    def __init__(self, event_log: EventLog) -> None:
+    def __init__(self, log: EventLog) -> None:
         #: Something derived from the pixels has decided a shape or a branch.
         self.decided = False
-        #: The pixels are, or have been, out of torch's sight. Any contraction may hold them.
-        self.pixels_lost = True
+        #: The pixels came in or left by another way than a tensor, so any contraction may use them.
+        self.pixels_untracked = True
         #: The tensors that are selections, and have decided nothing yet.
         self.selections = StorageTable[bool]()
-        #: How many times a marked value was read to be used as an index.
+        #: How many times a tainted value was read to be used as an index.
         self.indices_read = 0
-        self._event_log = event_log
+        self._log = log
         self._reading: tuple[Any, Any, Any] | None = None
 
     def follow_selections(self, function: Any, arguments: Any, run: Callable[[], Any]) -> Any:
@@ -59,9 +56,10 @@ class Decisions:
         takes_one = any(map(self.selections.of, given))
         if not takes_one and function not in SELECTING:
             return run()
-        self.decided, contractions = takes_one, self._event_log.contractions
+        # Count it as a decision while it runs, and take that back if it proves to be none.
+        self.decided, contractions = takes_one, self._log.contractions
         result = run()
-        if not self.decided or self._event_log.contractions > contractions:
+        if not self.decided or self._log.contractions > contractions:
             return result
         if function in _WRITES_THROUGH_INDICES and not self.selections.of(given[0]):
             self.decided = False
@@ -74,9 +72,9 @@ class Decisions:
                     self.selections.set(output, True)
         return result
 
-    def handed_over(self, value: Any) -> None:
-        """These tensors go to code whose reading of their lengths we may not see."""
-        if self.selections.by_key and not self.decided:
+    def passed_to_hidden_code(self, value: Any) -> None:
+        """Count any selection in `value` as a decision, since that code may read its length."""
+        if self.selections.by_id and not self.decided:
             self.decided = any(map(self.selections.of, tensors_in(value)))
 
     def run_reading(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -92,7 +90,7 @@ class Decisions:
         return self._reading is not None and self._reading[0] not in INDEXING
 
     def read_as_an_index(self) -> bool:
-        """Note a read. Whether torch makes it only to pick an element or to check its range."""
+        """Whether torch reads a value only to index with it or check its range. Counts the read."""
         if self._reading is None or self.is_reading_a_number():
             return False
         function, args, kwargs = self._reading

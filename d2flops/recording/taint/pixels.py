@@ -1,4 +1,4 @@
-"""Telling the inputs that are image content from sizes, padding masks and ground truth."""
+"""Tells the inputs that are image content from sizes, padding masks and ground truth."""
 
 import re
 
@@ -25,7 +25,7 @@ class PixelInputs:
         self._known_inputs = frozenset(anatomy.known_inputs)
 
     def holds_pixels(self, tensor: torch.Tensor, path: Path) -> bool:
-        """`path` leads to the tensor from the pair of a call's arguments and keywords."""
+        """Judge by type, shape and name. `path` leads to the tensor from `(args, kwargs)`."""
         if path[0] == 0 and path[1] < len(self._argument_names):
             path = (self._argument_names[path[1]], *path[2:])
         if tensor.dtype is torch.bool or not self._known_inputs.isdisjoint(path):
@@ -40,7 +40,7 @@ class PixelInputs:
 
 
 def _is_an_image(tensor: torch.Tensor, is_named_mask: bool) -> bool:
-    """By its type and shape, whatever its name. Only a batch in colour cannot be a mask."""
+    """Whether it has an image's type and shape. If named a mask, it must be a batch in colour."""
     if tensor.is_nested or tensor.ndim < 3:
         return False
     channels, *sides = tensor.shape[-3:]

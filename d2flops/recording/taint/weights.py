@@ -1,58 +1,82 @@
-"""Following the values that come from the parameters and not from the pixels."""
+"""Recognises a model's weights by their storage, and follows what is computed from them alone."""
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from d2flops.recording.event_log import EventLog
-from d2flops.recording.events import WeightBranch
+from d2flops.recording.calls import KernelCall
+from d2flops.recording.events import EventLog, WeightBranch
 from d2flops.recording.taint.decisions import MASK_TYPES
-from d2flops.recording.taint.storage_table import StorageTable
-from d2flops.recording.taint.table import TaintTable
-from d2flops.recording.taint.weight_storages import WeightStorages, is_matrix
+from d2flops.recording.taint.table import StorageTable, TaintTable
 from d2flops.torch_utils.objects import memory_of
-from d2flops.torch_utils.operators import Operator, flat_tensors
+from d2flops.torch_utils.operators import flat_tensors
 from d2flops.torch_utils.source_lines import running_line
 
 
-class WeightValues:
-    """Notes where they decide a shape or a branch. A count then holds only for these weights."""
+def is_matrix(tensor: Tensor) -> bool:
+    """Whether it could be the weight of a contraction, as a bias or a scale cannot."""
+    return nn.parameter.is_lazy(tensor) or sum(size > 1 for size in tensor.shape) >= 2
 
-    def __init__(self, event_log: EventLog, taints: TaintTable, weights: WeightStorages) -> None:
-        self._event_log, self._taints, self._parameter_keys = (
-            event_log,
-            taints,
-            weights.parameter_keys,
-        )
-        self._matrix_keys = weights.matrix_parameter_keys
+
+def _own_matrices(module: nn.Module) -> list[Tensor]:
+    weights = list(module.parameters(recurse=False))
+    for child in module.children():
+        if isinstance(child, nn.ParameterList | nn.ParameterDict):
+            weights += child.parameters()
+    return list(filter(is_matrix, weights))
+
+
+class WeightStorages:
+    """The ids of the storages of a model's weights. It is worked out once, and serves every run."""
+
+    def __init__(self, model: nn.Module) -> None:
+        #: The name of the module that holds each matrix, be it a parameter or a buffer.
+        self.owners = {
+            id(memory_of(weight)): name.rpartition(".")[0]
+            for name, weight in [*model.named_parameters(), *model.named_buffers()]
+            if is_matrix(weight)
+        }
+        self.matrix_parameter_ids = {id(memory_of(w)) for w in model.parameters() if is_matrix(w)}
+        self.parameter_ids = {id(memory_of(weight)) for weight in model.parameters()}
+        self._by_module = {id(module): _own_matrices(module) for module in model.modules()}
+
+    def matrices_of(self, module: nn.Module) -> list[Tensor]:
+        """The matrices that a module's own code is expected to use."""
+        return self._by_module[id(module)]
+
+
+class WeightValues:
+    """The parameters, and the tensors that one run computes from them without the pixels.
+
+    If such a value decides a shape or a branch, the count holds only for these weights.
+    """
+
+    def __init__(self, log: EventLog, taints: TaintTable, weights: WeightStorages) -> None:
+        self._log, self._taints, self._weights = log, taints, weights
         self._derived = StorageTable[bool]()
 
-    def are_among(self, keys: list[int]) -> bool:
-        return self._derived.has_any(keys) or not self._parameter_keys.isdisjoint(keys)
+    def are_among(self, ids: list[int]) -> bool:
+        return self._derived.has_any(ids) or not self._weights.parameter_ids.isdisjoint(ids)
 
     def are_in(self, tensor: Tensor) -> bool:
         return self.are_among([id(memory_of(tensor))]) and not self._taints.of(tensor)
 
     def is_from_a_matrix(self, tensor: Tensor) -> bool:
-        """Whether it is a matrix of them, or any part of a parameter that is one."""
-        is_a_part = id(memory_of(tensor)) in self._matrix_keys
+        """Whether it is a matrix of weight values, or any part of a parameter that is a matrix."""
+        is_a_part = id(memory_of(tensor)) in self._weights.matrix_parameter_ids
         return self.are_in(tensor) and (is_a_part or is_matrix(tensor))
 
-    def saw_kernel(
-        self, operator: Operator, tensors: list[Tensor], keys: list[int], result: Any
-    ) -> None:
-        """Call it only if they are among the kernel's operands."""
-        if operator.name == "aten::index":
-            self._note_decision([index for index in tensors[1:] if index.dtype in MASK_TYPES])
-        elif operator.decides:
-            self._note_decision(tensors)
-        if not operator.allocates and not self._taints.has_any(keys):
+    def saw_kernel(self, kernel: KernelCall, result: Any) -> None:
+        """Follow a kernel that has weight values among its operands."""
+        if kernel.operator.name == "aten::index":
+            self.note_decision_by([t for t in kernel.tensors[1:] if t.dtype in MASK_TYPES])
+        elif kernel.operator.decides:
+            self.note_decision_by(kernel.tensors)
+        if not kernel.operator.allocates and not self._taints.has_any(kernel.storage_ids):
             for output in flat_tensors([result]):
                 self._derived.set(output, True)
 
-    def saw_export(self, tensor: Tensor) -> None:
-        self._note_decision([tensor])
-
-    def _note_decision(self, deciding: list[Tensor]) -> None:
+    def note_decision_by(self, deciding: list[Tensor]) -> None:
+        """Log the running line, if any of these tensors holds weight values."""
         if any(map(self.are_in, deciding)):
-            self._event_log.add(WeightBranch(running_line()))
+            self._log.add(WeightBranch(running_line()))

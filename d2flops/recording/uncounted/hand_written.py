@@ -1,4 +1,4 @@
-"""Noticing a layer that is written as element-wise work and a sum, as KANs and AdderNets are.
+"""Notices a layer that is written as element-wise work and a sum, as KANs and AdderNets are.
 
 Each of its operators is free, but together they are a contraction with weights.
 """
@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from d2flops.recording.taint.storage_table import StorageTable
-from d2flops.recording.taint.table import TaintTable
+from d2flops.recording.calls import KernelCall
+from d2flops.recording.taint.table import StorageTable, TaintTable
 from d2flops.recording.taint.weights import WeightValues
-from d2flops.torch_utils.operators import Operator
 
 _SUM = re.compile(r"aten::((nan)?sum|mean|(linalg_vector_)?norm|logsumexp|a(max|min))")
 _PRODUCTS = ("aten::mul", "aten::mul_")
 _DIFFERENCES = ("aten::sub", "aten::add")
-# Element-wise steps between the two, such as `abs`. A longer chain is other work.
+# Element-wise steps between the product and the sum, such as `abs`. A longer chain is other work.
 _MOST_STEPS = 4
 
 
@@ -34,10 +33,9 @@ class HandWrittenProducts:
         self._taints, self._weight_values = taints, weight_values
         self._terms = StorageTable[_Terms]()
 
-    def saw_weights(
-        self, operator: Operator, tensors: list[Tensor], result: Any, module: str
-    ) -> None:
-        """A kernel has run on values that come from the weights."""
+    def saw_weights(self, kernel: KernelCall, result: Any, module: str) -> None:
+        """Start to follow the result of a kernel on weights, if it paired them with activations."""
+        operator, tensors = kernel.operator, kernel.tensors
         if operator.name not in _PRODUCTS + _DIFFERENCES:
             return
         activations = next((tensor for tensor in tensors if self._taints.of(tensor)), None)
@@ -47,13 +45,11 @@ class HandWrittenProducts:
             if operator.name in _PRODUCTS or result.numel() > activations.numel():
                 self._terms.set(result, _Terms(module, 0))
 
-    def is_completed_by(
-        self, operator: Operator, keys: list[int], result: Any, module: str
-    ) -> bool:
-        """Note a kernel. Whether it sums terms that its module made of weights and activations."""
-        if not self._terms.has_any(keys):
+    def is_completed_by(self, kernel: KernelCall, result: Any, module: str) -> bool:
+        """Whether it sums such pairs, made in the same module. Call it for each kernel."""
+        if not self._terms.has_any(kernel.storage_ids):
             return False
-        terms = next(filter(None, map(self._terms.by_key.get, keys)))
+        operator, terms = kernel.operator, self._terms.among(kernel.storage_ids)[0]
         is_elementwise = (operator.is_pointwise or operator.copies) and isinstance(result, Tensor)
         if is_elementwise and terms.steps < _MOST_STEPS:
             self._terms.set(result, terms._replace(steps=terms.steps + 1))

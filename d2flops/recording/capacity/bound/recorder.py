@@ -1,4 +1,4 @@
-"""Recording a sample at capacity: once as usual, and then in trials of its made-up values."""
+"""Records a sample in capacity mode, and then reruns it in trials with other made-up values."""
 
 import gc
 from contextlib import ExitStack
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from d2flops.errors import CapacityError, Error, StubError, first_line
 from d2flops.guard.model_guard import ModelGuard
-from d2flops.recording.capacity.bound.check import BoundCheck, Outcome
+from d2flops.recording.capacity.bound.check import BoundCheck, RunSummary
 from d2flops.recording.capacity.bound.trials import Changes
-from d2flops.recording.capacity.executor import Capacity, RanTooLong
+from d2flops.recording.capacity.executor import CapacityExecutor, RanTooLong
 from d2flops.recording.capacity.guesses import Site, Variation, cannot_go_on
 from d2flops.recording.capacity.shapes import ShapeInference
 from d2flops.recording.events import Event, UnknownBranch
@@ -25,17 +25,17 @@ _LONGEST_TRIAL_EXTRA = 20_000
 
 
 class Recording(NamedTuple):
-    """One sample at capacity."""
+    """The events of one sample."""
 
     events: list[Event]
-    #: The model drew no random number, so another sample of these shapes gives the same entries.
+    #: The model drew no random number, so another sample of these shapes gives the same events.
     is_repeatable: bool
 
 
 class BoundedRecorder:
-    """Records samples at capacity. Each one's entries name the lines where it is no upper bound.
+    """Records samples at capacity. Their events name the lines where a count is no upper bound.
 
-    `needs_trials` is false for a model whose family vouches that capacity is one.
+    `needs_trials` is false if the model's family knows that no value can raise its cost.
     """
 
     def __init__(self, recorder: Recorder, guard: ModelGuard, needs_trials: bool) -> None:
@@ -47,22 +47,23 @@ class BoundedRecorder:
         before = self._generators.state()
         with ExitStack() as stack:  # Ctrl-C waits for its callbacks, but not for a `finally`
             stack.callback(self._evict_unknowns)
-            run, usual = self._record_to_the_end(call, before)
-            after, events = self._generators.state(), run.event_log.since(0)
+            run, usual = self._run_to_the_end(call, before)
+            after, events = self._generators.state(), run.log.since(0)
             if self._needs_trials and run.guesses.reads:
                 events += self._check(call, run, usual, before)
                 self._generators.restore(after)
             return Recording(events, not run.drew_random_numbers and after == before)
 
     def _evict_unknowns(self) -> None:
-        if self._taints.by_key:
+        """Take the run's tensors that have no values out of any cache that kept them."""
+        if self._taints.by_id:
             self._caches.evict(self._taints.of)
 
-    def _record_to_the_end(self, call: Call, drawn: bytes) -> tuple[Capacity, Variation]:
-        """Run until the model no longer raises. Returns that run, and what it took."""
+    def _run_to_the_end(self, call: Call, rng: bytes) -> tuple[CapacityExecutor, Variation]:
+        """Retry with other guesses while the model raises. Return the last run and its guesses."""
         usual = Variation()
         while True:
-            run = Capacity(self._taints, self._shapes, usual)
+            run = CapacityExecutor(self._taints, self._shapes, usual)
             try:
                 self._recorder.record(call, run)
                 return run, usual
@@ -81,23 +82,27 @@ class BoundedRecorder:
                     raise _fails_on_made_up_values(error, site) from error
                 else:
                     raise
-            self._generators.restore(drawn)
+            self._generators.restore(rng)
 
-    def _check(self, call: Call, run: Capacity, usual: Variation, drawn: bytes) -> list[Event]:
+    def _check(
+        self, call: Call, run: CapacityExecutor, usual: Variation, rng: bytes
+    ) -> list[Event]:
+        """Run the trials, each from the random state `rng`. Return the events that they add."""
         longest = _LONGEST_TRIAL_FACTOR * run.operators + _LONGEST_TRIAL_EXTRA
 
-        def trial(changes: Changes) -> Outcome:
-            self._generators.restore(drawn)  # so that only the changes can make a difference
-            varied = Capacity(self._taints, self._shapes, replace(usual, changes=changes), longest)
+        def trial(changes: Changes) -> RunSummary:
+            self._generators.restore(rng)  # so that only the changes can make a difference
+            variation = replace(usual, changes=changes)
+            varied = CapacityExecutor(self._taints, self._shapes, variation, longest)
             try:
                 self._recorder.record(call, varied)
             except (CapacityError, RanTooLong, StubError):
-                return _outcome(varied)._replace(was_stopped=True)
+                return _summary(varied)._replace(was_stopped=True)
             except Exception:
                 pass  # a failed assertion costs nothing more, and the work before it still counts
-            return _outcome(varied)
+            return _summary(varied)
 
-        check = BoundCheck(_outcome(run), trial)
+        check = BoundCheck(_summary(run), trial)
         events: list[Event] = [*map(UnknownBranch, check.lines_that_may_cost_more(usual.negated))]
         if run.open_filters.before_work and check.filters_decide_the_cost():
             events += run.open_filters.before_work
@@ -105,26 +110,20 @@ class BoundedRecorder:
 
     def finish(self) -> list[Note]:
         """Notes for the report, once every sample has run."""
-        if self._taints.by_key:
+        if self._taints.by_id:
             gc.collect()
-        return [LeakedTensors()] if self._taints.by_key else []
+        return [LeakedTensors()] if self._taints.by_id else []
 
 
-def _outcome(run: Capacity) -> Outcome:
-    event_log, guesses = run.event_log, run.guesses
-    return Outcome(
-        event_log.macs,
-        event_log.contractions,
-        run.operators,
-        guesses.reads,
-        guesses.compared_counts,
-    )
+def _summary(run: CapacityExecutor) -> RunSummary:
+    reads, counts = run.guesses.reads, run.guesses.compared_counts
+    return RunSummary(run.log.macs, run.log.contractions, run.operators, reads, counts)
 
 
-def _read_just_before_the_end(run: Capacity) -> Site | None:
-    """The latest read, unless counted work has followed it."""
+def _read_just_before_the_end(run: CapacityExecutor) -> Site | None:
+    """Where the model last read a made-up value, unless counted work has followed it."""
     site = run.guesses.last_read
-    if site and run.guesses.reads[site].contractions_at_last == run.event_log.contractions:
+    if site and run.guesses.reads[site].contractions_at_last == run.log.contractions:
         return site
     return None
 

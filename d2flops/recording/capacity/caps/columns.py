@@ -1,4 +1,4 @@
-"""A real column that is joined to unknown ones stays real.
+"""Remembers the values of a known first column that is joined to columns of unknown values.
 
 Each row of an ROI operator's boxes starts with the index of its image. Heads read that column back
 to tell the images apart, and every box would otherwise belong to every image.
@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from d2flops.recording.capacity.caps.facts import Facts, rule_for
+from d2flops.recording.capacity.caps.facts import Facts
+from d2flops.recording.capacity.operator_table import OperatorTable
+
+INFERENCES = OperatorTable()
 
 
 class FirstColumn(NamedTuple):
-    """It is a matrix of this width, whose first column is known."""
+    """A tensor is a matrix of this width, whose first column is known."""
 
     width: int
     values: Tensor
@@ -32,7 +35,7 @@ def _first_column(facts: Facts, matrix: Tensor) -> Tensor | None:
     return None if first_column else fact.values[first_row : first_row + len(matrix)]
 
 
-@rule_for("cat")
+@INFERENCES.handles("cat")
 def _joined(facts: Facts, name: str, args: list[Any]) -> Iterator[FirstColumn]:
     matrices, dim = args[:2]
     if any(m.ndim != 2 or m.dtype != matrices[0].dtype for m in matrices):

@@ -1,43 +1,29 @@
-"""What is known of unknown tensors, beyond their shapes. It lets a cap survive a mask.
+"""Stores facts about tensors whose values are unknown, such as "at most 100 elements are true".
 
-A rule looks at an operator's arguments, and gives the facts that hold for its first result.
+The other files here each have a table of `INFERENCES`. An inference takes the `Facts`, an
+operator's name and its arguments in order, and yields the facts that hold for the first result.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from d2flops.recording.capacity.placeholders import is_plain
-from d2flops.recording.taint.storage_table import StorageTable
-from d2flops.recording.taint.table import Taint, TaintTable
+from d2flops.recording.taint.table import StorageTable, Taint, TaintTable
 from d2flops.torch_utils.objects import memory_of
 
 Fact = TypeVar("Fact")
-#: Called as `rule(facts, name, args)`, with the arguments in the order of the schema.
-Rule = Callable[["Facts", str, list[Any]], Iterable[Any]]
-
-#: By operator name.
-RULES: dict[str, list[Rule]] = {}
-
-
-def rule_for(names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        for name in names.split():
-            RULES.setdefault(f"aten::{name}", []).append(rule)
-        return rule
-
-    return register
 
 
 class Cap(NamedTuple):
-    """No more than this many of its elements are other than zero."""
+    """No more than this many of a tensor's elements are other than zero."""
 
     most: int
 
 
 class CopyOf(NamedTuple):
-    """It holds the same values as the tensor with this identity."""
+    """A tensor holds the same values as the one with this `Facts.identity`."""
 
     source: Hashable
 
@@ -47,13 +33,13 @@ class _Contents:
 
 
 def is_whole(tensor: Tensor) -> bool:
-    """Whether it is all of its storage, in order."""
+    """Whether the tensor covers all of its storage, in order."""
     size = tensor.numel() * tensor.element_size()
     return is_plain(tensor) and tensor.is_contiguous() and size == memory_of(tensor).nbytes()
 
 
 def _repeats_elements(tensor: Tensor) -> bool:
-    """As an expanded view does, or one of overlapping windows."""
+    """Whether it sees an element twice, as an expanded view or overlapping windows do."""
     span = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < span:
@@ -84,11 +70,11 @@ class Facts:
         self._table.set(tensor, known | {type(fact): fact})
 
     def forget(self, tensor: Tensor) -> None:
-        """It is being written to."""
+        """Drop the facts of a tensor that is being written to."""
         self._table.forget(id(memory_of(tensor)))
 
     def identity(self, tensor: Tensor) -> Hashable:
-        """Equal for two tensors only if they hold the same values in the same order."""
+        """A key that two tensors share only if they hold the same values in the same order."""
         if (copy := self.get(tensor, CopyOf)) and is_whole(tensor):
             return copy.source
         contents = self.get(tensor, _Contents) or _Contents()

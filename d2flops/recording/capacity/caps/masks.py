@@ -1,4 +1,4 @@
-"""Caps that pass through masks: `mask[top_k] = True` sets k elements at most."""
+"""Infers how many elements of a mask can be true: `mask[top_k] = True` sets k at most."""
 
 from collections.abc import Iterator
 from math import prod
@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from d2flops.recording.capacity.caps.facts import Cap, CopyOf, Facts, is_whole, rule_for
+from d2flops.recording.capacity.caps.facts import Cap, CopyOf, Facts, is_whole
+from d2flops.recording.capacity.operator_table import OperatorTable
 from d2flops.recording.taint.decisions import MASK_TYPES
 
+INFERENCES = OperatorTable()
 _LARGEST_MASK = 1 << 22  # a real one's elements have to be counted
 
 
@@ -25,34 +27,34 @@ def positions_written(name: str, args: list[Any]) -> list[Tensor] | None:
     return places if by_position and len(places) == mask.ndim else None
 
 
-@rule_for("index_put_ index_put scatter_ scatter index_fill_ index_fill")
-def _flags(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
+@INFERENCES.handles("index_put_ index_put scatter_ scatter index_fill_ index_fill")
+def _set_by_index(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
     if (places := positions_written(name, args)) is not None:
         written = prod(torch.broadcast_shapes(*(index.shape for index in places)))
         yield Cap(facts.most_true(args[0]) + written)
 
 
 def alike_masks(name: str, args: list[Any]) -> list[Tensor]:
-    """The two operands, if they are masks of one shape. Written in place, the first is whole."""
+    """The two operands, if they are masks of one shape, and no mere view is written in place."""
     masks = [mask for mask in args[:2] if isinstance(mask, Tensor) and mask.dtype in MASK_TYPES]
     if len(masks) < 2 or masks[0].shape != masks[1].shape:
         return []
     return masks if is_whole(masks[0]) or not name.endswith("_") else []
 
 
-@rule_for("bitwise_or logical_or bitwise_or_ logical_or_")
+@INFERENCES.handles("bitwise_or logical_or bitwise_or_ logical_or_")
 def _either(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
     masks = alike_masks(name, args)
     if any(facts.get(mask, Cap) for mask in masks):
         yield Cap(sum(map(facts.most_true, masks)))
 
 
-@rule_for("bitwise_and logical_and bitwise_and_ logical_and_ mul")
+@INFERENCES.handles("bitwise_and logical_and bitwise_and_ logical_and_ mul")
 def _both(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
     yield from filter(None, (facts.get(mask, Cap) for mask in alike_masks(name, args)))
 
 
-@rule_for("cat stack")
+@INFERENCES.handles("cat stack")
 def _joined(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
     if any(facts.get(mask, Cap) for mask in args[0]):
         yield Cap(sum(map(facts.most_true, args[0])))
@@ -65,7 +67,7 @@ def keeps_its_values(name: str, args: list[Any]) -> bool:
     return after.is_floating_point == before.is_floating_point and after.itemsize >= before.itemsize
 
 
-@rule_for("clone _to_copy")
+@INFERENCES.handles("clone _to_copy")
 def _copy(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap | CopyOf]:
     if cap := facts.get(args[0], Cap):
         yield cap

@@ -1,51 +1,55 @@
-"""Finding the filters that nothing caps before counted work. Capacity is far from real there."""
+"""Finds filters, such as `x[mask]`, whose elements reach counted work with no top-k or slice.
+
+Capacity mode lets such a filter keep everything, which no real image comes near.
+"""
 
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from d2flops.recording.calls import KernelCall
 from d2flops.recording.events import OpenFilter
-from d2flops.recording.taint.storage_table import StorageTable
-from d2flops.torch_utils.operators import Operator, flat_tensors
+from d2flops.recording.taint.table import StorageTable
+from d2flops.torch_utils.operators import flat_tensors
 from d2flops.torch_utils.source_lines import running_line
 
 _CAPPED: Literal["capped"] = "capped"
+#: The filter that set a tensor's length, unless a cap has limited it since.
+_Origin = OpenFilter | Literal["capped"]
 
 
 class OpenFilters:
     """Follows what each filter kept, until a top-k or a slice limits it."""
 
     def __init__(self) -> None:
-        self._origins = StorageTable[OpenFilter | Literal["capped"]]()
+        self._origins = StorageTable[_Origin]()
         #: The filters whose elements reached a priced operator with no cap on the way.
         self.before_work: set[OpenFilter] = set()
 
-    def saw_filter(self, keys: list[int], result: Any, kept: int, is_capped: bool) -> None:
-        """A filter on the result of another has that one's origin."""
-        origin = _CAPPED if is_capped else self._inherited(keys)
+    def saw_filter(self, ids: list[int], result: Any, kept: int, is_capped: bool) -> None:
+        """Start to follow a filter's result. One that filters another's has that one's origin."""
+        origin = _CAPPED if is_capped else self._inherited(ids)
         self._set(result, origin or OpenFilter(running_line(), kept))
 
-    def saw_kernel(
-        self, operator: Operator, tensors: list[Tensor], keys: list[int], result: Any
-    ) -> None:
+    def saw_kernel(self, kernel: KernelCall, result: Any) -> None:
+        operator, ids = kernel.operator, kernel.storage_ids
         if operator.name == "aten::topk":
             self._set(result, _CAPPED)
             return
-        if not self._origins.has_any(keys):
+        if not self._origins.has_any(ids):
             return
         if isinstance(result, Tensor) and result.dtype is torch.bool:
             # A mask is as long as its largest operand, whatever its threshold or flags came from.
-            keys = [
-                key for key, t in zip(keys, tensors, strict=True) if t.numel() >= result.numel()
-            ]
-        if origin := self._inherited(keys):
+            operands = zip(ids, kernel.tensors, strict=True)
+            ids = [key for key, tensor in operands if tensor.numel() >= result.numel()]
+        if origin := self._inherited(ids):
             self._set(result, origin)
             if origin != _CAPPED and operator.formula is not None:
                 self.before_work.add(origin)
 
     def saw_slice(self, tensor: Tensor, index: Any) -> None:
-        """`kept[:k]` is a cap even when it cuts nothing off, and so is `order[:k]`."""
+        """Note `tensor[index]`. `kept[:k]` and `order[:k]` are caps, even if they cut nothing."""
         origin = self._origins.of(tensor)
         parts = index if isinstance(index, tuple) else (index,)
         for dim, (part, size) in enumerate(zip(parts, tensor.shape, strict=False)):
@@ -54,10 +58,10 @@ class OpenFilters:
                 if cuts_kept or (origin is None and not tensor.is_floating_point()):
                     self._origins.set(tensor, _CAPPED)
 
-    def _inherited(self, keys: list[int]) -> OpenFilter | Literal["capped"] | None:
-        origins = [origin for origin in map(self._origins.by_key.get, keys) if origin]
+    def _inherited(self, ids: list[int]) -> _Origin | None:
+        origins = self._origins.among(ids)
         return _CAPPED if _CAPPED in origins else next(iter(origins), None)
 
-    def _set(self, result: Any, origin: OpenFilter | Literal["capped"]) -> None:
+    def _set(self, result: Any, origin: _Origin) -> None:
         for tensor in flat_tensors([result]):
             self._origins.set(tensor, origin)

@@ -1,16 +1,19 @@
-"""A threshold at the k-th best score keeps k elements, as a top-k does. Ties are left out."""
+"""Infers that a threshold at the k-th best score keeps k elements. Ties are left out."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from d2flops.recording.capacity.caps.facts import Cap, Facts, is_whole, rule_for
+from d2flops.recording.capacity.caps.facts import Cap, Facts, is_whole
 from d2flops.recording.capacity.caps.masks import keeps_its_values
+from d2flops.recording.capacity.operator_table import OperatorTable
+
+INFERENCES = OperatorTable()
 
 
 class Ranked(NamedTuple):
-    """Its values were picked from each row of some scores, by rank. The largest has rank 1."""
+    """A tensor's values were picked by rank from each row of `scores`. The largest has rank 1."""
 
     scores: Hashable
     rows: int
@@ -20,8 +23,8 @@ class Ranked(NamedTuple):
     #: False for an unsorted top-k, where any place may hold any of the ranks.
     in_order: bool = True
 
-    def at(self, view: Tensor) -> "Ranked | None":
-        """The same fact for a view that takes one column."""
+    def of_column(self, view: Tensor) -> "Ranked | None":
+        """The fact for a view that takes one column, or None for any other view."""
         width = len(self.ranks)
         steps = [step for size, step in zip(view.shape, view.stride(), strict=True) if size > 1]
         if not width or view.numel() != self.rows or any(step % width for step in steps):
@@ -31,7 +34,7 @@ class Ranked(NamedTuple):
 
 
 def _picked(facts: Facts, scores: Tensor, dim: int | None, ranks: Any) -> Iterator[Ranked]:
-    """`ranks` gives the range of ranks for a row's length. A `dim` of None is one long row."""
+    """The fact for a pick along `dim`, or from all if None. `ranks(row_length)` gives its ranks."""
     if scores.ndim and scores.numel() and dim in (None, -1, scores.ndim - 1):
         length = scores.numel() if dim is None else scores.shape[-1]
         yield Ranked(facts.identity(scores), scores.numel() // length, length, ranks(length))
@@ -41,38 +44,36 @@ def _from_the_smallest(k: int, length: int) -> range:
     return range(length - k + 1, length - k + 2)
 
 
-@rule_for("kthvalue")
+@INFERENCES.handles("kthvalue")
 def _kth(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
     return _picked(facts, args[0], args[2], lambda length: _from_the_smallest(args[1], length))
 
 
-@rule_for("median")
+@INFERENCES.handles("median")
 def _median(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
     dim = args[1] if len(args) > 1 else None
-    return _picked(
-        facts, args[0], dim, lambda length: _from_the_smallest((length + 1) // 2, length)
-    )
+    return _picked(facts, args[0], dim, lambda n: _from_the_smallest((n + 1) // 2, n))
 
 
 def _in_order(length: int, descending: bool) -> range:
     return range(1, length + 1) if descending else range(length, 0, -1)
 
 
-@rule_for("topk")
+@INFERENCES.handles("topk")
 def _top(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
     scores, k, dim, largest, is_sorted = args[:5]
     for fact in _picked(facts, scores, dim, lambda length: _in_order(length, largest)[:k]):
         yield fact._replace(in_order=is_sorted)
 
 
-@rule_for("sort")
+@INFERENCES.handles("sort")
 def _sorted(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
     dim, descending = args[-2:]  # the stable overload has one more argument before them
     if len(args) <= 4:
         yield from _picked(facts, args[0], dim, lambda length: _in_order(length, descending))
 
 
-@rule_for("min max")
+@INFERENCES.handles("min max")
 def _extreme(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
     fact = facts.get(args[0], Ranked)
     if fact and fact.ranks and fact.rows == 1 and len(args) == 1 and is_whole(args[0]):
@@ -80,20 +81,21 @@ def _extreme(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
         yield fact._replace(ranks=range(rank, rank + 1), in_order=True)
 
 
-@rule_for("clone _to_copy")
+@INFERENCES.handles("clone _to_copy")
 def _copy(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
     fact = facts.get(args[0], Ranked)
     if fact and keeps_its_values(name, args):
-        yield from filter(None, [fact if is_whole(args[0]) else fact.at(args[0])])
+        yield from filter(None, [fact if is_whole(args[0]) else fact.of_column(args[0])])
 
 
 def cap_at(facts: Facts, comparison: str, scores: Tensor, threshold: Ranked) -> Cap | None:
-    """How many scores can compare so with a threshold, if it was picked from those scores."""
+    """How many scores can pass a comparison with a threshold, if it was picked from them."""
     if facts.identity(scores) != threshold.scores:
         return None
     best, worst = sorted((threshold.ranks[0], threshold.ranks[-1]))
     each = worst if comparison in ("aten::ge", "aten::gt") else threshold.row_length - best + 1
-    return Cap(threshold.rows * (each - (comparison in ("aten::gt", "aten::lt"))))
+    is_strict = comparison in ("aten::gt", "aten::lt")
+    return Cap(threshold.rows * (each - 1 if is_strict else each))
 
 
 _MIRRORED = {"aten::ge": "aten::le", "aten::gt": "aten::lt"}
@@ -101,11 +103,11 @@ _MIRRORED |= {right: left for left, right in _MIRRORED.items()}
 ORDERINGS = frozenset(_MIRRORED)
 
 
-@rule_for("ge gt le lt")
+@INFERENCES.handles("ge gt le lt")
 def _against_a_tensor(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
     left, right = args[:2]
     for comparison, scores, threshold in ((name, left, right), (_MIRRORED[name], right, left)):
         fact = facts.get(threshold, Ranked)
-        column = fact.at(threshold) if fact and isinstance(scores, Tensor) else None
+        column = fact.of_column(threshold) if fact and isinstance(scores, Tensor) else None
         if column and (column.rows == 1 or threshold.shape == (*scores.shape[:-1], 1)):
             yield from filter(None, [cap_at(facts, comparison, scores, column)])
