@@ -18,7 +18,7 @@ class Finder(nn.Module):
         super().__init__()
         self.trunk, self.scorer, self.repeats = nn.Conv2d(1, 2, 1), nn.Linear(2, 1), 10
 
-    def forward(self, pixels, texts, boxes=None):
+    def forward(self, pixels, texts, original, boxes=None):
         for _ in range(self.repeats):
             features = self.trunk(pixels).mean((0, 2, 3))
         scores = self.scorer(features.expand(texts, 2))
@@ -34,7 +34,7 @@ class FinderSubject(Subject):
         return super().prepare(image.resize((6, 4)) if resize else image, resize)[:1]
 
     def call(self, image, original, targets):
-        return d2flops.Call(image[None], len(self.prompt), targets and targets.boxes())
+        return d2flops.Call(image[None], len(self.prompt), original, targets and targets.boxes())
 
     # TrainingHooks
     takes_targets = True
