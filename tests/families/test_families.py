@@ -223,6 +223,13 @@ def test_the_zoo(count, name):
 
 
 @pytest.mark.detectron2
+def test_yacs_and_lazy_configs_name_their_dataset_alike():
+    configs = [CONFIGS / f"retinanet_small{suffix}" for suffix in (".yaml", ".py")]
+    yacs, lazy = (d2flops.count(config, num_inputs=1).to_dict()["method"] for config in configs)
+    assert yacs["data"] == lazy["data"] == "the built-in synthetic scenes (d2flops_synthetic)"
+
+
+@pytest.mark.detectron2
 def test_point_rend(cli, count, tmp_path):
     config = tmp_path / "point_rend.yml"
     config.write_text(

@@ -3,7 +3,7 @@
 import builtins
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -137,16 +137,7 @@ class LazyConfigFile(Config):
         names = self._get("dataloader.test.dataset.names")
         is_plain = as_images or self._target_of("dataloader.test.mapper") == "DatasetMapper"
         if is_plain and self._target_of("dataloader.test.dataset") == "get_detection_dataset_dicts":
-            datasets = [
-                registered_dataset(n) for n in ([names] if isinstance(names, str) else names)
-            ]
-            images = [image for dataset in datasets for image in dataset.images]
-            name = ", ".join(dataset.source.name for dataset in datasets)
-            has_pixels = any(dataset.has_pixels for dataset in datasets)
-            # detectron2 requires datasets that are joined to have the same classes.
-            names = datasets[0].read_categories if datasets else list
-            source = DataSource(DataKind.REGISTERED, name, sizes_only=not has_pixels)
-            return Dataset(source, images, has_pixels, read_categories=names)
+            return _joined_datasets([names] if isinstance(names, str) else names)
         key = "dataloader.train" if training else "dataloader.test"
         try:
             if is_plain:
@@ -160,6 +151,17 @@ class LazyConfigFile(Config):
             raise DatasetNotHere(
                 f"Cannot load {key}: {first_line(error)}. Pass `data=`."
             ) from error
+
+
+def _joined_datasets(names: Sequence[str]) -> Dataset:
+    datasets = list(map(registered_dataset, names))
+    images = [image for dataset in datasets for image in dataset.images]
+    has_pixels = any(dataset.has_pixels for dataset in datasets)
+    joined = DataSource(DataKind.REGISTERED, ", ".join(names), sizes_only=not has_pixels)
+    source = datasets[0].source if len(datasets) == 1 else joined
+    # detectron2 requires datasets that are joined to have the same classes.
+    read_categories = datasets[0].read_categories if datasets else list
+    return Dataset(source, images, has_pixels, read_categories=read_categories)
 
 
 def _set_every_device(node: Any, device: str) -> None:
