@@ -31,7 +31,7 @@ def _is_pretrained(init: Any) -> bool:
 
 
 def _clear_own_keys(node: MutableMapping[str, Any]) -> bool:
-    """Remove a mapping's checkpoints, and say if it had any. Other initialisers stay."""
+    """Remove a mapping's checkpoints, and return whether it had any."""
     found = [key for key in _CHECKPOINT_KEYS if isinstance(node.get(key), str | Path)]
     node.update(dict.fromkeys(found))
     if node.get("pretrained") is True:  # timm's and torchvision's
@@ -39,7 +39,7 @@ def _clear_own_keys(node: MutableMapping[str, Any]) -> bool:
         node["pretrained"] = False
     given = node.get("init_cfg")
     initialisers = given if isinstance(given, list | tuple) else [given]
-    if any(map(_is_pretrained, initialisers)):
+    if any(map(_is_pretrained, initialisers)):  # the others stay, such as a classifier's prior
         found.append("init_cfg")
         node["init_cfg"] = [one for one in initialisers if not _is_pretrained(one)] or None
     return bool(found)

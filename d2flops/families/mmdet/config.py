@@ -23,7 +23,7 @@ from d2flops.families.mmdet.global_state import own_state
 from d2flops.families.mmdet.zoo import package_folder
 from d2flops.torch_utils.source_lines import failing_line
 
-# The top-level keys that d2flops looks at. Overriding any other has no effect.
+# The top-level keys that the model and its inputs come from. Overriding another gets a note.
 _USED_KEYS = """model test_dataloader val_dataloader train_dataloader default_scope custom_imports
     randomness load_from""".split()
 # Top-level keys that an override may add to a config that lacks them.
@@ -151,10 +151,10 @@ def _apply_override(cfg: Any, key: str, value: Any) -> None:
     node = cfg
     for depth, name in enumerate(path):
         _check_name(node, name, path[:depth], is_last=False)
-        child = node[_index(node, name)]
-        if isinstance(child, tuple):
-            node[_index(node, name)] = list(child)
-        node = node[_index(node, name)]
+        index = _index(node, name)
+        if isinstance(node[index], tuple):  # so that its items can be set
+            node[index] = list(node[index])
+        node = node[index]
     _check_name(node, last, path, is_last=True)
     _assign(node, _index(node, last), value)
 
@@ -209,7 +209,10 @@ def _arguments_of(kind: Any) -> set[str]:
 
 
 def notes_on_overrides(keys: Iterable[str]) -> list[str]:
-    """A note on overrides with no effect, as of `test_pipeline`, which the file has copied."""
+    """A note on the overridden keys that change neither the model nor its resizing.
+
+    A variable such as `test_pipeline` was copied into other keys as the config file ran.
+    """
     idle = [key for key in keys if key.partition(".")[0] not in _USED_KEYS]
     if not idle:
         return []

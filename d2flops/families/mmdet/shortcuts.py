@@ -18,7 +18,7 @@ _STOCK = Library("mmdet", "mmcv", "mmengine")
 # Research on mmdetection is often done by editing it, so a class's package proves nothing. This is
 # the digest of release 3.3.0's models and structures, on which the shortcuts were checked.
 _RELEASE = "09667ab10d6ded46"
-# Their score filters have no upper limit, which the report learns only from trial runs.
+# Nothing caps how many boxes pass their filters. Only the check of capacity's bound reports that.
 _OPEN_FILTERS = ("GuidedAnchorHead", "SOLOHead")
 # They resize masks to the image's original size, which the fvcore metric prices.
 _SEGMENTERS = (

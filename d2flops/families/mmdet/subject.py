@@ -174,7 +174,7 @@ class Detector(Subject):
 
     @property
     def capacity_is_a_bound(self) -> bool:
-        """True for most stock models in inference. Training's samplers are always checked."""
+        """True for most of mmdetection's unchanged models, but not with training's samplers."""
         return self._only_predicts and self._shortcuts.capacity_is_a_bound
 
     def _padded(self, original: Size) -> Size:

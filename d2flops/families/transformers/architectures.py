@@ -51,7 +51,10 @@ def is_a_detector(model: nn.Module) -> bool:
 
 
 def model_class(config: Any) -> Any:
-    """The class that the config names. For a video model or none, its type's class for an image."""
+    """The class that a config names in `architectures`.
+
+    If it names none, or one that needs a video, this is its model type's class for one image.
+    """
     import transformers
 
     for name in config.architectures or ():

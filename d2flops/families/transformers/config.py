@@ -55,7 +55,7 @@ def _read(source: str, backbone_overrides: dict[str, Any]) -> Any:
 
 
 def _require_an_effect(source: str, config: Any, overrides: dict[str, Any], key: str) -> None:
-    """Refuse a key that a saved `backbone_config`, or another key, takes precedence over."""
+    """Refuse an override that leaves the backbone as it was, as with a saved `backbone_config`."""
     without = _read(source, {other: overrides[other] for other in overrides.keys() - {key}})
     backbones = [getattr(one, "backbone_config", None) for one in (config, without)]
     if backbones[0] is None or backbones[1] is None:  # transformers 4 reads the keys as it builds

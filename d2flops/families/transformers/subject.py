@@ -211,7 +211,10 @@ class TransformersSubject(Subject):
         self.weights = load_checkpoint(self.model, checkpoint, self._converted)
 
     def _converted(self, tensors: Tensors) -> Tensors:
-        """Rename a checkpoint's old keys by a second build, as transformers has no other way."""
+        """A checkpoint's tensors under the keys that the installed transformers uses.
+
+        It renames old keys only while it builds a model, so it is made to build a second one.
+        """
         config = copy.deepcopy(self._config)
         fetch_no_backbone(config)
         model, missing, left_over = pretrained(type(self.model), None, config, state_dict=tensors)

@@ -27,7 +27,7 @@ def as_deployed(network: Any, freeze: int | list[int]) -> Any:
 
 
 def is_fused(network: Any) -> bool:
-    """Whether batch norm is folded in. Older versions' own test trips on norms that cannot be."""
+    """Whether batch norm is folded in. Older versions' own test is misled by unfoldable norms."""
     return not any(hasattr(m, "bn") and hasattr(m, "forward_fuse") for m in network.modules())
 
 
@@ -37,7 +37,7 @@ def as_trained(network: Any, freeze: int | list[int]) -> Any:
 
 
 def _unfreeze(network: Any, freeze: int | list[int]) -> Any:
-    """Make all but the layers in `freeze` trainable, as the trainer does after a save or a fuse."""
+    """Make all layers but `freeze` trainable, as the trainer does. Saving or fusing froze them."""
     layers = range(freeze) if isinstance(freeze, int) else freeze
     frozen = tuple(f"model.{layer}." for layer in layers)
     for name, parameter in network.named_parameters():
