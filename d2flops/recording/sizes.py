@@ -62,7 +62,7 @@ class Sizes:
             if ended.image_size and self._log.macs > ended.macs_at_start:
                 self._log.add(ended.image_size)
                 self._has_input_size = True
-                self._running.clear()
+                self._running.clear()  # nothing is followed from now on
 
     def _update_running_module(self, size: InputSize | None) -> None:
         if size and self._running and self._log.macs == self._running[-1].macs_at_start:

@@ -16,7 +16,7 @@ from d2flops.recording.calls import KernelCall
 from d2flops.recording.capacity.caps.columns import known_column
 from d2flops.recording.capacity.caps.open_filters import OpenFilters
 from d2flops.recording.capacity.filters import VALUE_DEPENDENT, keep_every_box
-from d2flops.recording.capacity.guesses import FALLING, RISING, Guesses, Variation
+from d2flops.recording.capacity.guesses import RAMPS, RISING, Guesses, Variation
 from d2flops.recording.capacity.meta_kernels import OUTPUT_SHAPES, most_kept_by, saved_by
 from d2flops.recording.capacity.placeholders import is_plain
 from d2flops.recording.capacity.ranges import check_ranges
@@ -223,7 +223,7 @@ def _without_memory(tensor: Tensor) -> Any:
 
 def _changed(values: Tensor, change: float) -> Tensor:
     """A tensor like `values`, filled with `change`, or with a `RISING` or `FALLING` ramp."""
-    if change not in (RISING, FALLING):
+    if change not in RAMPS:
         return torch.full_like(values, change if values.is_signed() else change > 0)
     ramp = torch.arange(values.numel(), device=values.device)
     ramp = ramp if change == RISING else ramp.flip(0)

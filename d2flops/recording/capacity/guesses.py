@@ -90,7 +90,7 @@ class Varied(NamedTuple):
 
 EVERY_FILTER = Varied(None)
 #: In place of one value for all the elements of an array: each its own, rising or falling.
-RISING, FALLING = math.inf, -math.inf
+RAMPS = RISING, FALLING = math.inf, -math.inf
 
 
 @dataclass(frozen=True)

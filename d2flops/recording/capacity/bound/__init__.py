@@ -1,4 +1,4 @@
 """Checks that a count at capacity is an upper bound, by "trials": runs with other made-up values.
 
-`recorder.py` makes the runs, `trials.py` lists the values to try, and `check.py` judges them.
+`recorder.py` makes the runs. `check.py` chooses the values to try, and judges what they cost.
 """

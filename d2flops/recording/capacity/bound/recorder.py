@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from d2flops.errors import CapacityError, Error, StubError, first_line
 from d2flops.guard.model_guard import ModelGuard
-from d2flops.recording.capacity.bound.check import BoundCheck, RunSummary
-from d2flops.recording.capacity.bound.trials import Changes
+from d2flops.recording.capacity.bound.check import BoundCheck, Changes, RunSummary
 from d2flops.recording.capacity.executor import CapacityExecutor, RanTooLong
 from d2flops.recording.capacity.guesses import Site, Variation, cannot_go_on
 from d2flops.recording.capacity.shapes import ShapeInference
