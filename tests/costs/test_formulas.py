@@ -48,7 +48,7 @@ def check_against_ones(function, *args):
 def test_convolutions(rank, batch, groups, inputs, outputs, stride, kernel, transposed):
     x = ones(batch, groups * inputs, *range(7, 7 + rank))
     pair = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
-    convolve = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+    convolve = getattr(F, f"conv_transpose{rank}d" if transposed else f"conv{rank}d")
     weight = ones(*pair, *[kernel] * rank)
     check_against_ones(
         lambda x, w: convolve(x, w, stride=stride, groups=groups, dilation=2), x, weight
@@ -57,7 +57,7 @@ def test_convolutions(rank, batch, groups, inputs, outputs, stride, kernel, tran
 
 @given(small, small, st.integers(0, 2), st.booleans())
 def test_padding_counts(kernel, stride, padding, batched):
-    x, weight = ones(*[2] * batched, 3, 8, 9), ones(5, 3, kernel, kernel)
+    x, weight = ones(2, 3, 8, 9) if batched else ones(3, 8, 9), ones(5, 3, kernel, kernel)
     model = op(lambda x, w: F.conv2d(x, w, stride=stride, padding=padding))
     assert (
         counted(model, x, weight)
@@ -96,7 +96,9 @@ def test_einsum(data, implicit):
     left, right = (data.draw(st.permutations(["a", *data.draw(labels)])) for _ in range(2))
     both = sorted(set(left) & set(right) - {"a"})
     kept = sorted(set(left) ^ set(right)) + both[: data.draw(st.integers(0, 2))]
-    equation = f"...{''.join(left)},...{''.join(right)}" + f"->...{''.join(kept)}" * (not implicit)
+    equation = f"...{''.join(left)},...{''.join(right)}"
+    if not implicit:
+        equation += f"->...{''.join(kept)}"
     operands = [
         ones(*lead, *map(sizes.get, term)) for lead, term in [((2, 1), left), ((3,), right)]
     ]

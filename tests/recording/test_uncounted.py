@@ -285,11 +285,13 @@ def test_deformable_attention_costs_what_its_pytorch_form_does():
     levels = [(4, 5), (2, 3)]
     args = (torch.rand(2, 26, 3, 8), torch.rand(2, 7, 3, 2, 4, 2), torch.rand(2, 7, 3, 2, 4))
     pure = Net(
-        lambda m, v, at, w: m.pure(v, None, levels, None, at, w, 1),
+        lambda m, v, points, w: m.pure(v, None, levels, None, points, w, 1),
         pure=MultiScaleDeformableAttention(),
     )
     fused = op(
-        lambda v, at, w: MSDeformAttnFunction.apply(v, torch.tensor(levels), None, at, w, 64)
+        lambda v, points, w: MSDeformAttnFunction.apply(
+            v, torch.tensor(levels), None, points, w, 64
+        )
     )
     expected = {"grid_sampler": 4 * 2 * 3 * 8 * 7 * 2 * 4}
     for model in (pure, fused):

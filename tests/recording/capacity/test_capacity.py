@@ -154,6 +154,18 @@ def test_an_endless_loop_is_named():
         at_capacity(Net(forward, step=lin(3, 3)), torch.randn(2, 3))
 
 
+def test_an_endless_while_without_counted_work_is_stopped_early():
+    steps = []
+
+    def forward(m, x):
+        while x.max() > 0.1:
+            steps.append(1)
+
+    with pytest.raises(d2flops.Error, match="this loop ends on a value"):
+        at_capacity(Net(forward), torch.ones(2, 3))
+    assert len(steps) < 5_000  # other loops get 100,000 reads
+
+
 def test_a_failure_on_a_made_up_value_is_named():
     model, x = with_head(lambda x: x[: {5: 1}[int(x.sum())]])
     with pytest.raises(d2flops.Error, match=r"test_capacity.py:\d+.*KeyError.*measured"):
@@ -202,6 +214,14 @@ def test_pixels_that_arrive_through_numpy_are_unknown_too():
     assert at_capacity(wrapped, x.numpy()).macs == 320
 
 
+def test_pixels_from_numpy_are_unknown_after_a_product_without_weights():
+    def forward(m, array):
+        x = torch.from_numpy(array)
+        return m.head(x[(x @ x.T)[0] > 99])
+
+    assert at_capacity(Net(forward, head=lin(3, 5)), torch.rand(10, 3).numpy()).macs == 300 + 150
+
+
 def test_no_memory_is_uninitialised():
     seen = []
     model, x = with_head(
@@ -212,7 +232,7 @@ def test_no_memory_is_uninitialised():
     assert seen[:2] == [[0] * 999, [[1] * 4] * 10]
 
 
-GLOBAL_CACHE = {}
+GLOBAL_CACHE, GLOBAL_LIST = {}, []
 
 
 @functools.lru_cache
@@ -227,18 +247,31 @@ class Caching(nn.Linear):
         y = super().forward(x)
         self.own = getattr(self, "own", y)
         boxed(len(x)).append(y)
+        GLOBAL_LIST.append(y)
         return (
             self.own
             + self.shared.setdefault(0, y)
             + GLOBAL_CACHE.setdefault(0, y)
             + boxed(len(x))[0]
+            + GLOBAL_LIST[0]
         )
 
 
 def test_nothing_unknown_stays_in_a_cache():
     model, x = Caching(3, 4), torch.randn(2, 3)
     assert at_capacity(model, x).to_dict()["notes"] == []
-    assert torch.allclose(model(x), 4 * nn.Linear.forward(model, x))
+    assert torch.allclose(model(x), 5 * nn.Linear.forward(model, x))
+
+
+def test_a_tensor_overwritten_with_unknown_values_is_real_for_the_next_sample():
+    def forward(m, x):
+        y = m.head(x[m.flags > 0])
+        m.flags.copy_(x[:, 0])
+        return y
+
+    model = Net(forward, head=lin(3, 5), flags=(torch.arange(20) < 2).float())
+    samples = [torch.rand(20, 3), torch.rand(20, 3, requires_grad=True)]
+    assert d2flops.analyze_dataset(model, samples, mode="capacity").macs.max == 2 * 15
 
 
 def test_an_unknown_tensor_that_cannot_be_recalled_is_reported():
@@ -251,15 +284,15 @@ def test_each_distinct_size_is_counted_once():
     runs = []
     model = Net(lambda m, batch: (runs.append(1), m.conv(batch[0]["image"]))[1], conv=conv(3, 1, 1))
     samples = [
-        [{"image": torch.rand(3, 2, n), "file_name": str(at)}]
-        for at, n in enumerate([2, 3, 2, 2, 3])
+        [{"image": torch.rand(3, 2, n), "file_name": str(index)}]
+        for index, n in enumerate([2, 3, 2, 2, 3])
     ]
     assert d2flops.analyze_dataset(model, samples, mode="capacity").macs.mean == 6 * 12 / 5
     assert len(runs) == 2
 
 
 class Block(nn.Module):
-    """Its cost also depends on things that are not its arguments."""
+    """Its cost also depends on state that is not among its arguments."""
 
     def __init__(self):
         super().__init__()
@@ -340,9 +373,11 @@ def test_a_detectron2_two_stage_model_costs_what_a_run_with_open_filters_does():
 
 @pytest.mark.detectron2
 def test_real_outputs_are_the_same_afterwards():
-    model, inputs = detectron2_model("mask_rcnn_small.yaml"), image_inputs(96, 128)
+    model = detectron2_model("mask_rcnn_small.yaml", MODEL__ROI_HEADS__SCORE_THRESH_TEST=-1)
+    inputs = image_inputs(96, 128)
     before = d2flops.flatten_to_tuple(model(inputs))[0]
     at_capacity(model, inputs)
+    assert all(tensor.numel() for tensor in before)
     assert all(map(torch.equal, before, d2flops.flatten_to_tuple(model(inputs))[0]))
 
 

@@ -15,20 +15,20 @@ from d2flops.torch_utils.operators import operator_of
 
 # Each is given a table of 5 x 3 numbers, and two indices.
 USES = {
-    "index": lambda table, at: table[at],
-    "second dimension": lambda table, at: table[:, at],
-    "after a mask": lambda table, at: table[table[:, 0] < 2, at[0].view(1)],
-    "assign": lambda table, at: table.clone().index_put_((at,), torch.ones(())),
-    "index_select": lambda table, at: table.index_select(0, at),
-    "index_add": lambda table, at: table.index_add(0, at, torch.ones(2, 3)),
-    "index_fill": lambda table, at: table.index_fill(1, at, 0),
-    "gather": lambda table, at: table.gather(1, at[None]),
-    "scatter": lambda table, at: table.scatter(0, at[None], 1.0),
-    "take": lambda table, at: table.take(at),
-    "embedding": lambda table, at: F.embedding(at, table),
-    "cross_entropy": lambda table, at: F.cross_entropy(table[:2], at, ignore_index=-2),
-    "binary_cross_entropy": lambda table, at: F.binary_cross_entropy(at / 4, table[0, :2]),
-    "repeat_interleave": lambda table, at: torch.repeat_interleave(at.clamp(max=9)),
+    "index": lambda table, index: table[index],
+    "second dimension": lambda table, index: table[:, index],
+    "after a mask": lambda table, index: table[table[:, 0] < 2, index[0].view(1)],
+    "assign": lambda table, index: table.clone().index_put_((index,), torch.ones(())),
+    "index_select": lambda table, index: table.index_select(0, index),
+    "index_add": lambda table, index: table.index_add(0, index, torch.ones(2, 3)),
+    "index_fill": lambda table, index: table.index_fill(1, index, 0),
+    "gather": lambda table, index: table.gather(1, index[None]),
+    "scatter": lambda table, index: table.scatter(0, index[None], 1.0),
+    "take": lambda table, index: table.take(index),
+    "embedding": lambda table, index: F.embedding(index, table),
+    "cross_entropy": lambda table, index: F.cross_entropy(table[:2], index, ignore_index=-2),
+    "binary_cross_entropy": lambda table, index: F.binary_cross_entropy(index / 4, table[0, :2]),
+    "repeat_interleave": lambda table, index: torch.repeat_interleave(index.clamp(max=9)),
 }
 
 
