@@ -11,7 +11,8 @@ from d2flops.parallel.distributed import World
 from d2flops.planning.saved import Reports, is_saved_report, refuse_counting_settings, saved_reports
 from d2flops.reports import Comparison, CostReport, DatasetReport
 from d2flops.results.cost_data import ReportData
-from d2flops.results.serialization import report_from_dict
+from d2flops.results.saved import report_from_dict
+from d2flops.results.table_data import ComparisonData
 from d2flops.settings import Mode, Model, Parts, PathName, Precision, Settings, as_model
 
 if TYPE_CHECKING:
@@ -110,8 +111,8 @@ def compare(
     require_several(listed)
     reports, interrupted, layout = cost_reports(listed, settings)
     if interrupted:
-        raise Interrupted(Comparison(reports))
-    return Comparison(reports, layout)
+        raise Interrupted(Comparison(ComparisonData(reports)))
+    return Comparison(ComparisonData(reports, layout))
 
 
 def require_several(models: Sequence[Any]) -> None:

@@ -4,45 +4,39 @@ from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from d2flops.errors import UnknownNameError, suggestion
-from d2flops.render import (
-    comparison_to_dict,
-    render_comparison,
-    render_diagnosis,
-    render_fit,
-    render_report,
-)
-from d2flops.results import serialization
+from d2flops.render.formats import render
+from d2flops.render.writers.json import Result, to_dict
+from d2flops.results.columns import METRICS
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.diagnosis_data import DiagnosisData, Reason, names_at
 from d2flops.results.fit_data import FitData
-from d2flops.results.metrics import METRICS
+from d2flops.results.saved import report_from_dict
 from d2flops.results.summary import Summary
-from d2flops.results.table_data import TableLayout
+from d2flops.results.table_data import ComparisonData
 
+Data = TypeVar("Data", bound=Result)
 Figure = TypeVar("Figure", int, Summary)
 
 
-class _Printable:
-    """Shows as text in a terminal, and as HTML in a notebook."""
+class _View(Generic[Data]):
+    """A result that shows as text in a terminal and as HTML in a notebook, and gives its JSON."""
 
-    def _render(self, format: str) -> str:
-        raise NotImplementedError
+    def __init__(self, data: Data) -> None:
+        self._data = data
 
-    def __str__(self) -> str:
-        return self._render("text")
+    def to_dict(self) -> dict[str, Any]:
+        """The whole result, ready for `json.dump`. docs/json.md describes the keys."""
+        return to_dict(self._data)
 
     def __repr__(self) -> str:
-        return str(self)
+        return render(self._data, "text")
 
     def _repr_html_(self) -> str:
-        return self._render("notebook")
+        return render(self._data, "notebook")
 
 
-class CostReport(_Printable, Generic[Figure]):
+class CostReport(_View[ReportData], Generic[Figure]):
     """What `Report` and `DatasetReport` share. They differ in the type of a figure."""
-
-    def __init__(self, data: ReportData) -> None:
-        self._data = data
 
     def _figure(self, summary: Summary) -> Figure:
         raise NotImplementedError
@@ -62,11 +56,11 @@ class CostReport(_Printable, Generic[Figure]):
         return self._column({name: modules[name]}, metric)[name]
 
     def by_module(self, metric: str = "macs") -> dict[str, Figure]:
-        """Each module with its descendants, by its name in `named_modules`."""
+        """One metric of each module with its descendants, by its name in `named_modules`."""
         return self._column(self._data.modules, metric)
 
     def by_operator(self, metric: str = "macs") -> dict[str, Figure]:
-        """Each operator that adds to the metric."""
+        """One metric of each operator that adds to it."""
         rows = self._data.operators
         figures = self._column(rows, metric)
         return {name: figure for name, figure in figures.items() if rows[name][metric].max}
@@ -83,7 +77,7 @@ class CostReport(_Printable, Generic[Figure]):
 
     @property
     def value_dependent_macs(self) -> Figure:
-        """The work done after the pixels first decided a shape or a branch."""
+        """The MACs that run after the pixels first decided a shape or a branch."""
         return self.total("value_dependent_macs")
 
     @property
@@ -111,13 +105,6 @@ class CostReport(_Printable, Generic[Figure]):
         """The median time of a sample. None unless `latency` was asked for."""
         return self._data.latency.median_ms if self._data.latency else None
 
-    def to_dict(self) -> dict[str, Any]:
-        """The whole report, ready for `json.dump`."""
-        return serialization.report_to_dict(self._data)
-
-    def _render(self, format: str) -> str:
-        return render_report(self._data, format)
-
 
 class Report(CostReport[int]):
     """The cost of one call, as exact integers for the whole batch."""
@@ -140,33 +127,20 @@ class DatasetReport(CostReport[Summary]):
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "DatasetReport":
         """Read a report's JSON, from this release or an earlier one."""
-        return cls(serialization.report_from_dict(saved))
+        return cls(report_from_dict(saved))
 
 
-class Comparison(_Printable):
+class Comparison(_View[ComparisonData]):
     """The costs of several models, with each one's difference from the first."""
-
-    def __init__(self, reports: list[ReportData], layout: TableLayout | None = None) -> None:
-        self._reports, self._layout = reports, layout
 
     @property
     def reports(self) -> list[DatasetReport]:
         """Each model's own report, in the order given."""
-        return [DatasetReport(data) for data in self._reports]
-
-    def to_dict(self) -> dict[str, Any]:
-        """The reports, their differences and the warnings, ready for `json.dump`."""
-        return comparison_to_dict(self._reports, self._layout)
-
-    def _render(self, format: str) -> str:
-        return render_comparison(self._reports, self._layout, format)
+        return [DatasetReport(data) for data in self._data.reports]
 
 
-class FitReport(_Printable):
+class FitReport(_View[FitData]):
     """Whether training fits in a GPU's memory."""
-
-    def __init__(self, data: FitData) -> None:
-        self._data = data
 
     @property
     def fits(self) -> bool:
@@ -175,7 +149,7 @@ class FitReport(_Printable):
 
     @property
     def largest_batch_size(self) -> int:
-        """0 if no batch fits."""
+        """The most images that fit on the GPU, or 0 if no batch does."""
         return self._data.largest_batch_size
 
     @property
@@ -183,23 +157,13 @@ class FitReport(_Printable):
         """The bytes of that batch's tensors, with the allowance for workspace."""
         return self._data.peak
 
-    def to_dict(self) -> dict[str, Any]:
-        """The whole answer, ready for `json.dump`."""
-        return serialization.fit_to_dict(self._data)
 
-    def _render(self, format: str) -> str:
-        return render_fit(self._data, format)
-
-
-class ParameterDiagnosis(_Printable):
+class ParameterDiagnosis(_View[DiagnosisData]):
     """Which parameters do not train, why, and whether DistributedDataParallel fails on them."""
-
-    def __init__(self, data: DiagnosisData) -> None:
-        self._data = data
 
     @property
     def reasons(self) -> dict[str, Reason]:
-        """By parameter name. Healthy parameters are absent."""
+        """Why each parameter does not train, by its name. Healthy parameters are absent."""
         return self._data.reasons
 
     @property
@@ -208,12 +172,5 @@ class ParameterDiagnosis(_Printable):
         return self._data.breaks_ddp
 
     def names_at(self, indices: Iterable[int]) -> dict[int, str]:
-        """Names for DDP's "Parameter indices which did not receive grad"."""
+        """Name the parameters in DDP's error, "Parameter indices which did not receive grad"."""
         return names_at(self._data.ddp_order, indices)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The whole diagnosis, ready for `json.dump`."""
-        return serialization.diagnosis_to_dict(self._data)
-
-    def _render(self, format: str) -> str:
-        return render_diagnosis(self._data, format)

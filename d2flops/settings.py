@@ -94,10 +94,6 @@ def name_of(code: Code) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
-def overrides_text(model: Model) -> str:
-    return " ".join(f"{key}={value}" for key, value in model.overrides.items())
-
-
 def as_model(model: Any) -> Model:
     return model if isinstance(model, Model) else Model(model)
 

@@ -13,8 +13,8 @@ from d2flops.cli.main import execute
 from d2flops.cli.requests import models_of, settings_of
 from d2flops.parallel.distributed import World
 from d2flops.parallel.launching import INTERRUPTED
-from d2flops.render.tables import cost as cost_tables
-from d2flops.render.tables import remarks
+from d2flops.render.tables import cost, sentences
+from d2flops.render.tables.module_lines import module_lines
 from d2flops.results.cost_data import ReportData
 
 TASKS = ("flop", "activation", "parameter", "structure")
@@ -86,10 +86,10 @@ def _gflops(data: ReportData) -> str:
 def _flop_lines(data: ReportData, at_capacity: ReportData | None, columns: int | None) -> list[str]:
     from d2flops.render.writers.text import draw, rich_table
 
-    table = cost_tables.module_table(data, _TABLE_DEPTH)
+    table = cost.module_tree(data, module_lines(data, _TABLE_DEPTH))
     lines = [
         f"Flops table, as a mean over {data.num_samples} samples (Flops are the fvcore column):",
-        draw([rich_table(table)] if table else [], columns),
+        draw([rich_table(table)] if table.rows else [], columns),
         "Average GFlops for each type of operators:",
         _per_operator(data, "fvcore", 1e9),
         f"Total GFlops: {_gflops(data)}",
@@ -113,7 +113,7 @@ def _activation_lines(data: ReportData) -> list[str]:
 def _run_tasks(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
     from d2flops.passes.detectron2_tool import count_on_own_data, structure_only
     from d2flops.passes.pipeline import Pipeline
-    from d2flops.render.writers.text import draw, fact_grid
+    from d2flops.render.writers.text import draw, labelled_grid
     from d2flops.tracing.parameters import parameter_count_table
 
     (named,), settings, tasks = models_of(arguments), settings_of(arguments), arguments.tasks
@@ -139,10 +139,12 @@ def _run_tasks(arguments: argparse.Namespace, world: World, messages: TextIO) ->
         lines.append("")
     if data is None:
         return Result("\n".join(lines), [])
-    lines.append(draw([fact_grid(remarks.facts(data))], arguments.columns))
-    warnings = remarks.warnings(data)
+    lines.append(draw([labelled_grid(sentences.footer(data))], arguments.columns))
+    warnings = sentences.warnings(data)
     if at_capacity is not None and at_capacity.unknown_branches:
-        warnings += remarks.warnings(replace(at_capacity, uncounted={}, skipped_images=0, notes=[]))
+        warnings += sentences.warnings(
+            replace(at_capacity, uncounted={}, skipped_images=0, notes=[])
+        )
     lines += [f"! {warning}" for warning in warnings]
     return Result("\n".join(lines).rstrip() + "\n", warnings, INTERRUPTED * pipeline.interrupted)
 

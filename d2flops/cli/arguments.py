@@ -6,16 +6,8 @@ from typing import Any, NoReturn
 import d2flops
 from d2flops.cli import flags
 from d2flops.errors import InputError
+from d2flops.render.formats import FORMAT_OF_SUFFIX
 
-FORMAT_OF_SUFFIX = {
-    ".txt": "text",
-    ".json": "json",
-    ".csv": "csv",
-    ".md": "markdown",
-    ".tex": "latex",
-    ".html": "html",
-    ".htm": "html",
-}
 FORMATS = list(dict.fromkeys(FORMAT_OF_SUFFIX.values()))
 
 _MODELS = """\

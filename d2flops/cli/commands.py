@@ -13,15 +13,9 @@ from d2flops.files import check_is_no_input
 from d2flops.parallel.distributed import World
 from d2flops.parallel.launching import INTERRUPTED
 from d2flops.planning.saved import Reports
-from d2flops.render import (
-    comparison_document,
-    render_comparison,
-    render_diagnosis,
-    render_fit,
-    render_report,
-)
 from d2flops.render.document import Detail
-from d2flops.render.tables import remarks
+from d2flops.render.formats import render, warnings_of
+from d2flops.results.table_data import ComparisonData
 from d2flops.settings import FitSettings
 from d2flops.tables.sweeps import sweep_reports
 
@@ -68,11 +62,11 @@ def _shown(found: Reports, arguments: argparse.Namespace) -> Result:
     reports, interrupted, layout = found
     status, format = INTERRUPTED * interrupted, output_format(arguments)
     if len(reports) == 1 and layout is None:
-        text = render_report(reports[0], format, _detail(arguments), arguments.columns)
-        return Result(text, remarks.warnings(reports[0]), status)
+        text = render(reports[0], format, _detail(arguments), arguments.columns)
+        return Result(text, warnings_of(reports[0]), status)
     _refuse_detail(arguments)
-    text = render_comparison(reports, layout, format, arguments.columns)
-    return Result(text, comparison_document(reports, layout).warnings, status)
+    text = render(ComparisonData(reports, layout), format, None, arguments.columns)
+    return Result(text, warnings_of(ComparisonData(reports, layout)), status)
 
 
 def _detail(arguments: argparse.Namespace) -> Detail:
@@ -99,8 +93,8 @@ def fit(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result
     (model,) = models_of(arguments)
     shared = argparse.Namespace(**vars(arguments) | {"batch_size": 1, "precision": "fp32"})
     data = fit_model(model, settings_of(shared), asked, messages)
-    text = render_fit(data, output_format(arguments), arguments.columns)
-    return Result(text, data.notes, int(not data.fits))
+    text = render(data, output_format(arguments), None, arguments.columns)
+    return Result(text, warnings_of(data), int(not data.fits))
 
 
 def unused(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
@@ -109,5 +103,5 @@ def unused(arguments: argparse.Namespace, world: World, messages: TextIO) -> Res
     (model,) = models_of(arguments)
     indices = [index for group in arguments.indices for index in group]
     data = diagnose_on_data(model, settings_of(arguments), indices=indices, terminal=messages)
-    text = render_diagnosis(data, output_format(arguments), arguments.columns)
+    text = render(data, output_format(arguments), None, arguments.columns)
     return Result(text, [], int(bool(data.breaks_ddp)))

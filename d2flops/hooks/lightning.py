@@ -17,7 +17,7 @@ from d2flops.guard.model_guard import guarded_for_inference
 from d2flops.guard.sharding import refuse_if_sharded
 from d2flops.hooks._log import log_failure
 from d2flops.passes.own_inputs import count_inputs
-from d2flops.render.tables.remarks import warnings
+from d2flops.render.tables.sentences import warnings
 from d2flops.torch_utils.call import Call, as_call
 from d2flops.torch_utils.devices import usable
 from d2flops.torch_utils.objects import map_tensors, private_copy

@@ -3,13 +3,17 @@
 from dataclasses import replace
 
 from d2flops.errors import InputError
+from d2flops.families.subject import Subject
 from d2flops.guard.randomness import same_randomness_after
 from d2flops.passes.cost.estimate import estimate_mean
-from d2flops.passes.cost.notes import annotate, input_notes, shape_notes
+from d2flops.passes.cost.notes import figure_notes, input_notes, shape_notes, versions_of
 from d2flops.passes.pipeline import Pipeline
 from d2flops.planning.plan import Plan
 from d2flops.planning.samples import loader_samples
 from d2flops.results.cost_data import ReportData
+from d2flops.results.method import Method, ModeChoice
+from d2flops.results.notes import NoEstimate, PassInterrupted, UnrealLatency
+from d2flops.torch_utils.call import first_float_weight
 from d2flops.torch_utils.precision import precision_of
 
 
@@ -35,13 +39,15 @@ def cost_report(plan: Plan, pipeline: Pipeline) -> ReportData:
         unreadable = f"all {data.skipped_images} images are unreadable"
         cause = unreadable if data.skipped_images else "it is empty"
         raise InputError(f"Nothing to count in {dataset.description}: {cause}.")
-    data.method = plan.method() | {"mode": f"{plan.mode}, {plan.reason}"}
+    data.method = replace(
+        plan.method(), mode=ModeChoice(plan.mode, plan.reason, plan.shares_its_mode)
+    )
     data.batch_size = settings.batch_size if dataset.loader is None else None
     data.precision = precision_of(plan.subject.model, settings.precision)
     if settings.memory and not pipeline.interrupted:
         _add_memory(data, plan, pipeline)
     annotate(data, plan.subject)
-    data.notes += input_notes(plan) + shape_notes(data, plan)
+    data.notes += [*input_notes(plan), *shape_notes(data, plan)]
     is_a_sample = data.num_samples + data.skipped_images < len(dataset.images)
     is_of_images = settings.batch_size == 1 and not settings.training
     wants_estimate = settings.estimate and is_of_images and not pipeline.interrupted
@@ -49,8 +55,25 @@ def cost_report(plan: Plan, pipeline: Pipeline) -> ReportData:
         if (everything := _every_size(data, plan, pipeline)) is not None:
             data.estimate = estimate_mean(data, everything)
         else:
-            data.notes.append("There is no whole-dataset estimate: its fixed part was not counted.")
+            data.notes.append(NoEstimate())
     return data
+
+
+def annotate(data: ReportData, subject: Subject) -> None:
+    if data.memory is not None and first_float_weight(subject.model).is_cpu:
+        assert isinstance(data.method, Method)
+        data.method.cpu_memory_precision = data.precision
+    data.notes += figure_notes(data, subject)
+    data.versions = versions_of(subject)
+
+
+def note_unreal_latency(data: ReportData, subject: Subject, has_real_images: bool) -> None:
+    weights = subject.weights
+    if data.depends_on_values and not (has_real_images and weights.trained):
+        data.notes.append(
+            UnrealLatency(not has_real_images, not weights.trained, weights.from_user_code)
+        )
+        data.method.codes = replace(data.method.codes, latency_kind="unrealistic")
 
 
 def for_memory(plan: Plan) -> Plan:
@@ -62,7 +85,7 @@ def _add_memory(data: ReportData, plan: Plan, pipeline: Pipeline) -> None:
     """A peak over part of the samples would pass for that of all."""
     tracked = pipeline.count(for_memory(plan), "Tracking memory")
     if tracked.partial:
-        data.notes.append("There is no figure for memory: its pass was interrupted.")
+        data.notes.append(PassInterrupted("memory"))
     else:
         data.memory = tracked.memory
         data.notes += [note for note in tracked.notes if note not in data.notes]

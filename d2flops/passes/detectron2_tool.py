@@ -6,16 +6,15 @@ from typing import NamedTuple
 from torch import nn
 
 from d2flops.families.importing.stubs import stubbed
-from d2flops.passes.cost.notes import RANDOM_HEADS
 from d2flops.passes.cost_report import cost_report
 from d2flops.passes.pipeline import Pipeline
 from d2flops.planning.plan import Plan, planned
 from d2flops.planning.subjects import load_subject
 from d2flops.results.cost_data import ReportData
+from d2flops.results.method import ModeReason
+from d2flops.results.notes import HarmlessRandomHeads, RandomHeads
 from d2flops.settings import Model, Settings
 from d2flops.torch_utils.devices import DeviceChoice
-
-_RANDOM_BUT_HARMLESS = "The heads have random weights; this model's MACs do not depend on them."
 
 
 class ToolCounts(NamedTuple):
@@ -44,11 +43,11 @@ def count_on_own_data(
 
 def _count(plan: Plan, pipeline: Pipeline, adds_capacity: bool) -> ToolCounts:
     if plan.mode == "measured":
-        plan = replace(plan, reason="by default")
+        plan = replace(plan, reason=ModeReason.TOOL_DEFAULT)
     data, at_capacity = cost_report(plan, pipeline), None
     if plan.mode == "measured" and not plan.subject.weights.trained and not data.partial:
-        if RANDOM_HEADS not in data.notes:
-            data.notes.append(_RANDOM_BUT_HARMLESS)
+        if not any(isinstance(note, RandomHeads) for note in data.notes):
+            data.notes.append(HarmlessRandomHeads())
         if adds_capacity and not pipeline.interrupted:
             at_capacity = pipeline.try_count(replace(plan, mode="capacity"), "Counting at capacity")
     return ToolCounts(plan.subject.model, data, at_capacity)

@@ -13,8 +13,8 @@ from d2flops.families.registry import adopt
 from d2flops.families.subject import Subject
 from d2flops.guard.randomness import same_randomness_after
 from d2flops.passes.borrowing import counter_for, stopwatch_for
-from d2flops.passes.cost.notes import annotate, timing_notes
 from d2flops.passes.cost.totals import Totals
+from d2flops.passes.cost_report import annotate, note_unreal_latency
 from d2flops.passes.latency.timing import Timing, may_do_less, time_in_turn
 from d2flops.passes.progress import progress
 from d2flops.planning.parts import choose_parts
@@ -132,7 +132,7 @@ def _add_latency(data: ReportData, subject: Subject, calls: list[Call]) -> None:
         timing = Timing(stopwatch, calls.copy)
         time_in_turn([timing], len(calls), lambda _: None)
         data.latency = timing.summary(timed.total["macs"].mean, data.batch_size)
-    data.notes += timing_notes(data, subject, has_real_images=True)
+    note_unreal_latency(data, subject, has_real_images=True)
 
 
 def require_stream(items: Any, name: str) -> None:

@@ -12,7 +12,7 @@ def choose_parts(subjects: Sequence[Subject], parts: Parts | None) -> None:
     """Each model takes the modules that it has. A module that none has is a mistake."""
     if parts is None:
         return
-    part_of = _part_of_each_module(parts)
+    part_of = part_of_each_module(parts)
     spellings = [_spellings(subject) for subject in subjects]
     known = {name for names in spellings for name in names}
     for module in sorted(part_of.keys() - known):
@@ -26,13 +26,7 @@ def choose_parts(subjects: Sequence[Subject], parts: Parts | None) -> None:
         subject.anatomy = subject.anatomy.with_parts(own)
 
 
-def describe_parts(parts: Parts) -> str:
-    return ", ".join(
-        f"{module or 'the rest'} in {part}" for module, part in _part_of_each_module(parts).items()
-    )
-
-
-def _part_of_each_module(parts: Parts) -> dict[str, str]:
+def part_of_each_module(parts: Parts) -> dict[str, str]:
     wrong_form = InputError('`parts=` takes a dict, such as {"neck": ["fpn", "encoder"]}.')
     if not isinstance(parts, Mapping):
         raise wrong_form

@@ -1,8 +1,10 @@
 """From settings to a plan for each model: on which data, in which mode, on which device."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -16,12 +18,12 @@ from d2flops.parallel.distributed import World
 from d2flops.planning.dataset_dicts import ImageFiles
 from d2flops.planning.datasets import dataset_before_building, datasets_for
 from d2flops.planning.mappers import build_mapper
-from d2flops.planning.parts import choose_parts, describe_parts
-from d2flops.planning.prompts import Prompt, choose_prompts
+from d2flops.planning.parts import choose_parts, part_of_each_module
+from d2flops.planning.prompts import choose_prompts
 from d2flops.planning.setups import run_setups
 from d2flops.planning.subjects import is_stock, load_subject
-from d2flops.render.method import weights_text
-from d2flops.settings import Mode, Model, Settings, name_of, overrides_text
+from d2flops.results.method import DataKind, Method, MethodCodes, ModeReason, Prompt, digest
+from d2flops.settings import Mode, Model, Settings, name_of
 from d2flops.torch_utils.call import first_float_weight
 from d2flops.torch_utils.devices import DeviceChoice
 
@@ -36,12 +38,13 @@ class Plan:
     dataset: Dataset
     mode: Mode
     #: Why that mode.
-    reason: str
+    reason: ModeReason
     #: The project's own, built, and where the images that it needs as files are written.
     mapper: Callable[[Any], Any] | None
     files: ImageFiles
     #: None unless the model is given text.
     prompt: Prompt | None = None
+    shares_its_mode: bool = False
     #: False where only the fixed part of a count at capacity will be used.
     checks_the_bound: bool = True
     #: Memory and time are found in passes of their own.
@@ -54,37 +57,37 @@ class Plan:
         """The one that was asked for, or else the config's, or else 0."""
         return next(s for s in (self.settings.seed, self.subject.seed, 0) if s is not None)
 
-    def method(self) -> dict[str, str]:
-        """How a result was obtained, for people to read."""
-        model, shape = self.model, self.settings.shape
-        method = {"model": model.label or model.name}
-        if model.label:
-            method["source"] = model.name
-        if model.overrides:
-            method["overrides"] = overrides_text(model)
-        method |= self._project()
-        method["data"] = self.dataset.description + (f", at {shape[0]}x{shape[1]}" if shape else "")
-        if self.prompt is not None:
-            method["prompt"] = self.prompt.describe()
-        elif self.subject.fixed_prompt and self.dataset.loader is None:
-            method["prompt"] = self.subject.fixed_prompt
-        if not (shape or self.has_own_pipeline) and self.subject.assumed_resizing:
-            method["resizing"] = self.subject.assumed_resizing
-        return method | {
-            "weights": weights_text(self.subject.weights),
-            "run": f"on {first_float_weight(self.subject.model).device}, seed {self.seed}",
-        }
-
-    def _project(self) -> dict[str, str]:
-        model, parts = self.model, self.settings.parts
-        stated = {
-            "setup": ", ".join(map(name_of, model.setup)),
-            "changed": ", ".join(self.subject.changed_defaults),
-            "stubs": ", ".join(model.stubs),
-            "mapper": "" if model.mapper is None else name_of(model.mapper),
-            "parts": describe_parts(parts) if parts else "",
-        }
-        return {key: text for key, text in stated.items() if text}
+    def method(self) -> Method:
+        """How a result of this plan is obtained."""
+        model, subject, source = self.model, self.subject, self.dataset.source
+        shape, weights = self.settings.shape, subject.weights
+        is_resized = not (shape or self.has_own_pipeline)
+        path = os.path.realpath(source.name) if source.kind is DataKind.PATH else source.name
+        loaded = "unknown" if weights.from_user_code else "loaded"
+        return Method(
+            model=model.name,
+            label=model.label,
+            overrides=dict(model.overrides),
+            setup=list(map(name_of, model.setup)),
+            changed_defaults=subject.changed_defaults,
+            stubs=list(model.stubs),
+            mapper="" if model.mapper is None else name_of(model.mapper),
+            part_of=part_of_each_module(self.settings.parts or {}),
+            data=source,
+            shape=shape,
+            prompt=self.prompt or (subject.fixed_prompt if self.dataset.loader is None else None),
+            resizing=subject.assumed_resizing if is_resized else "",
+            weights=weights,
+            device=str(first_float_weight(subject.model).device),
+            seed=self.seed,
+            codes=MethodCodes(
+                data_kind=source.kind.value,
+                data_name=Path(source.name).name or Path(path).name,
+                data_id=digest(path, source.split, source.sizes_only, shape),
+                prompt_id=digest(self.prompt.texts) if self.prompt else "",
+                weights_kind="random" if weights.description is None else loaded,
+            ),
+        )
 
     @property
     def has_own_pipeline(self) -> bool:
@@ -135,7 +138,18 @@ def planned(
             if model.mapper is not None:
                 mapper = build_mapper(model.mapper, subject.project_config(), settings.training)
             plans.append(
-                Plan(model, subject, settings, dataset, mode, reason, mapper, files, prompt)
+                Plan(
+                    model,
+                    subject,
+                    settings,
+                    dataset,
+                    mode,
+                    reason,
+                    mapper,
+                    files,
+                    prompt,
+                    len(models) > 1,
+                )
             )
         choose_parts(subjects, settings.parts)
         yield plans
@@ -166,15 +180,13 @@ def _may_be_measured(first: Model, settings: Settings, dataset: Dataset | None) 
 
 def _choose_mode(
     subjects: list[Subject], settings: Settings, datasets: list[Dataset]
-) -> tuple[Mode, str]:
+) -> tuple[Mode, ModeReason]:
     if settings.mode is not None:
-        return settings.mode, "as asked"
+        return settings.mode, ModeReason.ASKED
     if not all(dataset.has_pixels for dataset in datasets):
-        return "capacity", "as there are no real images"
+        return "capacity", ModeReason.NO_IMAGES
     untrained = [subject.weights for subject in subjects if not subject.weights.trained]
     if not untrained:
-        return "measured", "as there are trained weights and real images"
-    reason = "as there are no trained weights"
-    if any(weights.from_user_code for weights in untrained):
-        reason += " that d2flops loaded"
-    return "capacity", reason + " for every model" * (len(subjects) > 1)
+        return "measured", ModeReason.TRAINED_AND_REAL
+    may_be_trained = any(weights.from_user_code for weights in untrained)
+    return "capacity", ModeReason.NO_WEIGHTS_LOADED if may_be_trained else ModeReason.NO_WEIGHTS

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from d2flops.errors import InputError
 from d2flops.files import read_json
 from d2flops.results.cost_data import ReportData
-from d2flops.results.serialization import report_from_dict
-from d2flops.results.table_data import TableLayout, layout_from_dict
+from d2flops.results.method import SavedMethod
+from d2flops.results.saved import comparison_from_dict
+from d2flops.results.table_data import TableLayout
 from d2flops.settings import Model, Settings
 
 
@@ -30,19 +31,13 @@ def saved_reports(model: Model) -> Reports:
     refuse_changes(
         model.changes() + [name for name in ("mapper", "loader") if getattr(model, name)]
     )
-    saved = read_json(Path(model.name).expanduser())
-    several = saved.get("reports") if isinstance(saved, dict) else None
-    reports = [
-        report_from_dict(one, model.name)
-        for one in (several if isinstance(several, list) and several else [saved])
-    ]
+    reports, layout = comparison_from_dict(read_json(Path(model.name).expanduser()), model.name)
     for data in reports:
-        name = data.method.setdefault("model", model.name)
+        assert isinstance(data.method, SavedMethod)
+        method = data.method.saved
+        name = method.setdefault("model", model.name)
         if model.label:
-            data.method |= {"model": model.label, "source": data.method.get("source", name)}
-    layout = (
-        layout_from_dict(saved["table"], len(reports), model.name) if saved.get("table") else None
-    )
+            method |= {"model": model.label, "source": method.get("source", name)}
     return Reports(reports, layout=layout)
 
 

@@ -47,7 +47,8 @@ _MODE_REASONS = {
 def method_text(method: Method | SavedMethod) -> dict[str, str]:
     """The method under the keys that docs/json.md lists, without those that do not apply."""
     if isinstance(method, SavedMethod):
-        return method.text
+        codes = vars(method.codes)
+        return {key: text for key, text in method.saved.items() if key not in codes}
     parts = (f"{module or 'the rest'} in {part}" for module, part in method.part_of.items())
     precision = method.cpu_memory_precision
     text = {
@@ -70,18 +71,23 @@ def method_text(method: Method | SavedMethod) -> dict[str, str]:
     return {key: value for key, value in text.items() if value}
 
 
+def labelled(method: dict[str, str]) -> list[tuple[str, str]]:
+    """A method's text as the lines of a footer. The model is left to the title."""
+    return [(key.capitalize(), text) for key, text in method.items() if key != "model"]
+
+
 def overrides_text(overrides: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={value}" for key, value in overrides.items())
 
 
-def data_name(kind: str, name: str) -> str:
+def data_phrase(kind: str, name: str) -> str:
     """What a sentence calls a dataset, given its `DataKind`."""
     return next((text for key, text in _DATA_KINDS.items() if key == kind), "{}").format(name)
 
 
 def data_text(source: DataSource, shape: tuple[int, int] | None = None) -> str:
     """A dataset with all that a report says of it. Error messages name it so too."""
-    text = data_name(source.kind, source.name)
+    text = data_phrase(source.kind, source.name)
     if source.split:
         text += f" ({source.split} split: {', '.join(source.split_paths)})"
     if source.sizes_only:

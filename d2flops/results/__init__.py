@@ -1,1 +1,1 @@
-"""What an analysis returns, and its JSON. No torch here."""
+"""What each pass returns, as plain data, and reading it back from JSON. It imports no torch."""

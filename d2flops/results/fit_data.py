@@ -1,6 +1,44 @@
-"""The plain data behind `fit`'s answer. docs/json.md describes each field."""
+"""The plain data behind `fit`'s answer. See docs/json.md."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from d2flops.results.method import Method
+from d2flops.results.notes import Note
+
+#: The reserve is these bytes for the CUDA context, plus this share of the peak for fragmentation.
+CUDA_CONTEXT_BYTES = 1 << 29
+FRAGMENTATION = 0.1
+#: The objects in the first image of a made-up batch. COCO's most crowded image has 93.
+MADE_UP_CROWD = 100
+
+
+class Origin(Enum):
+    """Who decided a setting of the training step."""
+
+    USER = auto()
+    #: The model's config, or its library's way of training it.
+    RECIPE = auto()
+    ASSUMED = auto()
+
+
+@dataclass
+class StepSetup:
+    """The training step that was counted."""
+
+    size: tuple[int, int]
+    size_origin: Origin
+    #: The batch is padded to a square, because it may hold both wide and tall images.
+    is_padded: bool
+    takes_targets: bool
+    #: The name and the number of objects of each image in the batch. Empty if they were made up.
+    crowded_images: list[tuple[str, int]]
+    #: How many images a mosaic or a mix-up makes into one.
+    images_in_one: int
+    precision: str
+    precision_origin: Origin
+    optimizer: str
+    optimizer_origin: Origin
 
 
 @dataclass
@@ -14,24 +52,25 @@ class FitData:
     gpu_memory: int
     #: The tensors of one step, by kind.
     split: dict[str, int]
-    #: For the workspace of the GPU's kernels.
+    #: What is allowed for the workspace of the GPU's kernels.
     allowance: int
-    #: Left free beside the peak, for what it leaves out.
+    #: What must stay free beside the peak.
     reserve: int
     #: The activations of the modules that hold the most.
     largest_consumers: dict[str, int]
-    #: The names of those in the batch, each once.
+    #: The names of the data's images in the batch, each once.
     images: list[str]
-    method: dict[str, str] = field(default_factory=dict)
-    versions: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    method: Method
+    versions: dict[str, str]
+    notes: list[Note]
+    step: StepSetup
 
     @property
     def tensors(self) -> int:
-        """All the kinds together."""
+        """The tensors of all kinds together."""
         return sum(self.split.values())
 
     @property
     def peak(self) -> int:
-        """To set beside `torch.cuda.max_memory_allocated()`."""
+        """The figure to set beside `torch.cuda.max_memory_allocated()`."""
         return self.tensors + self.allowance

@@ -120,7 +120,10 @@ class MethodCodes:
     data_id: str = ""
     #: Equal for the same texts, whoever chose them.
     prompt_id: str = ""
-    weights_kind: Literal["", "random", "loaded", "unknown"] = ""
+    #: "random", "loaded", or "unknown" where the user's own code built the model.
+    weights_kind: str = ""
+    #: "unrealistic" if value-dependent work was timed with random weights or made-up images.
+    latency_kind: str = ""
 
 
 def digest(*parts: object) -> str:
@@ -161,5 +164,6 @@ class Method:
 class SavedMethod:
     """The method of a saved report, which is shown in the words that it was saved with."""
 
-    text: dict[str, str]
+    #: The JSON's "method", with whichever codes it had.
+    saved: dict[str, str]
     codes: MethodCodes

@@ -1,4 +1,4 @@
-"""A per-sample figure over many samples."""
+"""The mean, spread and range of a figure over many samples."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class Summary:
     """Mean, population standard deviation and range of a count."""
 
-    mean: float
+    mean: int | float  # exact where all the samples are equal
     std: float
     min: int
     max: int
@@ -46,7 +46,7 @@ class Moments:
         self.squares += other.squares
 
     def summary(self, samples: int) -> Summary:
-        """Samples that added nothing count as zeros."""
+        """Summarise over `samples` samples. Those that added no value count as zeros."""
         low = self.low if self.count == samples else 0
         if low == self.high:
             return Summary.constant(low)

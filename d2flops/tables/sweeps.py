@@ -7,9 +7,10 @@ from d2flops.errors import InputError
 from d2flops.parallel.distributed import World
 from d2flops.planning.rows import MOST_ROWS, TableRow, naming_row
 from d2flops.planning.saved import Reports, is_saved_report, refuse_changes
-from d2flops.render.tables.differences import compared_columns
+from d2flops.render.method import overrides_text
+from d2flops.results.columns import Shown, cost_columns
 from d2flops.results.table_data import TableLayout
-from d2flops.settings import Model, Settings, overrides_text, shape_from_text
+from d2flops.settings import Model, Settings, shape_from_text
 
 
 def sweep_reports(
@@ -23,7 +24,7 @@ def sweep_reports(
     if len(values) > MOST_ROWS:
         raise InputError(f"`sweep=` has {len(values):,} values, and the limit is {MOST_ROWS}.")
     rows = [_row(model, settings, key, value) for value in values]
-    columns = [column.key for column in compared_columns()]
+    columns = [column.key for column in cost_columns(Shown.HEADLINE)]
     columns += ["memory"] * settings.memory + ["latency", "fps"] * settings.latency
     layout = TableLayout(columns, [{} for _ in rows], _title(model, key), key, values)
 
@@ -34,7 +35,7 @@ def sweep_reports(
 
 
 def _title(model: Model, key: str) -> str:
-    fixed = overrides_text(model)
+    fixed = overrides_text(model.overrides)
     return f"{model.name}{f' [{fixed}]' * bool(fixed)} by {key}"
 
 

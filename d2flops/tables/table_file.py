@@ -9,8 +9,8 @@ from typing import Any
 from d2flops.errors import InputError, UnknownNameError, suggestion
 from d2flops.planning.rows import MOST_ROWS, TableRow, naming_row
 from d2flops.planning.saved import is_saved_report, refuse_changes, refuse_counting_settings
-from d2flops.render.tables.columns import column_named, whole_model_columns
-from d2flops.results.table_data import LATEX_LABEL, TableLayout, Value
+from d2flops.results.columns import columns_by_table_name
+from d2flops.results.table_data import LATEX_LABEL, TableLayout, Value, column_named
 from d2flops.settings import Model, Settings, shape_from_text
 from d2flops.tables.typed_yaml import Spelled, read_yaml_as_typed, with_values
 
@@ -52,7 +52,7 @@ def read_table_file(path: Path, asked: Mapping[str, Any]) -> TableFile:
             values.append(entries[-1].get("values") or {})
     given = list(dict.fromkeys(name for own in values for name in own))
     columns = _with_measured(top.get("columns") or [*given, "parameters", "macs"], top, given)
-    top |= {column_named(name).needs: True for name in columns if name not in given}
+    top |= {column_named(name).column.needs: True for name in columns if name not in given}
     rows = []
     for entry, place in zip(entries, places, strict=True):
         with naming_row(place):
@@ -76,7 +76,7 @@ def _absolute(asked: Mapping[str, Any]) -> dict[str, Any]:
 
 def _with_measured(columns: list[str], top: Mapping[str, Any], given: list[str]) -> list[str]:
     """Memory and latency get a column if they are asked for and have none."""
-    shown = {column_named(name).needs for name in columns if name not in given}
+    shown = {column_named(name).column.needs for name in columns if name not in given}
     return columns + [name for name in ("memory", "latency") if top.get(name) and name not in shown]
 
 
@@ -84,7 +84,7 @@ def _check_spelling(values: Mapping[str, Value], columns: list[str]) -> None:
     """A value need not have a column, but one that just misses its column would leave a gap."""
     for name in values.keys() - set(columns):
         for column in columns:
-            if column.casefold() == name.casefold() and column not in whole_model_columns():
+            if column.casefold() == name.casefold() and column not in columns_by_table_name():
                 raise InputError(f"It has the value {name!r}, but the column is {column!r}.")
 
 
@@ -192,7 +192,7 @@ def _is_a_number(item: Any) -> bool:
 def _values(key: str, value: Any) -> dict[str, Value]:
     found: dict[str, Value] = {}
     for name, item in _mapping(key, value, "{AP: 37.9}").items():
-        if name in (*whole_model_columns(), "label"):
+        if name in (*columns_by_table_name(), "label"):
             raise InputError(f"d2flops fills the column {name!r}. Give your value another name.")
         if item is not None:
             keeps_its_spelling = _is_a_number(item) and repr(item.value) == item

@@ -12,8 +12,7 @@ from d2flops.errors import InputError, UnknownNameError, suggestion
 from d2flops.passes.progress import progress
 from d2flops.planning.rows import naming_row
 from d2flops.planning.saved import Reports, is_saved_report, saved_reports
-from d2flops.render.tables.columns import whole_model_columns
-from d2flops.render.tables.paper import counted_columns
+from d2flops.results.columns import columns_by_table_name
 from d2flops.results.cost_data import ReportData
 from d2flops.tables.row_processes import RowProcess, code_of
 from d2flops.tables.table_file import TableFile
@@ -120,9 +119,9 @@ def _end_all(processes: list[RowProcess]) -> None:
 
 
 def _check_columns(table: TableFile, parts: set[str]) -> None:
-    for name, column in counted_columns(table.layout).items():
+    for name, column in table.layout.counted_columns().items():
         if column.part and column.part not in parts | ({OTHER} if parts else set()):
-            figures = list(whole_model_columns())
+            figures = list(columns_by_table_name())
             given = [key for values in table.layout.values for key in values]
             known = [*figures, *sorted(parts), *given]
             hint = suggestion(name, known) or suggestion(name.lower(), known)

@@ -67,6 +67,26 @@ def test_schema_1_opens_whole(cli):
     assert "roi_heads" in cli("analyze", path).out
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"num_samples": "many"},
+        {"notes": [["deep"]]},
+        {"modules": {"a": {"macs": "1"}}},
+        {"parts": []},
+        {"uncounted": {"op": float("nan")}},
+        {"latency": {"median_ms": 1}},
+        {"distribution": [{"macs": 1}]},
+        {"method": {"data": 3}},
+    ],
+    ids=str,
+)
+def test_a_damaged_key_is_refused(damage):
+    saved = json.loads((TESTS / "reports" / "schema_1.json").read_text())
+    with pytest.raises(d2flops.Error, match="damaged"):
+        d2flops.DatasetReport.from_dict(saved | damage)
+
+
 def test_later_and_damaged_reports():
     with pytest.raises(d2flops.Error, match="Upgrade"):
         d2flops.DatasetReport.from_dict({"schema": 99, "macs": {}})

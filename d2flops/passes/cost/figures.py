@@ -8,7 +8,7 @@ from typing import Literal
 from d2flops.costs import CountedOp
 from d2flops.passes.cost.structure import Structure
 from d2flops.recording.events import BoxCount, Event, MemoryUse, OutputShapes
-from d2flops.results.metrics import METRICS, stored_metrics
+from d2flops.results.columns import METRICS, stored_metrics
 
 #: A figure's table, its row's name and its metric.
 FigureKey = tuple[Literal["module", "part", "operator", "boxes"], str, str]

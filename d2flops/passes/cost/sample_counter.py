@@ -13,7 +13,6 @@ from d2flops.recording.capacity.signature import signature_of
 from d2flops.recording.events import Event
 from d2flops.recording.recorder import Recorder
 from d2flops.recording.tracker import OpTracker
-from d2flops.render.notes import note_text
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call
 
@@ -85,7 +84,7 @@ class SampleCounter:
     def report(self, totals: Totals) -> ReportData:
         data = totals.to_data(self._structure, self._mode, self._training)
         if self._at_capacity is not None:
-            data.notes += map(note_text, self._at_capacity.finish())
+            data.notes += self._at_capacity.finish()
         return data
 
 

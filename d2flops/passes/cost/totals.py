@@ -18,12 +18,8 @@ from d2flops.recording.events import (
     WeightBranch,
 )
 from d2flops.results.cost_data import FirstOutputs, ReportData, Row
+from d2flops.results.notes import MergeableConvolutions, TooManyTargets, UncappedFilter
 from d2flops.results.summary import Moments
-
-TOO_MANY_TARGETS = (
-    "This batch's targets were too large to work out here, so every anchor was taken to match. "
-    "The memory may be overstated."
-)
 
 
 class Totals:
@@ -104,19 +100,11 @@ class Totals:
         data.unknown_branches = self._lines_of(UnknownBranch)
         data.weight_branches = self._lines_of(WeightBranch)
         most_kept = dict(sorted(event for event in counts if type(event) is OpenFilter))
-        data.notes = [
-            f"Nothing caps the filter at {line}. At capacity it kept all {kept:,} elements, and "
-            "counted work follows, so a real image may cost far less. Measured mode gives that."
-            for line, kept in most_kept.items()
-        ]
-        data.notes += [TOO_MANY_TARGETS] * (TargetsDropped() in counts)
+        data.notes = [UncappedFilter(str(line), kept) for line, kept in most_kept.items()]
+        if TargetsDropped() in counts:
+            data.notes.append(TooManyTargets())
         if blocks := [name for name in data.modules if Mergeable(name) in counts]:
-            more = f" and {len(blocks) - 1} more" * (len(blocks) > 1)
-            data.notes.append(
-                f"Parallel convolutions are summed in {blocks[0] or 'the model'}{more}, as in "
-                "RepVGG's training form. They can be merged, so the deployed form costs less: "
-                "convert the model to count that."
-            )
+            data.notes.append(MergeableConvolutions(blocks))
 
     def _lines_of(self, kind: type[UnknownBranch | WeightBranch]) -> list[str]:
         lines = (remark.line for remark in self._remarks if isinstance(remark, kind))

@@ -10,22 +10,19 @@ from d2flops.errors import InputError, ModelError
 from d2flops.families.recipes import Recipe
 from d2flops.guard.randomness import same_randomness_after
 from d2flops.parallel.distributed import World
-from d2flops.passes.cost.notes import annotate, memory_method, shape_notes
-from d2flops.passes.cost.totals import TOO_MANY_TARGETS
+from d2flops.passes.cost.notes import shape_notes, subject_notes, versions_of
 from d2flops.passes.cost_report import for_memory
-from d2flops.passes.fit import training_memory
 from d2flops.passes.fit.batch_search import extrapolated, largest_batch
 from d2flops.passes.fit.training_memory import Need, Trainer, need_of
-from d2flops.passes.fit.worst_batch import MADE_UP_OBJECTS, WorstBatches, worst_batches
+from d2flops.passes.fit.worst_batch import WorstBatches, worst_batches
 from d2flops.passes.pipeline import Pipeline
 from d2flops.planning.failures import NEEDS_TWO_IMAGES
 from d2flops.planning.plan import Plan, planned
 from d2flops.planning.saved import is_saved_report
-from d2flops.render.document import listed
-from d2flops.render.notes import note_text
 from d2flops.reports import FitReport
 from d2flops.results.cost_data import ReportData
-from d2flops.results.fit_data import FitData
+from d2flops.results.fit_data import FitData, Origin, StepSetup
+from d2flops.results.notes import BatchLimitReached, Note, TooManyTargets, UnseenMemory
 from d2flops.settings import (
     LARGEST_BATCH,
     FitSettings,
@@ -36,8 +33,6 @@ from d2flops.settings import (
     as_model,
 )
 from d2flops.torch_utils.precision import precision_of
-
-_MOST_NAMED = 16
 
 
 def fit(
@@ -117,15 +112,15 @@ class _Steps:
     def need(self, batch_size: int) -> Need:
         return need_of(self.counted(batch_size), self.trainer)
 
-    def notes_on_dropped_targets(self, sizes: set[int], available: int) -> list[str]:
+    def notes_on_dropped_targets(self, sizes: set[int], available: int) -> list[Note]:
         """If the count of one of these sizes may be too high, say what the exact ones suggest."""
-        exact = [n for n, data in self._counted.items() if TOO_MANY_TARGETS not in data.notes]
+        exact = [n for n, data in self._counted.items() if TooManyTargets() not in data.notes]
         if sizes & self._counted.keys() <= set(exact):
             return []
         if len(exact) < 2:
-            return [TOO_MANY_TARGETS]
+            return [TooManyTargets()]
         guess = extrapolated({size: self.need(size).total for size in exact}, available)
-        return [f"{TOO_MANY_TARGETS} Going by smaller batches, about {guess:,} images would fit."]
+        return [TooManyTargets(guess)]
 
     def can_train_on_one_image(self) -> bool:
         try:
@@ -147,13 +142,12 @@ def _answer(steps: _Steps, recipe: Recipe, asked: FitSettings) -> FitData:
     size = asked.batch_size or largest or (1 if steps.can_train_on_one_image() else 2)
     need, data, batches = steps.need(size), steps.counted(size), steps.batches
     plan = batches.plan_for(steps.plan, size)
-    annotate(data, plan.subject)
-    notes = [*plan.subject.notes, *map(note_text, plan.dataset.notes), *shape_notes(data, plan)]
+    notes = [*subject_notes(plan), *plan.dataset.notes, *shape_notes(data, plan)]
     if data.uncounted:
-        notes.append(f"The memory that {', '.join(data.uncounted)} keeps to itself is not seen.")
+        notes.append(UnseenMemory(list(data.uncounted)))
     notes += steps.notes_on_dropped_targets({size, largest + 1}, asked.gpu_bytes)
     if largest == LARGEST_BATCH:
-        notes.append(f"Batches over {LARGEST_BATCH:,} are not tried.")
+        notes.append(BatchLimitReached(LARGEST_BATCH))
     return FitData(
         fits=need.total <= asked.gpu_bytes,
         batch_size=size,
@@ -164,35 +158,33 @@ def _answer(steps: _Steps, recipe: Recipe, asked: FitSettings) -> FitData:
         reserve=need.reserve,
         largest_consumers=need.largest_consumers,
         images=[] if batches.is_made_up else [image.name for image in batches.images_of(size)],
-        method=_method(steps, plan, recipe, asked),
-        versions=data.versions,
+        method=replace(
+            plan.method(),
+            weights=None,
+            shape=None,
+            data=plan.dataset.source if plan.settings.data else None,
+        ),
+        step=_setup(steps, plan, recipe, asked),
+        versions=versions_of(plan.subject),
         notes=notes,
     )
 
 
-def _method(steps: _Steps, plan: Plan, recipe: Recipe, asked: FitSettings) -> dict[str, str]:
-    def source(by_the_user: object, by_the_recipe: object) -> str:
-        return "as asked" if by_the_user else "as it is trained" if by_the_recipe else "assumed"
+def _setup(steps: _Steps, plan: Plan, recipe: Recipe, asked: FitSettings) -> StepSetup:
+    def origin(by_user: object, by_recipe: object) -> Origin:
+        return Origin.USER if by_user else Origin.RECIPE if by_recipe else Origin.ASSUMED
 
     batches, batch_size = steps.batches, plan.settings.batch_size
-    size = "x".join(map(str, batches.size_for(batch_size)))
-    size += f", {batches.size_source}"
-    if batches.size_for(batch_size) != batches.size:
-        size += ", as a batch may hold both wide and tall images"
-    named = [f"{p.name} ({len(p.objects()):,})" for p in batches.images_of(batch_size) if p.objects]
-    objects = f"those of the data's most crowded images: {listed(named, _MOST_NAMED)}"
-    objects = MADE_UP_OBJECTS if batches.is_made_up else objects
-    if recipe.images_in_one > 1:
-        objects += f". Training makes one image of {recipe.images_in_one}, with all their objects."
-    precision = precision_of(plan.subject.model, plan.settings.precision)
-    method = {key: text for key, text in plan.method().items() if key not in ("data", "weights")}
-    return method | {
-        **({"data": plan.dataset.description} if plan.settings.data else {}),
-        "size": size,
-        **({"objects": objects} if plan.subject.takes_targets or plan.mapper else {}),
-        "precision": f"{precision}, {source(asked.precision, recipe.precision)}",
-        "optimizer": f"{steps.trainer.optimizer}, {source(asked.optimizer, recipe.optimizer)}",
-        "tensors": f"counted at capacity: {memory_method(plan.settings.precision)}",
-        "allowance": training_memory.ALLOWANCE_RULE,
-        "reserve": training_memory.RESERVE_RULE,
-    }
+    images = [] if batches.is_made_up else batches.images_of(batch_size)
+    return StepSetup(
+        size=batches.size_for(batch_size),
+        size_origin=batches.size_origin,
+        is_padded=batches.size_for(batch_size) != batches.size,
+        takes_targets=plan.subject.takes_targets or plan.mapper is not None,
+        crowded_images=[(image.name, len(image.objects())) for image in images if image.objects],
+        images_in_one=recipe.images_in_one,
+        precision=precision_of(plan.subject.model, plan.settings.precision),
+        precision_origin=origin(asked.precision, recipe.precision),
+        optimizer=steps.trainer.optimizer,
+        optimizer_origin=origin(asked.optimizer, recipe.optimizer),
+    )

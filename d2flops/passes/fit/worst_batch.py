@@ -12,11 +12,9 @@ from d2flops.errors import InputError
 from d2flops.families.recipes import Recipe
 from d2flops.planning.plan import Plan
 from d2flops.planning.samples import raise_unless_skipped
+from d2flops.results.fit_data import MADE_UP_CROWD, Origin
 from d2flops.settings import LARGEST_BATCH
 
-# COCO's most crowded image has 93.
-_CROWD = 100
-MADE_UP_OBJECTS = f"made up, for want of labels: {_CROWD} in one image, and 3 to 6 in each other"
 # A photograph, and the proportions at which the usual 800 by 1333 are both reached.
 _PROBES = ((480, 640), (600, 1000), (1000, 600), (640, 640))
 
@@ -27,8 +25,7 @@ class WorstBatches(NamedTuple):
     images: list[ImageInfo]
     size: Size
     mixes_orientations: bool
-    #: For the report.
-    size_source: str
+    size_origin: Origin
     is_made_up: bool
     images_in_one: int
 
@@ -58,16 +55,16 @@ def _objects_at(image: ImageInfo, size: Size) -> list[Annotation]:
 def worst_batches(plan: Plan, recipe: Recipe) -> WorstBatches:
     given = plan.dataset.images[: plan.settings.num_inputs] if plan.settings.data else []
     if plan.settings.shape is not None:
-        size, mixes, source = plan.settings.shape, False, "as asked"
+        size, mixes, source = plan.settings.shape, False, Origin.USER
     elif recipe.size is not None:
-        size, mixes, source = recipe.size, recipe.mixes_orientations, "the largest in training"
+        size, mixes, source = recipe.size, recipe.mixes_orientations, Origin.RECIPE
     else:
         size, mixes = _largest_input(plan, given), False
-        source = "the largest at test time, as the training sizes are not known"
+        source = Origin.ASSUMED
     if crowded := _most_crowded(plan, given):
         return WorstBatches(crowded, size, mixes, source, False, recipe.images_in_one)
     scenes = [synthetic.scene(size, seed) for seed in range(1, LARGEST_BATCH)]
-    scenes.insert(0, synthetic.crowd(size, _CROWD))
+    scenes.insert(0, synthetic.crowd(size, MADE_UP_CROWD))
     return WorstBatches(scenes, size, mixes, source, True, recipe.images_in_one)
 
 

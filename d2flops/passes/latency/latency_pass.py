@@ -7,7 +7,7 @@ from functools import partial
 
 from d2flops.data.synthetic import with_pixels
 from d2flops.passes.borrowing import stopwatch_for
-from d2flops.passes.cost.notes import timing_notes
+from d2flops.passes.cost_report import note_unreal_latency
 from d2flops.passes.latency.timing import Timing, may_do_less, time_in_turn
 from d2flops.passes.pipeline import Pipeline
 from d2flops.passes.progress import progress
@@ -40,7 +40,7 @@ def _time_together(reports: list[ReportData], plans: list[Plan], pipeline: Pipel
             data.latency = timing.summary(
                 timed_macs, data.batch_size or common_batch_size(_samples(plan))
             )
-            data.notes += timing_notes(data, plan.subject, plan.dataset.has_pixels)
+            note_unreal_latency(data, plan.subject, plan.dataset.has_pixels)
 
 
 def _for_real(plan: Plan) -> Plan:

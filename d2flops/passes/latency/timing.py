@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from d2flops.passes.latency.stopwatch import Stopwatch
-from d2flops.results.cost_data import ReportData
-from d2flops.results.resource_data import LatencyData
+from d2flops.results.cost_data import LatencyData, ReportData
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.devices import device_name
 from d2flops.torch_utils.objects import tensors_in

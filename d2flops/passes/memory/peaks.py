@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from d2flops.anatomy import ancestors
 from d2flops.recording.events import MemoryUse
-from d2flops.results.resource_data import MemoryData, TrainingStep
+from d2flops.results.cost_data import MemoryData, TrainingStep
 from d2flops.results.summary import Moments
 
 

@@ -1,10 +1,13 @@
-"""Where a forward pass cuts the path from a parameter to the loss."""
+"""Finding the line at which a forward pass cuts a parameter off from the loss.
+
+A cut is a call such as `detach`, which takes a tensor that requires a gradient and returns none.
+"""
 
 import re
 import sys
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
+from d2flops.results.diagnosis_data import Cut, CutKind
 from d2flops.torch_utils.objects import memory_of
 from d2flops.torch_utils.operators import flat_tensors
 from d2flops.torch_utils.source_lines import SourceLine, running_line
@@ -23,26 +27,17 @@ _COMPARISON = re.compile(r"_*(eq|ne|[gl][et]|greater\w*|less\w*)_*")
 _TO_PYTHON = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__int__"})
 
 
-class Cut(NamedTuple):
-    """A place where a value lost its gradient."""
-
-    line: SourceLine
-    #: Completes "cut off from the loss ...".
-    how: str
-    #: The value left torch, so that there is no telling whether it reached the loss.
-    to_python: bool = False
-
-
 class CutTracer(TorchFunctionMode):
-    """Notes each call that takes a tensor with a gradient and returns none, and what it feeds."""
+    """Records each cut, and which tensors come from it. `leaves` are the trainable parameters."""
 
     def __init__(self, leaves: Iterable[Tensor]) -> None:
         super().__init__()
         self._leaves = {id(leaf) for leaf in leaves}
-        #: Ids of the leaves that some call computed with.
+        #: The ids of the leaves that some call computed with.
         self.used: set[int] = set()
-        #: Checkpoints are being recomputed; what is cut now was hidden the first time.
+        #: The backward pass recomputes checkpoints, whose cuts the forward pass did not show.
         self.in_backward = False
+        # Each cut has one bit, so that an integer can stand for the set of cuts behind a tensor.
         self._bits: dict[Cut, int] = {}
         self._upstream: dict[Cut, list[Any]] = {}
         self._always_relevant = 0
@@ -60,29 +55,32 @@ class CutTracer(TorchFunctionMode):
         outputs = flat_tensors(args[:1] if name == "__setitem__" else [result])
         if (outputs or name in _TO_PYTHON) and not _NOT_A_USE.fullmatch(name):
             given = args[:1] if _SECOND_IS_A_TEMPLATE.fullmatch(name) else args
-            self._note(name, flat_tensors((*given, *(kwargs or {}).values())), outputs)
+            self._record(name, flat_tensors((*given, *(kwargs or {}).values())), outputs)
         return result
 
-    def _note(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def _record(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         self.used.update(self._leaves.intersection(map(id, inputs)))
         bits = self.feeding(inputs)
         sources = [tensor for tensor in inputs if tensor.requires_grad]
         if sources and not (torch.is_grad_enabled() and any(t.requires_grad for t in outputs)):
-            cut = Cut(running_line(), self._how(name), not outputs)
+            cut = Cut(str(running_line()), *self._how(name), to_python=not outputs)
             bit = self._bits.setdefault(cut, 1 << len(self._bits))
             self._upstream.setdefault(cut, []).extend(t.grad_fn or t for t in sources)
-            self._always_relevant |= bit * self.in_backward
+            if self.in_backward:
+                self._always_relevant |= bit
             bits |= bit
         for tensor in outputs if bits else ():
             self._downstream[memory_of(tensor)] = bits
 
-    def _how(self, name: str) -> str:
-        if not torch.is_grad_enabled():
-            if _in_reentrant_checkpoint():
-                return _BY_CHECKPOINT
-            entered = self._gradients_off_at
-            return f"under `no_grad`, entered at {entered}," if entered else "under `no_grad`"
-        return "by a comparison" if _COMPARISON.fullmatch(name) else f"by `{name.strip('_')}`"
+    def _how(self, name: str) -> tuple[CutKind, str]:
+        if torch.is_grad_enabled():
+            is_comparison = _COMPARISON.fullmatch(name)
+            return (
+                (CutKind.COMPARISON, "") if is_comparison else (CutKind.FUNCTION, name.strip("_"))
+            )
+        if _in_reentrant_checkpoint():
+            return CutKind.CHECKPOINT, ""
+        return CutKind.NO_GRAD, str(self._gradients_off_at or "")
 
     def feeding(self, tensors: Iterable[Tensor]) -> int:
         """The cuts whose results went into these tensors, one bit each."""
@@ -96,14 +94,11 @@ class CutTracer(TorchFunctionMode):
         reached = self.feeding(losses) | self._always_relevant
         cuts = [cut for cut, bit in self._bits.items() if bit & reached or cut.to_python]
         blamed: dict[int, Cut] = {}
-        for cut in sorted(cuts, key=lambda cut: (cut.to_python, cut.how == _BY_CHECKPOINT)):
+        for cut in sorted(cuts, key=lambda cut: (cut.to_python, cut.kind is CutKind.CHECKPOINT)):
             if len(blamed) < len(suspects):
                 for leaf in _leaves_behind(self._upstream[cut]) & suspects:
                     blamed.setdefault(leaf, cut)
         return blamed
-
-
-_BY_CHECKPOINT = "by a reentrant checkpoint that no gradient passes through"
 
 
 def _in_reentrant_checkpoint() -> bool:
@@ -114,6 +109,7 @@ def _in_reentrant_checkpoint() -> bool:
 
 
 def _leaves_behind(starts: list[Any]) -> set[int]:
+    """The ids of the leaves that these tensors and autograd nodes were computed from."""
     leaves = {id(start) for start in starts if isinstance(start, Tensor)}
     pending = [start for start in starts if not isinstance(start, Tensor)]
     seen = set(pending)

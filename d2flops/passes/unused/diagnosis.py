@@ -24,9 +24,9 @@ from d2flops.passes.unused.probe import Probe
 from d2flops.passes.unused.unused_pass import Batches
 from d2flops.planning.plan import Plan, planned
 from d2flops.planning.subjects import load_subject
-from d2flops.render.notes import note_text
 from d2flops.reports import ParameterDiagnosis
 from d2flops.results.diagnosis_data import DiagnosisData, names_at
+from d2flops.results.notes import BatchSource, NoLoss, Note
 from d2flops.settings import Model, PathName, Settings, as_model
 from d2flops.torch_utils.call import as_call, require_module
 from d2flops.torch_utils.devices import DeviceChoice
@@ -36,7 +36,6 @@ Loss = Callable[[Any], Any]
 
 _DEFAULT_IMAGES = 8
 _MOST_NAMED_BATCHES = 20
-_NO_LOSS = "The model returns no loss, so the mean square of its outputs stood in for one."
 
 
 def diagnose_parameters(
@@ -99,7 +98,7 @@ def _diagnose_on_batches(
             for batch in batches:
                 examiner.step(batch)
             data = examiner.diagnosis()
-    data.notes += map(note_text, notes_on_skipped_methods(subject.model, training=True))
+    data.notes += notes_on_skipped_methods(subject.model, training=True)
     return data
 
 
@@ -139,16 +138,16 @@ def _diagnose_plan(
     data.findings += batches.failures
     data.indices, data.method = named_indices, plan.method()
     data.notes = [*batches.notes, *_batch_names(data, batches.names)]
-    data.notes += [_NO_LOSS] * lacked_a_loss + input_notes(plan)
-    data.notes += map(note_text, notes_on_skipped_methods(subject.model, training=True))
+    data.notes += [*([NoLoss()] if lacked_a_loss else []), *input_notes(plan)]
+    data.notes += notes_on_skipped_methods(subject.model, training=True)
     return data
 
 
-def _batch_names(data: DiagnosisData, names: list[str]) -> list[str]:
+def _batch_names(data: DiagnosisData, names: list[tuple[str, bool]]) -> list[Note]:
     """Which images the findings mean, where they give batches by number."""
     some = (finding for finding in data.findings if len(finding.batches) < data.num_batches)
     numbers = sorted({number for finding in some for number in finding.batches})
-    return [f"Batch {number} is {names[number]}." for number in numbers[:_MOST_NAMED_BATCHES]]
+    return [BatchSource(number, *names[number]) for number in numbers[:_MOST_NAMED_BATCHES]]
 
 
 def find_unused_parameters(model: nn.Module, inputs: Any) -> list[str]:

@@ -35,7 +35,7 @@ class Examiner:
             raise InputError("`batches` is empty. Pass at least one batch.")
         names, order = [name for name, _ in self._model.named_parameters()], ddp_order(self._model)
         found = findings(names, self._histories, self.batches, order)
-        return DiagnosisData(self.batches, names, order, found, {}, [], {})
+        return DiagnosisData(self.batches, names, order, found)
 
 
 def ddp_order(model: nn.Module) -> list[str]:

@@ -2,14 +2,10 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from d2flops.anatomy import ancestors
-from d2flops.passes.unused.cuts import Cut
 from d2flops.passes.unused.probe import Outcome
-from d2flops.results.diagnosis_data import Finding, Reason
-
-_OR_FREEZE = "or freeze it with requires_grad_(False)."
+from d2flops.results.diagnosis_data import Cause, Cut, Finding, Reason
 
 
 @dataclass
@@ -33,88 +29,47 @@ class History:
         self.cut = self.cut or outcome.cut
 
 
-class _Cause(NamedTuple):
-    """The fields of a `Finding` that its parameters have in common."""
-
-    reason: Reason | None
-    cause: str
-    advice: str
-    breaks_ddp: bool = True
-    batches: tuple[int, ...] = ()
-    source: str | None = None
-
-
-def _cut_off(history: History) -> str:
-    cut = history.cut
-    if cut is None:
-        return "its output was dropped before the loss"
-    if cut.to_python:
-        return f"its output reaches no loss; it leaves autograd {cut.how} at {cut.line}"
-    return f"it is cut off from the loss {cut.how} at {cut.line}"
-
-
-def _cause(history: History | None, batches: int) -> _Cause | None:
+def _finding(history: History | None, num_batches: int) -> Finding | None:
+    """What is wrong with a parameter, if anything. A frozen one has no history."""
     if history is None:
-        return _Cause(Reason.FROZEN, "requires_grad is False", "Nothing, if that is meant.", False)
+        return Finding(Cause.FROZEN, Reason.FROZEN, breaks_ddp=False)
     missed = tuple(history.missed)
-    source = str(history.cut.line) if history.cut else None
-    if missed and len(missed) < batches:
-        shown = ", ".join(map(str, missed[:20])) + (", ..." if len(missed) > 20 else "")
-        cause = f"no gradient on batch{'es' * (len(missed) > 1)} {shown}"
-        cause += f": {_cut_off(history)}" if history.took_part else ", where it did not run"
-        advice = (
-            "Keep it in the graph on every batch (run it on the empty input, or add "
-            "0 * its parameters' sum to the loss), or set find_unused_parameters=True in DDP."
-        )
-        return _Cause(Reason.SOMETIMES_UNUSED, cause, advice, True, missed, source)
+    if missed and len(missed) < num_batches:
+        cause = Cause.SOMETIMES_CUT_OFF if history.took_part else Cause.SOMETIMES_SKIPPED
+        return Finding(cause, Reason.SOMETIMES_UNUSED, batches=missed, cut=history.cut)
     if missed and history.took_part:
-        advice = f"Connect it to the loss, {_OR_FREEZE}"
-        return _Cause(
-            Reason.DETACHED, f"it ran, but {_cut_off(history)}", advice, True, missed, source
-        )
+        return Finding(Cause.CUT_OFF, Reason.DETACHED, batches=missed, cut=history.cut)
     if missed:
-        cause = "its module ran without using it" if history.module_ran else "it was never called"
-        return _Cause(Reason.NOT_CALLED, cause, f"Call it, delete it, {_OR_FREEZE}", True, missed)
-    twice = (
-        "it is shared with a reentrant checkpoint, so its gradient arrives twice in a step",
-        "Pass use_reentrant=False to checkpoint.",
-    )
+        cause = Cause.IGNORED_BY_ITS_MODULE if history.module_ran else Cause.NEVER_CALLED
+        return Finding(cause, Reason.NOT_CALLED, batches=missed)
+    reason = None if history.ever_nonzero else Reason.ZERO_GRADIENT
     if history.arrived_twice:
-        return _Cause(None if history.ever_nonzero else Reason.ZERO_GRADIENT, *twice)
-    if not history.ever_nonzero:
-        advice = (
-            "Harmless to DDP, but it is not learning. Look for a zero loss weight or a dead "
-            "activation. Behind a layer that starts at zero, this passes after the first step."
-        )
-        return _Cause(Reason.ZERO_GRADIENT, "its gradient was always all zeros", advice, False)
-    return None
+        return Finding(Cause.READY_TWICE, reason)
+    return Finding(Cause.ZERO_GRADIENT, reason, breaks_ddp=False) if reason else None
 
 
 def findings(
     names: list[str], histories: dict[str, History], batches: int, ddp_order: list[str]
 ) -> list[Finding]:
     """`histories` has the trainable ones among `names`. What breaks DDP comes first."""
-    groups: defaultdict[_Cause, list[str]] = defaultdict(list)
+    groups: defaultdict[Finding, list[str]] = defaultdict(list)
     watched = set(ddp_order)
     for name in names:
-        if (cause := _cause(histories.get(name), batches)) is not None:
-            groups[cause._replace(breaks_ddp=cause.breaks_ddp and name in watched)].append(name)
+        if (finding := _finding(histories.get(name), batches)) is not None:
+            groups[finding._replace(breaks_ddp=finding.breaks_ddp and name in watched)].append(name)
     held = Counter(module for name in names for module in ancestors(name))
     found = [
-        Finding(
-            **{**cause._asdict(), "batches": list(cause.batches)},
-            modules=_largest_modules(members, held),
-            parameters=members,
-        )
-        for cause, members in groups.items()
+        finding._replace(parameters=tuple(members), modules=_largest_modules(members, held))
+        for finding, members in groups.items()
     ]
     return sorted(found, key=lambda f: (not f.breaks_ddp, f.reason is Reason.FROZEN))
 
 
-def _largest_modules(members: list[str], held: Counter[str]) -> list[str]:
+def _largest_modules(members: list[str], held: Counter[str]) -> tuple[str, ...]:
+    """The outermost modules with no parameters but `members`. `held` has each one's number."""
     affected = Counter(module for name in members for module in ancestors(name))
     tops = (
-        next(at for at in reversed(ancestors(name)) if at and affected[at] == held[at])
+        next(top for top in reversed(ancestors(name)) if top and affected[top] == held[top])
         for name in members
     )
-    return list(dict.fromkeys(tops))
+    return tuple(dict.fromkeys(tops))

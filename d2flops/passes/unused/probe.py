@@ -15,7 +15,8 @@ from d2flops.guard.gradients import losses_in, substitute_parameters
 from d2flops.guard.interception import intercept_modules
 from d2flops.guard.model_guard import Isolation, ModelGuard
 from d2flops.guard.snapshot import Snapshot, WriteWatch
-from d2flops.passes.unused.cuts import Cut, CutTracer
+from d2flops.passes.unused.cuts import CutTracer
+from d2flops.results.diagnosis_data import Cut
 from d2flops.torch_utils import private
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.objects import map_tensors, private_copy

@@ -10,14 +10,12 @@ from d2flops.passes.unused.examiner import Examiner
 from d2flops.planning.failures import explain, naming
 from d2flops.planning.plan import Plan
 from d2flops.planning.samples import loader_samples, raise_unless_skipped, sample_for
-from d2flops.results.diagnosis_data import Finding
+from d2flops.render.diagnosis import cause_text
+from d2flops.results.diagnosis_data import Cause, Failure, Finding
+from d2flops.results.notes import EmptyBatchNotTried, EmptyBatchTried, Note, SkippedImages
 from d2flops.torch_utils.source_lines import failing_line
 
 _MOST_FROM_A_LOADER = 100  # a training loader never ends
-_IF_EMPTY = (
-    "Make it handle an image with no objects, or keep such images out of training. A random crop "
-    "can make one too."
-)
 
 
 @dataclass
@@ -27,8 +25,8 @@ class Batches:
     plan: Plan
     examiner: Examiner
     #: What to call each batch that has run.
-    names: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    names: list[tuple[str, bool]] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     #: Steps with no ground truth that raised. The verdict on the others still holds.
     failures: list[Finding] = field(default_factory=list)
 
@@ -43,10 +41,10 @@ class Batches:
         with naming(lambda: f"batch {len(self.names)}", we_made_it=False):
             for call in loader_samples(self.plan, limit):
                 self.examiner.step(call)
-                self.names.append(f"batch {len(self.names)}")
+                self.names.append((f"batch {len(self.names)}", False))
         if not self.names:
             raise InputError(f"Nothing to run in {self.plan.dataset.description}: it is empty.")
-        self.notes.append("No batch without ground truth was tried: a loader made the batches.")
+        self.notes.append(EmptyBatchNotTried())
 
     def _run_pictures(self, terminal: TextIO | None) -> None:
         plan = self.plan
@@ -65,14 +63,16 @@ class Batches:
         if not readable:
             raise InputError(f"All the images in {plan.dataset.description} are unreadable.")
         if not self.names:
-            raise ModelError(f"No batch ran: {self.failures[0].cause}. Use images with objects.")
+            raise ModelError(
+                f"No batch ran: {cause_text(self.failures[0])}. Use images with objects."
+            )
         if skipped := len(images) - len(readable):
-            self.notes.append(f"Skipped {skipped} unreadable image{'s' * (skipped > 1)}.")
+            self.notes.append(SkippedImages(skipped))
         if takes_targets:
             number = len(self.names)
             self._step(readable[0], 0, f"{readable[0].name} with no ground truth", is_empty=True)
             if len(self.names) > number:
-                self.notes.append(f"Also tried a batch with no ground truth: batch {number}.")
+                self.notes.append(EmptyBatchTried(number))
 
     def _step(self, image: ImageInfo, index: int, name: str, is_empty: bool) -> None:
         plan = self.plan
@@ -86,7 +86,7 @@ class Batches:
                 raise
             self._add_failure(error, image)
         else:
-            self.names.append(name)
+            self.names.append((image.name, name != image.name))
 
     def _add_failure(self, error: Exception, image: ImageInfo) -> None:
         """Only the first, since every empty image will fail as it does."""
@@ -94,6 +94,6 @@ class Batches:
             return
         raised = error.__cause__ or error
         line = failing_line(raised) if error.__cause__ else None
-        cause = f"the step failed on {image.name} with no ground truth. {explain(raised)}"
         source = str(line) if line and line.number else None
-        self.failures.append(Finding(None, [], [], cause.rstrip("."), _IF_EMPTY, False, [], source))
+        failure = Failure(image.name, explain(raised), source)
+        self.failures.append(Finding(Cause.FAILED_STEP, breaks_ddp=False, failure=failure))

@@ -1,124 +1,117 @@
-"""Several reports side by side, each against the first."""
+"""The document of a comparison: several reports side by side, each against the first."""
 
 from typing import Any
 
-from d2flops.render.document import Cell, Document, Table, number
-from d2flops.render.tables import cost as cost_tables
-from d2flops.render.tables import remarks
-from d2flops.render.tables import resources as resource_tables
-from d2flops.render.tables.bounds import SIGNS, bound_of_difference, lacks_work
-from d2flops.render.tables.differences import (
-    Difference,
-    compared_columns,
-    difference,
-    part_names,
-    row_of,
-)
-from d2flops.render.tables.mismatches import mismatches, own_warnings, sharers
+from d2flops.render.document import AT_LEAST, Cell, Document, Table, number
+from d2flops.render.tables import cost, mismatches, resources, sentences
+from d2flops.render.tables.differences import Bound, Difference, bound_of, difference, part_names
 from d2flops.render.tables.module_lines import Line
-from d2flops.results.cost_data import ReportData
-from d2flops.results.metrics import METRICS, PARAMETERS, Column
+from d2flops.results.columns import METRICS, PARAMETERS, Column, Shown, cost_columns
+from d2flops.results.cost_data import ReportData, Row
+from d2flops.results.table_data import ComparisonData, PartColumn
 
+_SIGNS: dict[Bound, str] = {None: "", "lower": AT_LEAST, "upper": "≤ ", "unknown": "counted "}
 _SIGNS_EXPLAINED = (
     "A difference with ≥ or ≤ is a bound, as one side has uncounted work. Where both have, it is "
     'marked "counted", and the true difference may lie on either side of it.'
 )
-
-
-def letters(reports: list[ReportData]) -> list[str]:
-    """Names may be long or equal, so differences refer to letters."""
-    return [chr(ord("A") + at) if at < 26 else f"#{at + 1}" for at in range(len(reports))]
+#: The reports by their letters. The first is "A".
+Lettered = dict[str, ReportData]
 
 
 def document(reports: list[ReportData]) -> Document:
-    names, first = letters(reports), reports[0]
-    tables = [_totals(reports)]
-    if resource_tables.compared(reports):
-        tables.append(_resource_table(reports))
+    comparison = ComparisonData(reports)
+    lettered = dict(zip(mismatches.report_names(comparison), reports, strict=True))
+    tables = [_totals(lettered)]
+    if resources.compared(reports):
+        tables.append(_resource_table(lettered))
     if any(data.parts for data in reports):
-        tables += [_parts_table(reports, METRICS["macs"]), _parts_table(reports, PARAMETERS)]
-    unlike = mismatches(reports, names)
-    records = [record for data in reports for record in _records(data, first)]
-    records[0]["warnings"] = " ".join([*unlike, records[0]["warnings"]]).strip()
-    methods = ["; ".join(remarks.method_in_brief(data)) for data in reports]
-    facts = list(zip(names, methods, strict=True))
-    facts += [("Signs", _SIGNS_EXPLAINED)] * any(map(lacks_work, reports))
-    warnings = unlike + own_warnings(reports, names)
-    return Document("Comparison", _subtitle(reports), tables, warnings, facts, records)
+        tables += [_parts_table(lettered, METRICS["macs"]), _parts_table(lettered, PARAMETERS)]
+    rows = [row for data in reports for row in _csv_rows(data, reports[0])]
+    shared = mismatches.shared_warnings(comparison)
+    rows[0]["warnings"] = " ".join([*shared, rows[0]["warnings"]]).strip()
+    footer = [(key, "; ".join(sentences.method_in_brief(data))) for key, data in lettered.items()]
+    if any(data.is_lower_bound() for data in reports):
+        footer.append(("Signs", _SIGNS_EXPLAINED))
+    warnings = mismatches.all_warnings(comparison)
+    return Document("Comparison", _subtitle(lettered), tables, warnings, footer, rows)
 
 
-def _subtitle(reports: list[ReportData]) -> str:
-    sharing = sharers(letters(reports), map(remarks.conditions, reports))
-    stated = [f"{', '.join(who)}: " * (len(sharing) > 1) + text for text, who in sharing.items()]
-    return "; ".join([*stated, "means per sample, and differences from A"])
+def _subtitle(lettered: Lettered) -> str:
+    groups = mismatches.names_by_text(lettered, map(sentences.conditions, lettered.values()))
+    stated = [f"{', '.join(letters)}: {text}" for text, letters in groups.items()]
+    return "; ".join(
+        [*(stated if len(groups) > 1 else groups), "means per sample, and differences from A"]
+    )
 
 
-def _totals(reports: list[ReportData]) -> Table:
-    named, columns = list(zip(letters(reports), reports, strict=True)), compared_columns()
-    figures = [("", column) for column in columns]
+def _totals(lettered: Lettered) -> Table:
+    columns = [PartColumn(column) for column in cost_columns(Shown.HEADLINE)]
     rows = [
-        [Cell(f"{letter}: {remarks.variant_name(data)}"), *_means(data, figures)]
-        for letter, data in named
+        [Cell(f"{letter}: {sentences.variant_name(data)}"), *_means(data, columns)]
+        for letter, data in lettered.items()
     ]
-    for letter, data in named[1:]:
-        rows += _difference_rows(letter, data, reports[0], figures)
-    return Table("Mean cost of a sample", ["Model", *(c.heading for c in columns)], rows)
+    headings = ["Model", *(column.heading for column, _ in columns)]
+    return Table("Mean cost of a sample", headings, rows + _difference_rows(lettered, columns))
 
 
-def _parts_table(reports: list[ReportData], column: Column) -> Table:
-    parts = part_names(reports)
-    figures = [(part, column) for part in parts]
-    named = [pair for pair in zip(letters(reports), reports, strict=True) if pair[1].parts]
-    rows = [[Cell(letter), *_means(data, figures)] for letter, data in named]
-    for letter, data in named[1:] if reports[0].parts else ():
-        rows += _difference_rows(letter, data, reports[0], figures)
+def _parts_table(lettered: Lettered, column: Column) -> Table:
+    parts = part_names(list(lettered.values()))
+    columns = [PartColumn(column, part) for part in parts]
+    with_parts = {letter: data for letter, data in lettered.items() if data.parts}
+    rows = [[Cell(letter), *_means(data, columns)] for letter, data in with_parts.items()]
+    if "A" in with_parts:
+        rows += _difference_rows(with_parts, columns)
     return Table(f"{column.heading} by part", [column.heading, *map(str.capitalize, parts)], rows)
 
 
-def _means(data: ReportData, figures: list[tuple[str, Column]]) -> list[Cell]:
-    """Each figure is a part, or "" for the whole model, with a column."""
+def _means(data: ReportData, columns: list[PartColumn]) -> list[Cell]:
+    rows = data.parts | {"": data.total}
     return [
-        cost_tables.mean_cell(Line(part, row_of(data, part), lacks_work(data, part)), column)
-        for part, column in figures
+        cost.mean_cell(Line(part, rows.get(part, Row()), data.is_lower_bound(part)), column)
+        for column, part in columns
     ]
 
 
-def _difference_rows(
-    letter: str, data: ReportData, first: ReportData, figures: list[tuple[str, Column]]
-) -> list[list[Cell]]:
-    absolute, relative = [Cell(f"{letter} - A")], [Cell(f"{letter} - A in %")]
-    for part, column in figures:
-        change = difference(data, first, column, part)
-        value = change.absolute or 0
-        absolute.append(number(column, value, SIGNS[change.bound] + "+" * (value > 0)))
-        relative.append(_percentage(change))
-    return [absolute, relative]
+def _difference_rows(lettered: Lettered, columns: list[PartColumn]) -> list[list[Cell]]:
+    """For each report after the first, one row of absolute differences and one of percentages."""
+    rows = []
+    for letter, data in list(lettered.items())[1:]:
+        absolute, relative = [Cell(f"{letter} - A")], [Cell(f"{letter} - A in %")]
+        for column, part in columns:
+            change = difference(data, lettered["A"], column, part)
+            sign = _SIGNS[change.bound] + ("+" if (change.absolute or 0) > 0 else "")
+            absolute.append(number(change.absolute, column.unit, sign))
+            relative.append(_percentage(change))
+        rows += [absolute, relative]
+    return rows
 
 
 def _percentage(change: Difference) -> Cell:
     ratio = change.relative
-    return Cell("") if ratio is None else Cell(f"{SIGNS[change.bound]}{ratio:+.1%}", ratio)
+    return Cell("") if ratio is None else Cell(f"{_SIGNS[change.bound]}{ratio:+.1%}", ratio)
 
 
-def _resource_table(reports: list[ReportData]) -> Table:
-    figures = resource_tables.compared(reports)
-    named = list(zip(letters(reports), reports, strict=True))
-    rows = [[Cell(letter), *(figure.cell(data) for figure in figures)] for letter, data in named]
-    for letter, data in named[1:]:
-        changes = (Difference.between(figure.of(data), figure.of(reports[0])) for figure in figures)
-        rows.append([Cell(f"{letter} - A in %"), *map(_percentage, changes)])
-    return Table("Memory and latency", ["Model", *(figure.heading for figure in figures)], rows)
+def _resource_table(lettered: Lettered) -> Table:
+    columns = resources.compared(list(lettered.values()))
+    rows = [
+        [Cell(letter), *(number(data.value(column), column.unit) for column in columns)]
+        for letter, data in lettered.items()
+    ]
+    percentages = _difference_rows(lettered, list(map(PartColumn, columns)))[1::2]
+    headings = ["Model", *(column.heading for column in columns)]
+    return Table("Memory and latency", headings, rows + percentages)
 
 
-def _records(data: ReportData, first: ReportData) -> list[dict[str, Any]]:
-    records = []
-    for line in [cost_tables.total_line(data), *cost_tables.part_lines(data)]:
-        record = cost_tables.record(data, "part" if line.name else "total", line)
+def _csv_rows(data: ReportData, first: ReportData) -> list[dict[str, Any]]:
+    rows = []
+    for line in [cost.total_line(data), *cost.part_lines(data)]:
+        row = cost.csv_row(data, "part" if line.name else "total", line)
         is_compared = bool(first.parts) or not line.name
-        for column in compared_columns():
+        for column in cost_columns(Shown.HEADLINE):
             change = difference(data, first, column, line.name)
-            record[f"{column.key}_difference"] = change.absolute if is_compared else None
-        has_a_bound = is_compared and data is not first
-        bound = bound_of_difference(data, first, line.name)
-        records.append(record | {"difference_bound": bound if has_a_bound else None})
-    return records
+            row[f"{column.key}_difference"] = change.absolute if is_compared else None
+        has_bound = is_compared and data is not first
+        row["difference_bound"] = bound_of(data, first, line.name) if has_bound else None
+        rows.append(row)
+    return rows

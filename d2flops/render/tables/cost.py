@@ -1,53 +1,53 @@
-"""The tables of one cost report."""
+"""The document of one cost report: its totals, parts, modules, operators and layers."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from d2flops.anatomy import OWN_WORK
-from d2flops.render.document import Cell, Detail, Document, Table, listed, number
-from d2flops.render.tables import resources as resource_tables
-from d2flops.render.tables.bounds import AT_LEAST, lacks_work
-from d2flops.render.tables.module_lines import Line, layer_lines, module_lines
-from d2flops.render.tables.remarks import conditions, facts, model_name, warnings
+from d2flops.render.document import AT_LEAST, Cell, Detail, Document, Table, number, share
+from d2flops.render.method import method_text
+from d2flops.render.tables import resources, sentences
+from d2flops.render.tables.module_lines import EVERY_LEVEL, Line, module_lines
+from d2flops.render.words import listed
+from d2flops.results.columns import METRICS, PARAMETERS, Column, Metric, Shown, cost_columns
 from d2flops.results.cost_data import ReportData, Row
-from d2flops.results.metrics import METRICS, PARAMETERS, Column, Shown, metrics_shown
 
-_MOST_SHAPES_SHOWN = 2
+_MOST_SHAPES = 2
 
 
 def document(data: ReportData, detail: Detail) -> Document:
-    sections = {"total": [total_line(data)], "part": part_lines(data)}
-    sections["module"] = module_lines(data, detail.depth)
+    lines = {"total": [total_line(data)], "part": part_lines(data)}
+    lines["module"] = module_lines(data, detail.depth)
     tables = [
         _totals(data),
-        *resource_tables.tables(data),
-        _table("Parts", "Part", sections["part"], data, _columns(data)),
-        _tree_table(data, sections["module"]),
-        resource_tables.module_table(data, detail.depth),
+        *resources.tables(data),
+        replace(_table("Parts", "Part", lines["part"], data), is_breakdown=False),
+        module_tree(data, lines["module"]),
+        resources.module_table(data, detail.depth),
     ]
     if detail.by_operator:
-        sections["operator"] = _operator_lines(data)
+        lines["operator"] = _operator_lines(data)
         tables.append(operator_table(data))
     if detail.by_layer:
-        sections["layer"] = layer_lines(data)
-        table = _table("Layers", "Layer", sections["layer"], data, [METRICS["macs"], PARAMETERS])
-        tables.append(_with_shapes(table, sections["layer"], data))
+        every_line = module_lines(data, EVERY_LEVEL, with_free=True)
+        layers = lines["layer"] = [line for line in every_line if line.is_layer]
+        table = _table("Layers", "Layer", layers, data, [METRICS["macs"], PARAMETERS])
+        tables.append(_with_shapes(table, layers, data))
     return Document(
-        model_name(data),
-        conditions(data),
-        [table for table in tables if table and table.rows],
-        warnings(data),
-        facts(data),
-        [record(data, section, line) for section, lines in sections.items() for line in lines],
+        sentences.model_name(data),
+        sentences.conditions(data),
+        [table for table in tables if table.rows],
+        sentences.warnings(data),
+        sentences.footer(data),
+        [csv_row(data, section, line) for section in lines for line in lines[section]],
     )
 
 
 def total_line(data: ReportData) -> Line:
-    return Line("", data.total, lacks_work(data))
+    return Line("", data.total, data.is_lower_bound())
 
 
 def part_lines(data: ReportData) -> list[Line]:
-    return [Line(name, row, lacks_work(data, name)) for name, row in data.parts.items()]
+    return [Line(name, row, data.is_lower_bound(name)) for name, row in data.parts.items()]
 
 
 def _operator_lines(data: ReportData) -> list[Line]:
@@ -56,88 +56,89 @@ def _operator_lines(data: ReportData) -> list[Line]:
 
 
 def _totals(data: ReportData) -> Table:
-    metrics = metrics_shown(Shown.HEADLINE)
-    rows = []
+    metrics, rows = _metrics(cost_columns(Shown.HEADLINE)), []
     for statistic in ["mean", "std", "min", "max"] if data.num_samples > 1 else ["mean"]:
         cells = [Cell(statistic if data.num_samples > 1 else "total")]
-        prefix = AT_LEAST * (lacks_work(data) and statistic != "std")
+        prefix = AT_LEAST if data.is_lower_bound() and statistic != "std" else ""
         for metric in metrics:
             figure = data.total[metric.key]
-            cells.append(number(metric, getattr(figure, statistic), prefix, scale=figure.mean))
+            cells.append(number(getattr(figure, statistic), metric.unit, prefix, scale=figure.mean))
         rows.append(cells)
     return Table("Cost of a sample", ["Per sample", *(m.heading for m in metrics)], rows)
 
 
-def _columns(data: ReportData) -> list[Column]:
-    where = Shown.TRAINING_ROWS if data.training else Shown.INFERENCE_ROWS
-    return [*metrics_shown(where), PARAMETERS]
+def _row_columns(data: ReportData) -> list[Column]:
+    return cost_columns(Shown.TRAINING_ROWS if data.training else Shown.INFERENCE_ROWS)
+
+
+def _metrics(columns: list[Column]) -> list[Column]:
+    return [column for column in columns if isinstance(column, Metric)]
 
 
 def _table(
-    title: str, kind: str, lines: list[Line], data: ReportData, columns: list[Column]
+    title: str, kind: str, lines: list[Line], data: ReportData, columns: list[Column] | None = None
 ) -> Table:
-    """The first of the columns is also shown as a share."""
+    """A row for each line. The first of the columns is also shown as a share of the model's."""
+    columns = columns or _row_columns(data)
     headings = [column.short_heading or column.heading for column in columns]
-    headings.insert(1, "Share of counted" if lacks_work(data) else "Share")
+    headings.insert(1, "Share of counted" if data.is_lower_bound() else "Share")
     rows = []
     for line in lines:
         cells = [mean_cell(line, column) for column in columns]
-        share = line.row.mean(columns[0]) / (data.total.mean(columns[0]) or 1)
-        rows.append([Cell(line.name), cells[0], Cell(f"{share:.1%}", share), *cells[1:]])
-    return Table(title, [kind, *headings], rows)
+        cells.insert(1, share(line.row.mean(columns[0]), data.total.mean(columns[0])))
+        rows.append([Cell(line.name), *cells])
+    return Table(title, [kind, *headings], rows, is_breakdown=True)
 
 
 def mean_cell(line: Line, column: Column) -> Cell:
-    is_a_bound = line.lacks_work and column is not PARAMETERS
-    return number(column, line.row.mean(column), AT_LEAST * is_a_bound)
+    """The line's figure in one column, with a sign if it is a lower bound."""
+    prefix = AT_LEAST if line.is_lower_bound and isinstance(column, Metric) else ""
+    return number(line.row.mean(column), column.unit, prefix)
 
 
-def module_table(data: ReportData, depth: int) -> Table | None:
-    return _tree_table(data, module_lines(data, depth))
-
-
-def _tree_table(data: ReportData, lines: list[Line]) -> Table | None:
-    table = _table("Modules", "Module", lines, data, _columns(data))
+def module_tree(data: ReportData, lines: list[Line]) -> Table:
+    """The modules under their short names, indented by their level."""
+    table = _table("Modules", "Module", lines, data)
     for row, line in zip(table.rows, lines, strict=True):
         row[0] = Cell(line.name.rpartition(".")[2], indent=line.level)
-    return table if lines else None
+    return table
 
 
 def flat_module_table(data: ReportData, lines: list[Line]) -> Table:
-    """With whole names and output shapes, so that it can be sorted and searched."""
-    return _with_shapes(_table("All modules", "Module", lines, data, _columns(data)), lines, data)
+    """The modules with their whole names and output shapes, so that they can be sorted."""
+    return _with_shapes(_table("All modules", "Module", lines, data), lines, data)
 
 
 def operator_table(data: ReportData) -> Table:
-    columns = [column for column in _columns(data) if column is not PARAMETERS]
-    return _table("Operators", "Operator", _operator_lines(data), data, columns)
+    return _table(
+        "Operators", "Operator", _operator_lines(data), data, _metrics(_row_columns(data))
+    )
 
 
 def _with_shapes(table: Table, lines: list[Line], data: ReportData) -> Table:
-    if data.outputs is None:  # an older report
+    if data.outputs is None:  # an older report has none
         return table
     sample = data.outputs.input_size or "the first sample"
-    heading = f"Output for {sample}" if data.num_samples > 1 else "Output"
-    rows = [
-        [*row, Cell(listed(_shapes(line), _MOST_SHAPES_SHOWN))]
-        for row, line in zip(table.rows, lines, strict=True)
-    ]
-    return Table(table.title, [*table.columns, heading], rows, (0, len(table.columns)))
+    table.text_columns = (0, len(table.columns))
+    table.columns.append(f"Output for {sample}" if data.num_samples > 1 else "Output")
+    for row, line in zip(table.rows, lines, strict=True):
+        row.append(Cell(listed(_shapes(line), _MOST_SHAPES)))
+    return table
 
 
 def _shapes(line: Line) -> list[str]:
     return ["x".join(map(str, shape)) or "scalar" for shape in line.shapes]
 
 
-def record(data: ReportData, section: str, line: Line) -> dict[str, Any]:
-    """One line of CSV."""
-    name, row = line.name, line.row
-    spread = {} if name.endswith(OWN_WORK) else asdict(row["macs"])
+def csv_row(data: ReportData, section: str, line: Line) -> dict[str, Any]:
+    """One line of CSV. `section` is "total", "part", "module", "operator" or "layer"."""
+    row, method = line.row, method_text(data.method)
+    spread = {} if line.is_own_work else asdict(row["macs"])
     has_parameters = section != "operator"
     return {
-        "model": model_name(data),
+        "model": sentences.model_name(data),
         "section": section,
-        "name": name,
+        "name": line.name,
         **{metric: row[metric].mean for metric in METRICS},
         **{f"macs_{key}": spread.get(key) for key in ("std", "min", "max")},
         "parameters": row.parameters if has_parameters else None,
@@ -146,12 +147,12 @@ def record(data: ReportData, section: str, line: Line) -> dict[str, Any]:
         "training": data.training,
         "num_samples": data.num_samples,
         "partial": data.partial,
-        "lower_bound": line.lacks_work,
-        "weights": data.method.get("weights"),
-        "data": data.method.get("data"),
-        "warnings": " ".join(warnings(data)) if section == "total" else None,
-        "prompt": data.method.get("prompt"),
-        **resource_tables.record(data, section, name),
-        "overrides": data.method.get("overrides"),
+        "lower_bound": line.is_lower_bound,
+        "weights": method.get("weights"),
+        "data": method.get("data"),
+        "warnings": " ".join(sentences.warnings(data)) if section == "total" else None,
+        "prompt": method.get("prompt"),
+        **resources.csv_columns(data, section, line.name),
+        "overrides": method.get("overrides"),
         "output_shapes": " ".join(_shapes(line)),
     }

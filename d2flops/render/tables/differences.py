@@ -1,73 +1,72 @@
-"""How much each report differs from the first."""
+"""How much each report of a comparison differs from the first."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from d2flops.render.tables import remarks
-from d2flops.render.tables import resources as resource_tables
-from d2flops.render.tables.bounds import Bound, bound_of_difference
-from d2flops.results.cost_data import ReportData, Row
-from d2flops.results.metrics import PARAMETERS, Column, Shown, metrics_shown
+from d2flops.render.tables import resources, sentences
+from d2flops.results.columns import Column, Metric, Shown, cost_columns
+from d2flops.results.cost_data import ReportData
 
+#: How a difference relates to the true one when uncounted operators are left out. If both sides
+#: leave some out, the true difference may lie on either side.
+Bound = Literal["lower", "upper", "unknown"] | None
 _USUAL_PARTS = ("backbone", "neck", "head")
 
 
 class Difference(NamedTuple):
-    """None where a figure is missing. A baseline of zero gives no ratio."""
+    """A figure minus the baseline's. Both fields are None if either figure is missing."""
 
     absolute: float | None
+    #: None also for a baseline of zero.
     relative: float | None
     bound: Bound = None
-
-    @classmethod
-    def between(cls, value: float | None, before: float | None) -> "Difference":
-        if value is None or before is None:
-            return cls(None, None)
-        return cls(value - before, (value - before) / before if before else None)
 
     def to_dict(self) -> dict[str, Any]:
         exact = {"absolute": self.absolute, "relative": self.relative}
         return {**exact, "bound": self.bound} if self.bound else exact
 
 
-def compared_columns() -> list[Column]:
-    return [*metrics_shown(Shown.HEADLINE), PARAMETERS]
-
-
-def row_of(data: ReportData, part: str) -> Row:
-    """The part "" is the whole model."""
-    return data.parts.get(part, Row()) if part else data.total
-
-
 def difference(data: ReportData, first: ReportData, column: Column, part: str = "") -> Difference:
-    found = Difference.between(row_of(data, part).mean(column), row_of(first, part).mean(column))
-    if column is PARAMETERS:
-        return found
-    return found._replace(bound=bound_of_difference(data, first, part))
+    """The difference in one column, for one part or for the whole model."""
+    value, before = data.value(column, part), first.value(column, part)
+    if part:  # a part that a model lacks costs it nothing
+        value, before = value or 0, before or 0
+    if value is None or before is None:
+        return Difference(None, None)
+    bound = bound_of(data, first, part) if isinstance(column, Metric) else None
+    return Difference(value - before, (value - before) / before if before else None, bound)
+
+
+def bound_of(data: ReportData, first: ReportData, part: str) -> Bound:
+    if data.is_lower_bound(part):
+        return "unknown" if first.is_lower_bound(part) else "lower"
+    return "upper" if first.is_lower_bound(part) else None
 
 
 def part_names(reports: list[ReportData]) -> list[str]:
-    """The usual three, then any others that a model has."""
+    """Backbone, neck and head, and then any other part that a model has."""
     return list(dict.fromkeys([*_USUAL_PARTS, *(part for data in reports for part in data.parts)]))
 
 
-def _of_costs(data: ReportData, first: ReportData) -> dict[str, Any]:
-    def of_part(part: str) -> dict[str, Any]:
-        return {c.key: difference(data, first, c, part).to_dict() for c in compared_columns()}
-
-    parts = [part for part in part_names([first, data]) if part in {*data.parts, *first.parts}]
-    return {
-        "model": remarks.model_name(data),
-        "baseline": remarks.model_name(first),
-        **of_part(""),
-        "parts": {part: of_part(part) for part in parts if data.parts and first.parts},
-    }
-
-
 def to_dicts(reports: list[ReportData]) -> list[dict[str, Any]]:
-    """One for each report after the first."""
-    first, figures = reports[0], resource_tables.compared(reports)
+    """The JSON's "differences": a dict for each report after the first."""
+    first, costs = reports[0], cost_columns(Shown.HEADLINE)
+
+    def of(data: ReportData, columns: list[Column], part: str = "") -> dict[str, Any]:
+        return {column.key: difference(data, first, column, part).to_dict() for column in columns}
+
+    def of_parts(data: ReportData) -> dict[str, Any]:
+        present = {*data.parts, *first.parts} if data.parts and first.parts else set()
+        return {
+            part: of(data, costs, part) for part in part_names([first, data]) if part in present
+        }
+
     return [
-        _of_costs(data, first)
-        | {f.key: Difference.between(f.of(data), f.of(first)).to_dict() for f in figures}
+        {
+            "model": sentences.model_name(data),
+            "baseline": sentences.model_name(first),
+            **of(data, costs),
+            "parts": of_parts(data),
+            **of(data, resources.compared(reports)),
+        }
         for data in reports[1:]
     ]

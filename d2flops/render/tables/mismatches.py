@@ -1,69 +1,90 @@
-"""The warnings of several reports: how they were not counted alike, and each one's own."""
+"""The warnings of several reports: where they were not counted alike, and each one's own."""
 
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from d2flops.render.tables import remarks
+from d2flops.render.method import method_text
+from d2flops.render.tables import sentences
 from d2flops.results.cost_data import ReportData
+from d2flops.results.table_data import ComparisonData
 
-_ASPECTS: dict[str, Callable[[ReportData], Any]] = {
+_LONGEST_VALUE = 90
+_SHORTENED_VALUE = 40
+# What must be equal for costs to compare. A report that gives "" has nothing to compare.
+_CONDITIONS: dict[str, Callable[[ReportData], object]] = {
     "mode": lambda data: data.mode,
     "passes": lambda data: "training" if data.training else "inference",
     "batch size": lambda data: data.batch_size or 1,
     "precision": lambda data: data.precision or "fp32",
     "number of samples": lambda data: data.num_samples,
-    "data": lambda data: data.method.get("data"),
-    "input sizes": lambda data: ", ".join(sorted(data.input_sizes)),
+    "data": lambda data: method_text(data.method).get("data"),
+    "input sizes": lambda data: ", ".join(sorted(data.input_sizes)) or None,
     "d2flops version": lambda data: data.versions.get("d2flops"),
+    "prompt": lambda data: method_text(data.method).get("prompt", ""),
+}
+# These can be worded differently and still be the same, which their ids show.
+_IDS: dict[str, Callable[[ReportData], str]] = {
+    "data": lambda data: data.method.codes.data_id,
+    "prompt": lambda data: data.method.codes.prompt_id,
 }
 
 
-def mismatches(
-    reports: list[ReportData], names: list[str], intended: Collection[str] = ()
-) -> list[str]:
-    """`intended` are the aspects that are meant to differ."""
-    found = []
-    for aspect, read in _ASPECTS.items():
-        values = [str(read(data)) for data in reports]
-        if len(set(values)) > 1 and aspect not in intended:
-            shown = [value if len(value) < 90 else value[:40] + " ..." for value in values]
-            found.append(f"Counted differently: not the same {aspect} ({_each(names, shown)}).")
-    # Where a prompt came from, in brackets, does not matter.
-    prompts = [data.method.get("prompt", "").rsplit(" (", 1)[0] for data in reports]
-    devices = [
-        f"{data.latency.device}, threads: {data.latency.threads}" if data.latency else ""
-        for data in reports
-    ]
-    for values, warning in [
-        (prompts, "Counted differently: not the same prompt"),
-        (devices, "Timed on different devices, so the latencies do not compare"),
-    ]:
-        if len(set(filter(None, values))) > 1:
-            found.append(f"{warning} ({_each(names, values)}).")
+def report_names(comparison: ComparisonData) -> list[str]:
+    """What a table calls each report. A comparison uses letters, as names may be long or equal."""
+    if comparison.layout:
+        return list(map(sentences.variant_name, comparison.reports))
+    return [chr(ord("A") + n) if n < 26 else f"#{n + 1}" for n in range(len(comparison.reports))]
+
+
+def all_warnings(comparison: ComparisonData) -> list[str]:
+    """The shared warnings, and then the reports' own. One that several have is given once."""
+    own = zip(report_names(comparison), map(sentences.warnings, comparison.reports), strict=True)
+    pairs = [(name, text) for name, texts in own for text in texts]
+    merged = names_by_text((name for name, _ in pairs), (text for _, text in pairs))
+    return shared_warnings(comparison) + [f"{', '.join(n)}: {text}" for text, n in merged.items()]
+
+
+def shared_warnings(comparison: ComparisonData) -> list[str]:
+    """The warnings about the comparison as a whole."""
+    (reports, layout), names, found = comparison, report_names(comparison), []
+    if layout and layout.missing_rows:
+        found.append(missing_rows(layout.missing_rows))
+    # The key that a sweep varies may be meant to change these.
+    intended = ("data", "input sizes") if layout and layout.swept_key else ()
+    for condition, value_of in _CONDITIONS.items():
+        values = [str(value_of(data)) for data in reports]
+        if condition not in intended and _differ(reports, values, _IDS.get(condition)):
+            shown = [
+                v if len(v) < _LONGEST_VALUE else f"{v[:_SHORTENED_VALUE]} ..." for v in values
+            ]
+            found.append(f"Counted differently: not the same {condition} ({_each(names, shown)}).")
+    timed = (data.latency for data in reports)
+    devices = [f"{one.device}, threads: {one.threads}" if one else "" for one in timed]
+    if _differ(reports, devices):
+        each = _each(names, devices)
+        found.append(f"Timed on different devices, so the latencies do not compare ({each}).")
     return found
+
+
+def missing_rows(count: int) -> str:
+    return f"Partial: the run was interrupted, and {count} more of its rows never ran."
+
+
+def _differ(
+    reports: list[ReportData], values: list[str], id_of: Callable[[ReportData], str] | None = None
+) -> bool:
+    stated = [(data, value) for data, value in zip(reports, values, strict=True) if value]
+    ids = {id_of(data) or value if id_of else value for data, value in stated}
+    return len({value for _, value in stated}) > 1 and len(ids) > 1
 
 
 def _each(names: list[str], values: list[str]) -> str:
-    return "; ".join(f"{', '.join(who)}: {value}" for value, who in sharers(names, values).items())
+    return "; ".join(f"{', '.join(n)}: {text}" for text, n in names_by_text(names, values).items())
 
 
-def sharers(names: Iterable[str], texts: Iterable[str]) -> dict[str, list[str]]:
-    """Each text but the empty one, with the names that it goes with."""
-    found: dict[str, list[str]] = {}
+def names_by_text(names: Iterable[str], texts: Iterable[str]) -> dict[str, list[str]]:
+    """Group the names that have the same text. Those with an empty text are left out."""
+    groups: dict[str, list[str]] = {}
     for name, text in zip(names, texts, strict=True):
         if text:
-            found.setdefault(text, []).append(name)
-    return found
-
-
-def own_warnings(reports: list[ReportData], names: list[str]) -> list[str]:
-    own = zip(names, map(remarks.warnings, reports), strict=True)
-    return [f"{name}: {text}" for name, texts in own for text in texts]
-
-
-def merged_warnings(reports: list[ReportData], names: list[str]) -> list[str]:
-    """One that several reports have is given once."""
-    own = zip(names, map(remarks.warnings, reports), strict=True)
-    pairs = [(name, text) for name, texts in own for text in texts]
-    found = sharers((name for name, _ in pairs), (text for _, text in pairs))
-    return [f"{', '.join(who)}: {text}" for text, who in found.items()]
+            groups.setdefault(text, []).append(name)
+    return groups

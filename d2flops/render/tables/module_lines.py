@@ -1,82 +1,89 @@
-"""A report's modules as the lines of a table."""
+"""A report's tree of modules, flattened into the lines of a table."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from d2flops.anatomy import OWN_WORK, ancestors, children_of
-from d2flops.render.tables.bounds import modules_lacking_work, modules_with_own_gaps
+from d2flops.results.columns import METRICS
 from d2flops.results.cost_data import ReportData, Row
-from d2flops.results.metrics import METRICS
 from d2flops.results.summary import Summary
 
 EVERY_LEVEL = 1000
+_ROUNDING_ERROR = 0.01
 
 
 class Line(NamedTuple):
-    """A module with its descendants, or what one does outside its children."""
+    """A line of a table: a part, an operator, a module, or a module's work outside its children."""
 
     name: str
     row: Row
-    lacks_work: bool = False
+    is_lower_bound: bool = False
     level: int = 0
-    #: No layer holds another, and their figures sum to the model's.
-    is_a_layer: bool = False
+    #: Layers are the innermost lines. None holds another, so their figures sum to the model's.
+    is_layer: bool = False
     shapes: Sequence[Sequence[int]] = ()
+    #: It is a remainder of means, so nothing is known of its spread.
+    is_own_work: bool = False
+
+
+def _uncounted_callers(data: ReportData) -> set[str]:
+    """The modules that call an uncounted operator. Any may, if an old report does not say."""
+    places = (data.uncounted_modules.get(operator) or data.modules for operator in data.uncounted)
+    return {module for modules in places for module in modules}
+
+
+def lower_bound_modules(data: ReportData) -> set[str]:
+    """The modules whose figures leave out an uncounted operator, their own or a descendant's."""
+    return {above for module in _uncounted_callers(data) for above in ancestors(module)}
 
 
 def module_lines(data: ReportData, depth: int, with_free: bool = False) -> list[Line]:
-    """Down to `depth`. A parent's own work gets a line, so that its lines sum to it.
+    """The modules down to `depth`. A parent's own work gets a line, so that its lines sum to it.
 
     `with_free` adds the modules that ran but have no cost and no parameters, such as a ReLU.
     """
-    lacking, own_gaps = modules_lacking_work(data), modules_with_own_gaps(data)
+    bounded, callers = lower_bound_modules(data), _uncounted_callers(data)
     shapes = data.outputs.shapes if data.outputs else {}
-    shown = lacking | {name for name, row in data.modules.items() if row.figures or row.parameters}
-    shown |= {above for name in shapes if with_free for above in ancestors(name)}
+    shown = bounded | {name for name, row in data.modules.items() if row.figures or row.parameters}
+    if with_free:
+        shown |= {above for name in shapes for above in ancestors(name)}
     children = children_of(name for name in data.modules if name in shown)
 
-    def contracts(name: str) -> bool:
-        return bool(data.modules[name]["macs"].max) or name in lacking
+    def has_macs(name: str) -> bool:
+        return bool(data.modules[name]["macs"].max) or name in bounded
 
-    def is_a_layer(name: str) -> bool:
-        """A convolution that holds its norm is one layer."""
+    def is_innermost(name: str) -> bool:
+        # A convolution that holds its norm is one layer.
         inside = children.get(name, [])
-        return not inside or (contracts(name) and not any(map(contracts, inside)))
+        return not inside or (has_macs(name) and not any(map(has_macs, inside)))
 
-    def below(parent: str, level: int, in_a_layer: bool) -> Iterator[Line]:
+    def below(parent: str, level: int, in_layer: bool) -> Iterator[Line]:
         names = children.get(parent, []) if level < depth else []
         for name in names:
-            is_one = not in_a_layer and is_a_layer(name)
-            own_shapes = shapes.get(name, ())
-            yield Line(name, data.modules[name], name in lacking, level, is_one, own_shapes)
-            yield from below(name, level + 1, in_a_layer or is_one)
-        rest = _remainder(data.modules[parent], [data.modules[name] for name in names])
-        is_the_only_layer = with_free and not parent and not names
-        if is_the_only_layer or (names and (rest.figures or rest.parameters or parent in own_gaps)):
+            is_layer = not in_layer and is_innermost(name)
+            yield Line(
+                name, data.modules[name], name in bounded, level, is_layer, shapes.get(name, ())
+            )
+            yield from below(name, level + 1, in_layer or is_layer)
+        own = _remainder(data.modules[parent], [data.modules[name] for name in names])
+        is_only_layer = with_free and not parent and not names
+        if is_only_layer or (names and (own.figures or own.parameters or parent in callers)):
             name = f"{parent}.{OWN_WORK}".lstrip(".")
-            own_shapes = shapes.get(parent, ()) if is_the_only_layer else ()
-            yield Line(name, rest, parent in own_gaps, level, not in_a_layer, own_shapes)
+            own_shapes = shapes.get(parent, ()) if is_only_layer else ()
+            yield Line(name, own, parent in callers, level, not in_layer, own_shapes, True)
 
-    return list(below("", 0, in_a_layer=False))
-
-
-def layer_lines(data: ReportData) -> list[Line]:
-    return [line for line in module_lines(data, EVERY_LEVEL, with_free=True) if line.is_a_layer]
+    return list(below("", 0, in_layer=False))
 
 
 def _remainder(whole: Row, parts: list[Row]) -> Row:
-    """What the whole has beyond its parts. A maximum leaves no such remainder."""
-    means = {
-        key: figure.mean - sum(part[key].mean for part in parts)
-        for key, figure in whole.figures.items()
-        if METRICS[key].combine is sum
-    }
+    """What the whole has beyond its parts. A metric that is a maximum has no remainder."""
+    figures = {}
+    for key, figure in whole.figures.items():
+        mean = figure.mean - sum(part[key].mean for part in parts)
+        if METRICS[key].combine is sum and mean > _ROUNDING_ERROR:
+            figures[key] = Summary(mean, 0.0, round(mean), round(mean))
     return Row(
-        {
-            m: Summary(mean, 0.0, round(mean), round(mean))
-            for m, mean in means.items()
-            if mean > 0.01
-        },
+        figures,
         whole.parameters - sum(part.parameters for part in parts),
         whole.trainable_parameters - sum(part.trainable_parameters for part in parts),
     )

@@ -9,12 +9,11 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from d2flops.render.document import abbreviated, unit_for
-from d2flops.render.tables.bounds import AT_LEAST, modules_lacking_work
-from d2flops.render.tables.columns import TableColumn
-from d2flops.render.tables.paper import as_number
+from d2flops.render.document import AT_LEAST, formatted, unit_for
+from d2flops.render.tables.module_lines import lower_bound_modules
+from d2flops.render.tables.paper import as_number, heading_of, sign_of
+from d2flops.results.columns import COUNT, Column
 from d2flops.results.cost_data import ReportData
-from d2flops.results.metrics import COUNT
 
 _COLOURS = ["#3b6ea5", "#d9822b", "#4f9d69", "#b5495b", "#7b61a8", "#8a7a5c"]
 _GREY = "#8b95a3"
@@ -23,14 +22,14 @@ _BINS = 30
 
 
 def colour_of(position: int) -> str:
-    """Past the list, each hue is as far as it can be from those before it."""
+    """The colour of the model at this position. Past the list, hues are spread evenly."""
     if position < len(_COLOURS):
         return _COLOURS[position]
     channels = colorsys.hls_to_rgb(position * _GOLDEN_TURN % 1, 0.3 + position % 3 * 0.14, 0.7)
     return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
 
 
-def _finished(figure: go.Figure, height: int) -> Any:
+def _as_json(figure: go.Figure, height: int) -> Any:
     figure.update_layout(
         template="simple_white",
         height=height,
@@ -46,10 +45,11 @@ def _text(name: str) -> str:
 
 
 def module_tree(data: ReportData, name: str, colour: str) -> Any:
+    """A treemap of the MACs by module. `name` labels the whole model."""
     macs = {
         key: row["macs"].mean for key, row in data.modules.items() if row["macs"].max or not key
     }
-    own, lacking = dict(macs), modules_lacking_work(data)
+    own, bounded = dict(macs), lower_bound_modules(data)
     for key in filter(None, macs):
         own[key.rpartition(".")[0]] = own.get(key.rpartition(".")[0], 0) - macs[key]
     ids = {key: f"m{number}" for number, key in enumerate(macs)}
@@ -58,24 +58,24 @@ def module_tree(data: ReportData, name: str, colour: str) -> Any:
         parents=[ids.get(key.rpartition(".")[0], "m0") if key else "" for key in macs],
         labels=[_text(key.rpartition(".")[2] or name) for key in macs],
         values=[max(own[key], 0) for key in macs],  # plotly adds the children's
-        text=[AT_LEAST * (key in lacking) + abbreviated(value) for key, value in macs.items()],
+        text=[(AT_LEAST if key in bounded else "") + formatted(macs[key]) for key in macs],
         hovertext=[_text(key) for key in macs],
         hovertemplate="%{hovertext}<br>%{text} MACs, %{percentRoot:.1%}<extra></extra>",
         maxdepth=4,
         root={"color": "#eef1f5"},
     )
     figure = go.Figure(tree, {"treemapcolorway": [colour], "extendtreemapcolors": False})
-    return _finished(figure, 440)
+    return _as_json(figure, 440)
 
 
 def distribution(reports: list[ReportData], names: list[str]) -> Any:
-    """A panel for each model, over the same bins. One with a single cost is a line at that."""
+    """A histogram of each model's MACs over the same bins. A single cost is drawn as a line."""
     costs = [macs for data in reports for macs in data.distribution]
     low, high = min(costs), max(costs)
     (suffix, size), width = unit_for(high, COUNT), (high - low) / _BINS
     titles = list(map(_text, names)) if len(reports) > 1 else None
     figure = make_subplots(len(reports), 1, shared_xaxes=True, subplot_titles=titles)
-    for at, data in enumerate(reports):
+    for row, data in enumerate(reports):
         if len(data.distribution) > 1:
             samples: Counter[float] = Counter()
             for macs, count in data.distribution.items():
@@ -87,35 +87,35 @@ def distribution(reports: list[ReportData], names: list[str]) -> Any:
             x=[macs / size for macs in samples],
             y=list(samples.values()),
             width=bar_width / size,
-            marker={"color": colour_of(at), "line": {"width": 0}},
+            marker={"color": colour_of(row), "line": {"width": 0}},
             hovertemplate=f"{near}%{{x:,.2f}} {suffix}MACs: %{{y}} samples<extra></extra>",
         )
-        figure.add_trace(bars, at + 1, 1)
-        figure.update_yaxes(dtick=1 if max(samples.values(), default=0) < 4 else None, row=at + 1)
+        figure.add_trace(bars, row + 1, 1)
+        figure.update_yaxes(dtick=1 if max(samples.values(), default=0) < 4 else None, row=row + 1)
     figure.update_annotations(font_size=13, x=0, xanchor="left")
     figure.update_xaxes(title_text=f"{suffix}MACs", row=len(reports))
     figure.update_yaxes(title_text="Samples", tickformat=",d", nticks=4)
-    return _finished(figure, 280 if len(reports) == 1 else 70 + 130 * len(reports))
+    return _as_json(figure, 280 if len(reports) == 1 else 70 + 130 * len(reports))
 
 
 def against_swept_key(
-    reports: list[ReportData], column: TableColumn, key: str, values: list[str]
+    reports: list[ReportData], column: Column, key: str, values: list[str]
 ) -> Any:
-    """Numbers lie on a scale. Any other values are evenly spaced, in the order given."""
+    """Plot a column against a sweep's values. Values that are no numbers are evenly spaced."""
     numbers = list(map(as_number, values))
     places = [float(n) for n in numbers if n is not None]
     if len(places) < len(values):
         places = list(range(len(values)))
-    figures = list(map(column.of, reports))
+    figures = [data.value(column) for data in reports]
     suffix, size = unit_for(max(filter(None, figures), default=0), column.unit)
     order = sorted(range(len(values)), key=places.__getitem__)
     heights = [None if figure is None else figure / size for figure in figures]
-    signs = [AT_LEAST * column.is_a_bound(data) for data in reports]
+    signs = [sign_of(data, column) for data in reports]
     points = go.Scatter(
-        x=[places[at] for at in order],
-        y=[heights[at] for at in order],
-        text=[signs[at] for at in order],
-        hovertext=[_text(values[at]) for at in order],
+        x=[places[row] for row in order],
+        y=[heights[row] for row in order],
+        text=[signs[row] for row in order],
+        hovertext=[_text(values[row]) for row in order],
         hovertemplate=f"%{{hovertext}}: %{{text}}%{{y:,.2f}} {suffix}<extra></extra>",
         mode="lines+markers+text",
         textposition="top center",
@@ -124,6 +124,6 @@ def against_swept_key(
     )
     figure = go.Figure(points)
     figure.update_xaxes(title_text=_text(key), tickvals=places, ticktext=list(map(_text, values)))
-    title = _text(column.heading) + f" ({suffix})" * bool(suffix)
+    title = _text(heading_of(column)) + (f" ({suffix})" if suffix else "")
     figure.update_yaxes(title_text=title, rangemode="tozero")
-    return _finished(figure, 340)
+    return _as_json(figure, 340)

@@ -1,4 +1,4 @@
-"""A document as one offline HTML page, or as a notebook's cell."""
+"""A document as one HTML page that works offline, or as the output of a notebook's cell."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,35 +7,19 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader
 
 from d2flops.render.document import Document, Table
-from d2flops.render.tables import cost as cost_tables
-from d2flops.render.tables import paper as paper_table
-from d2flops.render.tables import remarks
-from d2flops.render.tables import resources as resource_tables
-from d2flops.render.tables.comparison import letters
+from d2flops.render.tables import cost, mismatches, paper, resources, sentences
 from d2flops.render.tables.module_lines import EVERY_LEVEL, module_lines
 from d2flops.results.cost_data import ReportData
-from d2flops.results.table_data import TableLayout
+from d2flops.results.table_data import ComparisonData
 
 _TEMPLATES = Environment(
-    loader=PackageLoader("d2flops.render.writers"),
-    autoescape=True,
-    trim_blocks=True,
-    lstrip_blocks=True,
+    loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-# The page has all of these further down, whatever was asked for.
-_ABRIDGED = ("Modules", "Memory and time by module", "Operators", "Layers")
-_PLOTTED = ("macs", "memory", "latency")
-
-
-class _Chart(NamedTuple):
-    """A figure under its heading."""
-
-    title: str
-    figure: Any
+_PLOTTED_IN_A_SWEEP = ("macs", "memory", "latency")
 
 
 class _Breakdown(NamedTuple):
-    """Where one model's cost goes."""
+    """The section of the page that shows where one model's cost goes."""
 
     #: Empty if the page has no other model.
     name: str
@@ -43,46 +27,46 @@ class _Breakdown(NamedTuple):
     tree: Any
     operators: Table
     modules: Table
-    #: For each row of `modules`.
-    is_a_layer: list[bool]
-    resources: Table | None
+    #: For each row of `modules`, whether it is a layer.
+    is_layer: list[bool]
+    resources: Table
 
 
 def as_fragment(document: Document) -> str:
     return _TEMPLATES.get_template("fragment.html").render(document=document)
 
 
-def as_page(document: Document, reports: list[ReportData], layout: TableLayout | None) -> str:
+def as_page(document: Document, models: ComparisonData) -> str:
+    """The document, with charts and a full breakdown for each of the `models` behind it."""
     from plotly.offline import get_plotlyjs
 
-    names = paper_table.row_names(reports)
-    if layout is None and len(reports) > 1:
-        names = [f"{letter}: {name}" for letter, name in zip(letters(reports), names, strict=True)]
-    is_alone = len(reports) == 1
-    tables = [table for table in document.tables if table.title not in _ABRIDGED]
+    reports = models.reports
+    names = list(map(sentences.variant_name, reports))
+    if models.layout is None:
+        names = list(map(": ".join, zip(mismatches.report_names(models), names, strict=True)))
     return _TEMPLATES.get_template("page.html").render(
-        document=replace(document, tables=tables),
-        charts=list(_charts(reports, names, layout)),
+        document=replace(document, tables=[t for t in document.tables if not t.is_breakdown]),
+        charts=list(_charts(models, names)),
         breakdowns=[
-            _breakdown(data, "" if is_alone else name, at)
-            for at, (data, name) in enumerate(zip(reports, names, strict=True))
+            _breakdown(data, names[position] if len(reports) > 1 else "", position)
+            for position, data in enumerate(reports)
         ],
         plotly=get_plotlyjs() if reports else "",
     )
 
 
-def _charts(
-    reports: list[ReportData], names: list[str], layout: TableLayout | None
-) -> Iterator[_Chart]:
+def _charts(models: ComparisonData, names: list[str]) -> Iterator[tuple[str, Any]]:
+    """The charts that cover all the models, each with its title."""
     from d2flops.render.writers.charts import against_swept_key, distribution
 
+    reports, layout = models
     if layout and (key := layout.swept_key):
-        for name, column in paper_table.counted_columns(layout).items():
-            if name in _PLOTTED:
+        for name, (column, _) in layout.counted_columns().items():
+            if name in _PLOTTED_IN_A_SWEEP:
                 figure = against_swept_key(reports, column, key, layout.swept_values)
-                yield _Chart(f"{column.heading} against {key}", figure)
+                yield f"{paper.heading_of(column)} against {key}", figure
     if any(len(data.distribution) > 1 for data in reports):
-        yield _Chart("Cost over the samples", distribution(reports, names))
+        yield "Cost over the samples", distribution(reports, names)
 
 
 def _breakdown(data: ReportData, name: str, position: int) -> _Breakdown:
@@ -92,9 +76,9 @@ def _breakdown(data: ReportData, name: str, position: int) -> _Breakdown:
     return _Breakdown(
         name,
         colour,
-        module_tree(data, remarks.model_name(data), colour),
-        cost_tables.operator_table(data),
-        cost_tables.flat_module_table(data, lines),
-        [line.is_a_layer for line in lines],
-        resource_tables.module_table(data, EVERY_LEVEL, full_names=True),
+        module_tree(data, sentences.model_name(data), colour),
+        cost.operator_table(data),
+        cost.flat_module_table(data, lines),
+        [line.is_layer for line in lines],
+        resources.module_table(data, EVERY_LEVEL, full_names=True),
     )

@@ -47,7 +47,7 @@ _SPELLINGS = {
     "⁄": "/",
     "°": r"$^\circ$",
 }
-# By the combining character.
+# LaTeX's accent command for each combining character.
 _ACCENTS = dict(
     zip(
         "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0323\u0327",
@@ -59,15 +59,17 @@ _SCRIPTS = {"<super>": r"\textsuperscript", "<sub>": r"\textsubscript"}
 
 
 def _character(character: str) -> str:
+    """LaTeX for one character. One that has no spelling here is decomposed, as "é" can be."""
     if character in _SPELLINGS or character.isascii():
         return _SPELLINGS.get(character, character)
     if (plainer := unicodedata.normalize("NFKD", character)) == character:
         return f"{{[}}U+{ord(character):04X}]"  # pdflatex has no font for it
-    base, marks = plainer[0], plainer[1:]
-    if marks and all(map(unicodedata.combining, marks)):
+    base, accents = plainer[0], plainer[1:]
+    if accents and all(map(unicodedata.combining, accents)):
         text = _character(base)
-        for mark in marks:
-            text = f"\\{_ACCENTS[mark]}{{{text}}}" if mark in _ACCENTS and base.isascii() else text
+        for accent in accents:
+            if accent in _ACCENTS and base.isascii():
+                text = f"\\{_ACCENTS[accent]}{{{text}}}"
         return text
     text = "".join(map(_character, plainer))
     script = _SCRIPTS.get(unicodedata.decomposition(character).partition(" ")[0])
@@ -80,9 +82,9 @@ def _latex(text: str) -> str:
 
 
 def _in_two_lines(heading: str) -> tuple[str, str]:
-    """Headings with a unit are what makes a paper's table wide."""
+    """Break a heading that ends in a unit, since those are what makes a paper's table wide."""
     words = heading.split(" ") if heading.endswith(")") else [heading]
-    splits = [(" ".join(words[:at]), " ".join(words[at:])) for at in range(1, len(words))]
+    splits = [(" ".join(words[:n]), " ".join(words[n:])) for n in range(1, len(words))]
     return min(splits, key=lambda lines: max(map(len, lines)), default=(heading, ""))
 
 
@@ -92,10 +94,10 @@ def _tabular(table: Table, is_narrow: bool) -> list[str]:
     )
     header = [_row(map(_latex, line)) for line in headings if any(line)]
     body = [_row(r"\quad " * cell.indent + _latex(cell.text) for cell in row) for row in table.rows]
-    layout = "".join("l" if at in table.text_columns else "r" for at in range(len(table.columns)))
+    layout = "".join("l" if n in table.text_columns else "r" for n in range(len(table.columns)))
     layout = f"@{{}}{layout}@{{}}" if is_narrow else layout
     start = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", *header, r"\midrule"]
-    return [*start, *body, r"\bottomrule", r"\end{tabular}" + "%" * is_narrow]
+    return [*start, *body, r"\bottomrule", r"\end{tabular}%" if is_narrow else r"\end{tabular}"]
 
 
 def _row(cells: Iterable[str]) -> str:
@@ -107,7 +109,7 @@ def _float(document: Document, table: Table) -> list[str]:
         r"\begin{table}",
         r"\centering",
         rf"\caption{{{_latex(document.caption)}}}",
-        *[rf"\label{{{document.latex_label}}}"] * bool(document.latex_label),
+        *([rf"\label{{{document.latex_label}}}"] if document.latex_label else []),
         r"\smallskip\small\setlength{\tabcolsep}{4pt}",
         r"\providecommand{\resizebox}[3]{#3}% With graphicx, a wide table shrinks to fit.",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
@@ -118,9 +120,9 @@ def _float(document: Document, table: Table) -> list[str]:
 
 
 def as_latex(document: Document) -> str:
-    remarks = [] if document.caption else [document.title, document.subtitle]
-    remarks += [*document.warnings, *map(": ".join, document.facts)]
-    lines = [r"% Needs \usepackage{booktabs}.", *(f"% {_latex(remark)}" for remark in remarks)]
+    comments = [] if document.caption else [document.title, document.subtitle]
+    comments += [*document.warnings, *map(": ".join, document.footer)]
+    lines = [r"% Needs \usepackage{booktabs}.", *(f"% {_latex(comment)}" for comment in comments)]
     for table in document.tables:
         lines.append("")
         lines += _float(document, table) if document.caption else _tabular(table, is_narrow=False)

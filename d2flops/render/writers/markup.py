@@ -7,20 +7,24 @@ from typing import Any
 
 from d2flops.render.document import Document, one_line
 
+_NUMBER = re.compile(r"[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?%?")
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]|~$&#]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def _csv_value(value: Any) -> Any:
+    """Guard text that a spreadsheet would run as a formula. A signed number is no formula."""
     if not isinstance(value, str):
         return value
-    text = one_line(value)  # a spreadsheet would run a cell that starts like a formula
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    text = one_line(value)
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text
 
 
 def as_csv(document: Document) -> str:
-    writer = csv.DictWriter(output := io.StringIO(), list(document.records[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({k: _csv_value(v) for k, v in record.items()} for record in document.records)
+    keys = list(document.csv_rows[0])
+    lines = [keys, *([row[key] for key in keys] for row in document.csv_rows)]
+    writer = csv.writer(output := io.StringIO(), lineterminator="\n")
+    writer.writerows(map(_csv_value, line) for line in lines)
     return output.getvalue()
 
 
@@ -33,7 +37,7 @@ def as_markdown(document: Document) -> str:
     for table in document.tables:
         rows = [
             [_markdown(column) for column in table.columns],
-            [":---" if at in table.text_columns else "---:" for at in range(len(table.columns))],
+            [":---" if n in table.text_columns else "---:" for n in range(len(table.columns))],
             *(
                 ["&emsp;" * cell.indent + _markdown(cell.text) for cell in row]
                 for row in table.rows
@@ -41,5 +45,5 @@ def as_markdown(document: Document) -> str:
         ]
         lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
     lines += [f"- **Note:** {_markdown(warning)}" for warning in document.warnings]
-    lines += [f"- {_markdown(name)}: {_markdown(text)}" for name, text in document.facts]
+    lines += [f"- {_markdown(name)}: {_markdown(text)}" for name, text in document.footer]
     return "\n".join(lines) + "\n"

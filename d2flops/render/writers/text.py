@@ -1,4 +1,4 @@
-"""A document for the terminal."""
+"""A document as plain text, or in colour for a terminal."""
 
 import io
 
@@ -12,12 +12,12 @@ from d2flops.render.document import Document, Table, one_line
 _UNWRAPPED = 1000
 
 
-def draw(parts: list[RenderableType], columns: int | None = None) -> str:
-    """In colour and at its width for a terminal. For a file, sentences stay on one line."""
-    is_terminal = columns is not None
+def draw(parts: list[RenderableType], width: int | None = None) -> str:
+    """Draw in colour for a terminal of this `width`. Without one, sentences stay on one line."""
+    is_terminal = width is not None
     console = Console(
         file=(buffer := io.StringIO()),
-        width=columns or _UNWRAPPED,
+        width=width or _UNWRAPPED,
         force_terminal=is_terminal,
         force_jupyter=False,
         highlight=False,
@@ -28,22 +28,23 @@ def draw(parts: list[RenderableType], columns: int | None = None) -> str:
 
 
 def styled(text: str, style: str = "") -> Text:
+    """Text that rich will not read as markup."""
     return Text(one_line(text), style)
 
 
-def fact_grid(facts: list[tuple[str, str]]) -> RichTable:
+def labelled_grid(lines: list[tuple[str, str]]) -> RichTable:
     grid = RichTable.grid(padding=(0, 2))
     grid.add_column(style="dim", no_wrap=True)
     grid.add_column(overflow="fold")
-    for name, text in facts:
+    for name, text in lines:
         grid.add_row(styled(name), styled(text))
     return grid
 
 
 def rich_table(table: Table) -> RichTable:
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for at, column in enumerate(table.columns):
-        if at in table.text_columns:
+    for position, column in enumerate(table.columns):
+        if position in table.text_columns:
             drawn.add_column(styled(column), overflow="fold")
         else:
             drawn.add_column(styled(column), justify="right", no_wrap=True)
@@ -52,11 +53,12 @@ def rich_table(table: Table) -> RichTable:
     return drawn
 
 
-def as_text(document: Document, columns: int | None = None) -> str:
+def as_text(document: Document, width: int | None = None) -> str:
     parts: list[RenderableType] = [styled(document.title, "bold"), styled(document.subtitle), ""]
     for table in document.tables:
         parts += [rich_table(table), ""]
-    parts.append(fact_grid(document.facts))
-    parts += [""] * bool(document.warnings)
+    parts.append(labelled_grid(document.footer))
+    if document.warnings:
+        parts.append("")
     parts += [styled(f"! {warning}", "yellow") for warning in document.warnings]
-    return draw(parts, columns)
+    return draw(parts, width)

@@ -8,7 +8,7 @@ from helpers import TINY
 from user_models import tiny
 
 import d2flops
-from d2flops.results.metrics import METRICS, Metric, Shown
+from d2flops.results.columns import METRICS, Metric, Shown
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def largest_output(monkeypatch):
         "Largest output",
         Shown.HEADLINE | Shown.INFERENCE_ROWS,
         unit=(("Ki", 1024),),
-        of_op=lambda charge: charge.cost.activations,
+        of_op=lambda op: op.cost.activations,
         combine=max,
     )
     monkeypatch.setitem(METRICS, metric.key, metric)

@@ -1,0 +1,75 @@
+"""Rendering any result in any format."""
+
+import json
+from html import escape
+
+from d2flops.render.document import Detail, Document
+from d2flops.render.notes import note_text
+from d2flops.render.tables import comparison, cost, fit, mismatches, paper, sentences
+from d2flops.render.writers.json import Result, to_dict
+from d2flops.results.cost_data import ReportData
+from d2flops.results.diagnosis_data import DiagnosisData
+from d2flops.results.fit_data import FitData
+from d2flops.results.table_data import ComparisonData
+
+FORMAT_OF_SUFFIX = {
+    ".txt": "text",
+    ".json": "json",
+    ".csv": "csv",
+    ".md": "markdown",
+    ".tex": "latex",
+    ".html": "html",
+    ".htm": "html",
+}
+
+
+def render(
+    result: Result, format: str, detail: Detail | None = None, width: int | None = None
+) -> str:
+    """The result in one of the formats above, or as HTML for a "notebook".
+
+    `width` is that of the terminal, if the text goes to one. Each writer is imported on use,
+    because rich and plotly take time to load.
+    """
+    if format == "json":
+        return json.dumps(to_dict(result), indent=1) + "\n"
+    if isinstance(result, DiagnosisData):
+        from d2flops.render.writers.diagnosis import diagnosis_text
+
+        text = diagnosis_text(result, width)
+        return f"<pre>{escape(text)}</pre>" if format == "notebook" else text
+    document, models = _document(result, detail or Detail())
+    if format == "text":
+        from d2flops.render.writers.text import as_text
+
+        return as_text(document, width)
+    if format in ("html", "notebook"):
+        from d2flops.render.writers.html import as_fragment, as_page
+
+        return as_page(document, models) if format == "html" else as_fragment(document)
+    from d2flops.render.writers.latex import as_latex
+    from d2flops.render.writers.markup import as_csv, as_markdown
+
+    return {"csv": as_csv, "latex": as_latex, "markdown": as_markdown}[format](document)
+
+
+def warnings_of(result: Result) -> list[str]:
+    """The warnings that a command repeats on stderr. A diagnosis has its notes in its text."""
+    if isinstance(result, ReportData):
+        return sentences.warnings(result)
+    if isinstance(result, ComparisonData):
+        return mismatches.all_warnings(result)
+    return list(map(note_text, result.notes)) if isinstance(result, FitData) else []
+
+
+def _document(
+    result: ReportData | ComparisonData | FitData, detail: Detail
+) -> tuple[Document, ComparisonData]:
+    """The document, and the cost reports behind it, of which an HTML page draws charts."""
+    if isinstance(result, ReportData):
+        return cost.document(result, detail), ComparisonData([result])
+    if isinstance(result, FitData):
+        return fit.document(result), ComparisonData([])
+    if result.layout is None:
+        return comparison.document(result.reports), result
+    return paper.document(result.reports, result.layout), result
