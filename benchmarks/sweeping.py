@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import d2flops
 from d2flops.cli.console import quiet
-from d2flops.cli.flag_values import shape
 from d2flops.errors import first_line
+from d2flops.setting_types import parse_shape
 
 
 class Case(NamedTuple):
@@ -63,7 +63,7 @@ def sweep(cases: Iterable[Case], description: str) -> int:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("filters", nargs="*", help="only models whose name holds one of these")
     parser.add_argument("--mode", default="capacity")
-    parser.add_argument("--shape", type=shape, help="for the models that are given a size")
+    parser.add_argument("--shape", type=parse_shape, help="for the models that are given a size")
     parser.add_argument("--training", action="store_true")
     options, failures = parser.parse_args(), 0
     alike: dict[str, list[str]] = {}

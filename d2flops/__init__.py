@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from d2flops.version import __version__
 
-# Names load on first use, so that `d2flops --help` does not wait for torch.
+# The module of each public name. It is imported on first use, so that the help needs no torch.
 _HOMES = {
     "errors": "Error",
     "results.summary": "Summary",
@@ -21,21 +21,17 @@ _HOMES = {
     "activation_count_operators",
     "tracing.parameters": "parameter_count parameter_count_table",
     "settings": "Model",
-    "api": "count compare",
-    "passes.fit.answer": "fit",
-    "passes.own_inputs": "analyze analyze_dataset",
-    "passes.unused.diagnosis": "diagnose_parameters find_unused_parameters",
+    "api": "count compare analyze analyze_dataset fit diagnose_parameters",
+    "passes.unused.diagnosis": "find_unused_parameters",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 __all__ = sorted(_HOME_OF)  # noqa: PLE0605
 
 if TYPE_CHECKING:
-    from d2flops.api import compare, count
+    from d2flops.api import analyze, analyze_dataset, compare, count, diagnose_parameters, fit
     from d2flops.errors import Error
     from d2flops.families.family import Family
-    from d2flops.passes.fit.answer import fit
-    from d2flops.passes.own_inputs import analyze, analyze_dataset
-    from d2flops.passes.unused.diagnosis import diagnose_parameters, find_unused_parameters
+    from d2flops.passes.unused.diagnosis import find_unused_parameters
     from d2flops.reports import Comparison, DatasetReport, FitReport, ParameterDiagnosis, Report
     from d2flops.results.diagnosis_data import Reason
     from d2flops.results.summary import Summary

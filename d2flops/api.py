@@ -1,25 +1,68 @@
-"""`count` and `compare`: from models' names and a dataset to reports.
+"""The public functions that count a model. `settings.py` declares their keywords.
 
-Reading saved reports needs no torch, so the counting code is imported only when it is used.
+Each imports its pass only when it is called, so that reading a saved report needs no torch.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TextIO
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from d2flops.errors import InputError, Interrupted
-from d2flops.parallel.distributed import World
-from d2flops.planning.saved import Reports, is_saved_report, refuse_counting_settings, saved_reports
-from d2flops.reports import Comparison, CostReport, DatasetReport
-from d2flops.results.cost_data import ReportData
-from d2flops.results.saved import report_from_dict
+from d2flops.progress import progress_on
+from d2flops.reports import (
+    Comparison,
+    CostReport,
+    DatasetReport,
+    FitReport,
+    ParameterDiagnosis,
+    Report,
+)
+from d2flops.results.method import Mode
 from d2flops.results.table_data import ComparisonData
-from d2flops.settings import Mode, Model, Parts, PathName, Precision, Settings, as_model
+from d2flops.settings import Model, Parts, PathName, Precision, Settings, as_model, declared
+from d2flops.tables.comparison import comparison_of, require_several
 
 if TYPE_CHECKING:
     import torch
     from torch import nn
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+View = TypeVar("View")
 
+
+def _documents_its_settings(function: Function) -> Function:
+    """Add the help of each setting that the function takes to its docstring."""
+    every, names = declared(Settings), inspect.signature(function).parameters
+    lines = [f"    {name}: {every[name].help}" for name in names if name in every]
+    function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Settings:", *lines])
+    return function
+
+
+def _settings(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Settings:
+    """The settings among a function's arguments. Those that are not its defaults were given."""
+    every, parameters = declared(Settings), inspect.signature(function).parameters
+    defaults = {name: one.default for name, one in parameters.items() if name in every}
+    given = {
+        name: arguments[name]
+        for name, default in defaults.items()
+        if type(arguments[name]) is not type(default) or arguments[name] != default
+    }
+    # `fit` has None for a batch size and a precision, which it chooses unless they are given.
+    usable = {name: value for name, value in defaults.items() if value is not None}
+    return replace(Settings.for_command(function.__name__, usable | given), given=tuple(given))
+
+
+def _as(view: Callable[[Any], View], compute: Callable[..., Any], *args: Any) -> View:
+    """Wrap a result in its public class. So is the partial one that Ctrl-C leaves."""
+    try:
+        return view(compute(*args))
+    except Interrupted as stop:
+        raise Interrupted(view(stop.report)) from None
+
+
+@_documents_its_settings
 def count(
     model: "PathName | Model | nn.Module",
     data: PathName | None = None,
@@ -43,41 +86,22 @@ def count(
 ) -> DatasetReport:
     """What a model costs over a dataset, as `d2flops analyze` reports it.
 
-    Args:
-        model: A name, a `Model`, an `nn.Module` or the path of a saved report. The model's
-            family resizes each image and makes the inputs.
-        data: A dataset's file or folder, an image, or a registered dataset's name. By default the
-            config's dataset if it is on disk, and else the built-in scenes.
-        images: The folder that holds a COCO JSON's images.
-        shape: The (height, width) to give the model, in place of its own resizing.
-        num_inputs: How many images to count, from the first by id. None counts them all.
-        skip_unreadable: Leave out missing or damaged images, and say how many.
-        mode: By default "measured" with trained weights and real images, and else "capacity".
-        training: Count the forward and the backward pass.
-        estimate: In measured mode, also estimate the mean of the whole dataset.
-        device: By default the CPU at capacity, and else a GPU if there is one. An `nn.Module`
-            is counted where it is, or as a copy on the device that you name.
-        seed: By default the config's, or 0.
-        workers: How many processes share the images. None starts as many as are worth it.
-        parts: Modules to put in a part, as in {"neck": ["fusion"]}. The others keep theirs.
-        prompt: What an open-vocabulary model is to find, one text for each class. By default the
-            model's own vocabulary, or else the data's category names.
-        batch_size: How many images make one sample, padded as the model's family pads them.
-        precision: "fp16" and "bf16" run the model under autocast.
-        memory: Also find the peak of live tensor bytes.
-        latency: Also time the real model, in either mode.
-
-    Ctrl-C raises a `KeyboardInterrupt` whose `report` covers the samples finished by then.
+    `model` is a name, a `Model`, an `nn.Module` or the path of a saved report. Its family resizes
+    each image and makes the inputs. A module is counted where it is, or as a copy on `device`.
+    Ctrl-C raises a `KeyboardInterrupt` whose `report` covers the samples that were finished.
     """
-    settings = Settings.among(locals())
-    (first, *others), interrupted, _ = cost_reports([model], settings)
-    if others:
-        raise InputError(f"{as_model(model).name} is a comparison. Open it with d2flops.compare.")
-    if interrupted:
-        raise Interrupted(DatasetReport(first))
-    return DatasetReport(first)
+
+    def only_report(found: ComparisonData) -> DatasetReport:
+        if len(found.reports) > 1:
+            raise InputError(
+                f"{as_model(model).name} is a comparison. Open it with d2flops.compare."
+            )
+        return DatasetReport(found.reports[0])
+
+    return _as(only_report, comparison_of, [model], _settings(count, locals()))
 
 
+@_documents_its_settings
 def compare(
     models: "Iterable[PathName | Model | nn.Module | CostReport[Any]]",
     data: PathName | None = None,
@@ -102,57 +126,124 @@ def compare(
     """Count models on the same images in the same mode, as `d2flops compare` does.
 
     Each of `models` is what `count` takes, or a report that it or `analyze` returned. The
-    differences are from the first. `count` describes the settings.
+    differences are from the first.
     """
     # A name is iterable too, and so is an `nn.Sequential`.
     if isinstance(models, str) or callable(models) or not isinstance(models, Iterable):
         raise InputError("A comparison takes two or more models, in a list: compare([a, b]).")
-    settings, listed = Settings.among(locals()), list(models)
+    settings, listed = _settings(compare, locals()), list(models)
     require_several(listed)
-    reports, interrupted, layout = cost_reports(listed, settings)
-    if interrupted:
-        raise Interrupted(Comparison(ComparisonData(reports)))
-    return Comparison(ComparisonData(reports, layout))
+    return _as(Comparison, comparison_of, listed, settings)
 
 
-def require_several(models: Sequence[Any]) -> None:
-    """One saved report will do, since it may be a whole comparison."""
-    if len(models) < 2 and not (models and is_saved_report(as_model(models[0]).source)):
-        raise InputError("A comparison needs two or more models or reports.")
+@_documents_its_settings
+def analyze(
+    model: "nn.Module",
+    inputs: Any,
+    *,
+    mode: Mode = "measured",
+    training: bool = False,
+    parts: Parts | None = None,
+    memory: bool = False,
+    latency: bool = False,
+) -> Report:
+    """Count one call of `model` on your own inputs. The model is left as it was found.
+
+    If `inputs` is a plain tuple, it is the list of arguments. `Call(*args, **kwargs)` adds
+    keywords, and anything else is the only argument. Counting is in eval mode unless `training`.
+    """
+    from d2flops.passes.cost_report import report_on_inputs
+
+    with progress_on(None):
+        return _as(Report, report_on_inputs, model, [inputs], _settings(analyze, locals()))
 
 
-def cost_reports(
-    given: Sequence[Any],
-    settings: Settings,
-    world: World | None = None,
-    terminal: TextIO | None = None,
-) -> Reports:
-    """A report for each model, read or counted. `terminal` is where progress shows."""
-    finished = [_finished_reports(model) for model in given]
-    to_count = [as_model(model) for model, found in zip(given, finished, strict=True) if not found]
-    counted = Reports([])
-    if to_count:
-        from d2flops.passes.several import count_plans
-        from d2flops.planning.plan import planned
+@_documents_its_settings
+def analyze_dataset(
+    model: "nn.Module",
+    samples: Iterable[Any],
+    *,
+    num_inputs: int | None = 100,
+    mode: Mode = "measured",
+    training: bool = False,
+    parts: Parts | None = None,
+    memory: bool = False,
+    latency: bool = False,
+) -> DatasetReport:
+    """Count `model` on each of your own `samples`, and summarise the costs.
 
-        world = world or World()
-        planning = planned(to_count, settings, world, is_a_comparison=len(given) > 1)
-        counted = count_plans(planning, world, terminal)
-    else:
-        refuse_counting_settings(settings)
-    if len(finished) == 1 and finished[0]:
-        return finished[0]  # with its layout, if it is a table
-    reports: list[ReportData] = []
-    for found in finished:
-        reports += found.reports if found else [counted.reports.pop(0)]
-        if counted.interrupted and not counted.reports:
-            break
-    return Reports(reports, counted.interrupted)
+    Each sample is what `analyze` takes as `inputs`, so a detectron2 test loader will do.
+    """
+    from d2flops.passes.cost_report import report_on_inputs
+
+    return _as(
+        DatasetReport, report_on_inputs, model, samples, _settings(analyze_dataset, locals())
+    )
 
 
-def _finished_reports(model: Any) -> Reports | None:
-    """None for a model that has yet to be counted."""
-    if isinstance(model, CostReport):
-        return Reports([report_from_dict(model.to_dict())])
-    model = as_model(model)
-    return saved_reports(model) if is_saved_report(model.source) else None
+@_documents_its_settings
+def fit(
+    model: "PathName | Model | nn.Module",
+    data: PathName | None = None,
+    *,
+    gpu_memory: str | int,
+    batch_size: int | None = None,
+    ddp: bool = False,
+    optimizer: str | None = None,
+    precision: Precision | None = None,
+    shape: tuple[int, int] | None = None,
+    images: PathName | None = None,
+    num_inputs: int | None = None,
+    skip_unreadable: bool = False,
+    device: "str | torch.device | None" = None,
+    seed: int | None = None,
+    prompt: str | Sequence[str] | None = None,
+) -> FitReport:
+    """Whether training fits on one GPU, as `d2flops fit` reports it. It needs no GPU.
+
+    `model` is what `count` takes. The batch has the images of `data` with the most objects, at the
+    largest size that training makes.
+    """
+    from d2flops.passes.fit.answer import fit_answer
+
+    return FitReport(fit_answer(as_model(model), _settings(fit, locals())))
+
+
+@_documents_its_settings
+def diagnose_parameters(
+    model: "PathName | Model | nn.Module",
+    batches: Iterable[Any] | PathName | None = None,
+    *,
+    loss: Callable[[Any], Any] | None = None,
+    data: PathName | None = None,
+    images: PathName | None = None,
+    shape: tuple[int, int] | None = None,
+    num_inputs: int | None = 8,
+    skip_unreadable: bool = False,
+    batch_size: int = 1,
+    device: "str | torch.device | None" = None,
+    seed: int | None = None,
+    workers: int | None = 1,
+    prompt: str | Sequence[str] | None = None,
+) -> ParameterDiagnosis:
+    """Run forward and backward passes, and say which parameters do not train.
+
+    `model` is what `count` takes. Each of `batches` is what `analyze` takes as `inputs`. Without
+    them, batches are made from `data`, as `d2flops unused` makes them. A path in the place of
+    `batches` is taken as `data`.
+
+    The model returns a scalar, a dict of losses or an object with `.loss`; otherwise
+    `loss(output)` must give one of these. Nothing is changed and no collective starts, so it may
+    be called on one rank in the middle of training.
+    """
+    from d2flops.passes.unused.diagnosis import diagnose_on_batches, diagnose_on_data
+
+    if isinstance(batches, str | os.PathLike) and data is None:
+        data, batches = batches, None
+    settings = _settings(diagnose_parameters, locals())
+    if batches is None:
+        return _as(ParameterDiagnosis, diagnose_on_data, as_model(model), settings, loss)
+    with progress_on(None):
+        return _as(
+            ParameterDiagnosis, diagnose_on_batches, as_model(model), batches, settings, loss
+        )

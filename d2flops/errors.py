@@ -39,19 +39,23 @@ class CapacityError(Error, RuntimeError):
 
 
 class StubError(Error, RuntimeError):
-    """The model called into a module that is only an empty stand-in."""
+    """The model called into a module that is only an empty stub."""
 
 
 class ModelError(InputError):
     """The model raised on inputs that d2flops made for it. `__cause__` is its exception."""
 
 
+class SingleImageError(ModelError):
+    """The model's batch norm cannot train on a batch of one image."""
+
+
 class WorkerError(Error, RuntimeError):
-    """Another process of the same run has failed or died."""
+    """Another process that shares the samples has failed or died."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C during a count. `report` covers the samples finished by then."""
+    """Ctrl-C during a pass. `report` is the result over the samples that were finished."""
 
     def __init__(self, report: Any) -> None:
         super().__init__("The `report` attribute of this exception has the samples so far.")
@@ -65,7 +69,7 @@ def suggestion(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's exception, short enough to quote."""
+    """The first line of another library's exception, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 

@@ -3,19 +3,27 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import TextIO
+from typing import Any
 
-from d2flops.cli import flags
-from d2flops.cli.arguments import Parser
-from d2flops.cli.commands import Result
+from d2flops.cli.arguments import (
+    Parser,
+    add_cluster_flags,
+    add_setting_flags,
+    models_of,
+    settings_of,
+)
+from d2flops.cli.commands import Output
 from d2flops.cli.main import execute
-from d2flops.cli.requests import models_of, settings_of
+from d2flops.errors import Interrupted
 from d2flops.parallel.distributed import World
 from d2flops.parallel.launching import INTERRUPTED
 from d2flops.render.tables import cost, sentences
 from d2flops.render.tables.module_lines import module_lines
 from d2flops.results.cost_data import ReportData
+from d2flops.results.method import ModeChoice, ModeReason
+from d2flops.results.notes import HarmlessRandomHeads, RandomHeads
 
 TASKS = ("flop", "activation", "parameter", "structure")
 _TABLE_DEPTH = 3
@@ -31,6 +39,7 @@ examples:
 
 
 def _spelled_out(word: str) -> str:
+    """Complete an abbreviation of one of the original flags."""
     flag, equals, value = word.partition("=")
     fitting = [full for full in _ORIGINAL_FLAGS if flag.startswith("--") and full.startswith(flag)]
     return fitting[0] + equals + value if len(fitting) == 1 else word
@@ -47,18 +56,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("opts", nargs="*", metavar="overrides", help="KEY VALUE, or key=value")
     for ignored in ("--resume", "--eval-only"):
         parser.add_argument(ignored, action="store_true", help="accepted, and has no effect")
-    flags.add_model_flags(parser)
-    flags.add_data_flags(parser, "100")
-    flags.add_counting_flags(parser, "measured")
-    flags.add_run_flags(parser)
-    flags.add_cluster_flags(parser)
-    parser.set_defaults(mode="measured", output=None, format="text")
+    add_setting_flags(parser, "tool")
+    add_cluster_flags(parser)
+    parser.set_defaults(command="tool", overrides=[], opts=[], output=None, format="text")
     typed = sys.argv[1:] if argv is None else argv
     arguments = parser.parse_intermixed_args(list(map(_spelled_out, typed)))
     arguments.models = [arguments.config_file]
     # Overrides that directly follow the tasks have been read as more tasks.
     words = arguments.tasks
-    end = next((at for at, word in enumerate(words) if word not in TASKS), len(words))
+    end = next((n for n, word in enumerate(words) if word not in TASKS), len(words))
     arguments.tasks, rest = list(dict.fromkeys(words[:end])), words[end:]
     if rest and (not end or not (rest[0].isupper() or "=" in rest[0] or "." in rest[0])):
         parser.error(f"{rest[0]!r} is not a task. Choose from: {', '.join(TASKS)}")
@@ -68,7 +74,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         given = value if equals else next(overrides, None)
         if given is None:
             parser.error(f"the override {key} has no value. Write KEY VALUE, or key=value")
-        arguments.set.append((key, given))
+        arguments.overrides.append((key, given))
     return arguments
 
 
@@ -80,16 +86,18 @@ def _per_operator(data: ReportData, metric: str, unit: float) -> str:
 
 def _gflops(data: ReportData) -> str:
     total = data.total["fvcore"]
-    return f"{total.mean / 1e9:.1f}±{total.std / 1e9:.1f}" + " (lower bound)" * bool(data.uncounted)
+    return f"{total.mean / 1e9:.1f}±{total.std / 1e9:.1f}" + (
+        " (lower bound)" if data.uncounted else ""
+    )
 
 
-def _flop_lines(data: ReportData, at_capacity: ReportData | None, columns: int | None) -> list[str]:
+def _flop_lines(data: ReportData, at_capacity: ReportData | None, width: int | None) -> list[str]:
     from d2flops.render.writers.text import draw, rich_table
 
     table = cost.module_tree(data, module_lines(data, _TABLE_DEPTH))
     lines = [
         f"Flops table, as a mean over {data.num_samples} samples (Flops are the fvcore column):",
-        draw([rich_table(table)] if table.rows else [], columns),
+        draw([rich_table(table)] if table.rows else [], width),
         "Average GFlops for each type of operators:",
         _per_operator(data, "fvcore", 1e9),
         f"Total GFlops: {_gflops(data)}",
@@ -110,43 +118,67 @@ def _activation_lines(data: ReportData) -> list[str]:
     ]
 
 
-def _run_tasks(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
-    from d2flops.passes.detectron2_tool import count_on_own_data, structure_only
-    from d2flops.passes.pipeline import Pipeline
+def _count(
+    arguments: argparse.Namespace, world: World
+) -> tuple[Any, ReportData, ReportData | None, int]:
+    """The model, its report, a report at capacity if the first is in doubt, and the exit status.
+
+    Unlike `d2flops analyze`, this fails if the config's dataset is missing, as the original does.
+    """
+    from d2flops.passes.cost.cost_pass import CostPass
+    from d2flops.passes.cost_report import cost_reports
+    from d2flops.passes.pipeline import run_optional_pass
+    from d2flops.planning.plan import planned
+
+    with planned(models_of(arguments), settings_of(arguments), world, needs_own_data=True) as (
+        plan,
+    ):
+        model, at_capacity, reports = plan.subject.model, None, []
+        if plan.mode == "measured":
+            plan = replace(plan, mode_choice=ModeChoice("measured", ModeReason.TOOL_DEFAULT))
+        try:
+            (data,) = reports = cost_reports(nullcontext([plan]))
+            if plan.mode == "measured" and not plan.subject.weights.trained:
+                if not any(isinstance(note, RandomHeads) for note in data.notes):
+                    data.notes.append(HarmlessRandomHeads())
+                if "flop" in arguments.tasks:
+                    bound = CostPass(plan.in_mode("capacity"), "Counting at capacity")
+                    at_capacity = run_optional_pass(bound)
+        except Interrupted as stop:
+            return model, (reports or stop.report)[0], None, INTERRUPTED
+        return model, data, at_capacity, 0
+
+
+def _run_tasks(arguments: argparse.Namespace, world: World) -> Output:
+    from d2flops.planning.subjects import structure_of
     from d2flops.render.writers.text import draw, labelled_grid
     from d2flops.tracing.parameters import parameter_count_table
 
-    (named,), settings, tasks = models_of(arguments), settings_of(arguments), arguments.tasks
-    pipeline = Pipeline(world, messages)
-    if "flop" in tasks or "activation" in tasks:
-        counts = count_on_own_data(named, settings, pipeline, "flop" in tasks)
+    data, lines = None, []
+    if {"flop", "activation"} & set(arguments.tasks):
+        model, data, at_capacity, status = _count(arguments, world)
     else:
-        counts = structure_only(named, settings)
-    model, data, at_capacity = counts
-    lines = []
+        model = structure_of(models_of(arguments)[0], settings_of(arguments))
     for task in arguments.tasks:
         if task == "parameter":
             lines += ["Parameter Count:", parameter_count_table(model, max_depth=5)]
         elif task == "structure":
             lines += ["Model Structure:", str(model)]
-        elif data is not None:
-            flop = task == "flop"
-            lines += (
-                _flop_lines(data, at_capacity, arguments.columns)
-                if flop
-                else _activation_lines(data)
-            )
+        elif data and task == "flop":
+            lines += _flop_lines(data, at_capacity, arguments.width)
+        elif data:
+            lines += _activation_lines(data)
         lines.append("")
     if data is None:
-        return Result("\n".join(lines), [])
-    lines.append(draw([labelled_grid(sentences.footer(data))], arguments.columns))
+        return Output("\n".join(lines), [])
+    lines.append(draw([labelled_grid(sentences.footer(data))], arguments.width))
     warnings = sentences.warnings(data)
     if at_capacity is not None and at_capacity.unknown_branches:
         warnings += sentences.warnings(
             replace(at_capacity, uncounted={}, skipped_images=0, notes=[])
         )
     lines += [f"! {warning}" for warning in warnings]
-    return Result("\n".join(lines).rstrip() + "\n", warnings, INTERRUPTED * pipeline.interrupted)
+    return Output("\n".join(lines).rstrip() + "\n", warnings, status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,120 +1,158 @@
-"""The commands, and the flags that each takes. Nothing here imports torch."""
+"""Making flags from the declared settings, and reading the parsed flags back. It needs no torch.
+
+A flag that the user did not give is absent from the parsed arguments, so that it can be told from
+one that has its default value.
+"""
 
 import argparse
+import os
+import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
-import d2flops
-from d2flops.cli import flags
 from d2flops.errors import InputError
-from d2flops.render.formats import FORMAT_OF_SUFFIX
+from d2flops.parallel.launching import Cluster
+from d2flops.results.saved import is_saved_report
+from d2flops.setting_types import whole_number
+from d2flops.settings import Model, Settings, declared
 
-FORMATS = list(dict.fromkeys(FORMAT_OF_SUFFIX.values()))
-
-_MODELS = """\
-MODEL is one of:
-  path/to/config.yaml, config.py            a yacs or LazyConfig file
-  COCO-Detection/faster_rcnn_R_50_FPN_1x    a name in detectron2's zoo
-  torchvision:NAME, timm:NAME, hf:REPO_OR_FOLDER
-  ultralytics:NAME_OR_FILE, mmdet:NAME_OR_FILE
-  file.py:function, package.module:function a function that returns an nn.Module
-  PREFIX:NAME                               a model of an installed plug-in family
-"""
-_TABLE = """\
-FILE is YAML. Its paths are relative to it, and flags take the place of the settings at its top.
-  data: instances_val2017.json
-  columns: [AP, parameters, macs, backbone, memory, latency]
-  rows:
-    - {label: Baseline, model: COCO-Detection/faster_rcnn_R_50_FPN_1x, values: {AP: 37.9}}
-    - {label: Ours, model: ours.yaml, setup: ["ours:add_config"], set: {MODEL.OURS.QUERIES: 300}}
-    - {label: Counted before, model: saved.json}
-"""
+# How a library message names a setting: `data=`, `training=True` or `setup=["project:add_keys"]`.
+_SETTING = re.compile(r'`(?P<name>\w+)=(?:True|\[?"?(?P<value>[\w.:]+)"?\]?)?`')
+CLUSTER_FLAGS = ("num_gpus", "num_machines", "machine_rank", "dist_url")
 
 
 class Parser(argparse.ArgumentParser):
     """Takes no abbreviations, and reports a mistake in two lines."""
 
-    def __init__(self, **settings: Any) -> None:
-        # An abbreviation that works today would break when a flag is added.
+    def __init__(self, **options: Any) -> None:
         super().__init__(
-            allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings
+            allow_abbrev=False,  # one that works today would break when a flag is added
+            argument_default=argparse.SUPPRESS,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            **options,
         )
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\nSee `{self.prog} --help`.\n")
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="d2flops", description=d2flops.__doc__, epilog=_MODELS)
-    parser.add_argument("--version", action="version", version=f"d2flops {d2flops.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+def flag_type(parse: Any) -> Callable[[str], Any]:
+    """An argparse `type` that shows the message of `parse`'s `InputError`."""
 
-    def add_command(
-        name: str, takes: str, summary: str, epilog: str = _MODELS, **settings: Any
-    ) -> argparse.ArgumentParser:
-        command = commands.add_parser(
-            name,
-            help=summary,
-            description=f"{summary[0].upper()}{summary[1:]}.",
-            usage=f"d2flops {name} {takes} [options]",
-            prog=f"d2flops {name}",
-            epilog=epilog,
-            **settings,
-        )
-        first, *more = takes.split()
-        command.add_argument("models", nargs="+" if more else 1, metavar=first, help="see below")
-        return command
+    def read(text: str) -> Any:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
 
-    analyze = add_command(
-        "analyze", "MODEL", "count a model's MACs, FLOPs, activations and parameters"
+    return read
+
+
+POSITIVE, NATURAL = flag_type(whole_number(1).parse), flag_type(whole_number(0).parse)
+
+
+def _flag(name: str) -> str:
+    setting = declared(Model, Settings).get(name)
+    return f"--{setting.flag if setting and setting.flag else name.replace('_', '-')}"
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, command: str) -> None:
+    """Add a flag for each setting that the command takes, and --verbose."""
+    for title, owner in {"model": Model, "settings": Settings}.items():
+        group = parser.add_argument_group(title)
+        for name, setting in declared(owner, command=command).items():
+            flags = ["-n", _flag(name)] if name == "num_inputs" else [_flag(name)]
+            add, help = partial(group.add_argument, *flags, dest=name), setting.help
+            if setting.type.parse is None:
+                add(action="store_const", const=not setting.default, help=help)
+                continue
+            if setting.defaults and (default := setting.defaults.get(command, setting.default)):
+                help += f" (default: {default})"
+            action, help = (
+                ("append", f"{help}; repeatable") if setting.type.join else ("store", help)
+            )
+            add(
+                action=action,
+                type=flag_type(setting.type.parse),
+                metavar=setting.metavar,
+                help=help,
+            )
+    group.add_argument(
+        "--verbose",
+        action="store_true",
+        default=False,
+        help="show libraries' messages and tracebacks",
     )
-    compare = add_command(
-        "compare", "MODEL MODEL ...", "count models on the same images, or read saved JSON reports"
-    )
-    table = add_command(
-        "table",
-        "FILE",
-        "make a paper's table from a file that lists its rows",
-        epilog=_TABLE,
-        argument_default=argparse.SUPPRESS,  # so that only a flag that is given overrides the file
-    )
-    fit = add_command("fit", "MODEL", "say whether training fits in a GPU's memory; exit 1 if not")
-    unused = add_command(
-        "unused", "MODEL", "find the parameters that never train; exit 1 if DDP would fail"
-    )
-
-    for command in (analyze, compare, fit, unused):
-        flags.add_model_flags(command)
-    for command in (analyze, compare, table):
-        flags.add_data_flags(command, "100")
-        flags.add_counting_flags(
-            command, "measured with trained weights and real images, else capacity"
-        )
-        flags.add_resource_flags(command)
-    flags.add_detail_flags(analyze)
-    flags.add_data_flags(fit, "all")
-    flags.add_fit_flags(fit)
-    fit.set_defaults(num_inputs=None)
-    flags.add_data_flags(unused, "8")
-    flags.add_unused_flags(unused)
-    unused.set_defaults(num_inputs=8)
-    for command in (analyze, compare, table, fit, unused):
-        flags.add_run_flags(command)
-        flags.add_output_flags(command, ["text", "json"] if command is unused else FORMATS)
-    for command in (analyze, compare):
-        flags.add_cluster_flags(command)
-    return parser
 
 
-def output_format(arguments: argparse.Namespace) -> str:
-    if arguments.format or arguments.output is None:
-        return arguments.format or "text"
-    implied = FORMAT_OF_SUFFIX.get(arguments.output.suffix.lower())
-    if implied not in arguments.formats:
-        suffixes = [
-            suffix for suffix, name in FORMAT_OF_SUFFIX.items() if name in arguments.formats
-        ]
+def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("several processes (torchrun needs none of these)").add_argument
+    add("--num-gpus", type=POSITIVE, metavar="N", help="processes on each machine, GPU or not")
+    add("--num-machines", type=POSITIVE, metavar="N")
+    add("--machine-rank", type=NATURAL, metavar="N")
+    add("--dist-url", metavar="URL", help="tcp://HOST:PORT of machine 0, where the machines meet")
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The settings whose flags were given, the model's too, as Python would be given them."""
+    given = {}
+    for name, setting in declared(Model, Settings).items():
+        if name in arguments:
+            value, join = getattr(arguments, name), setting.type.join
+            given[name] = join(value) if join else value
+    return given
+
+
+def settings_of(arguments: argparse.Namespace) -> Settings:
+    return Settings.for_command(arguments.command, given_settings(arguments))
+
+
+def models_of(arguments: argparse.Namespace) -> list[Model]:
+    """The named models. Each that is counted gets the model flags, and one of the --weights."""
+    names, given = arguments.models, given_settings(arguments)
+    shared = {name: value for name, value in given.items() if name in declared(Model)}
+    # With saved reports alone, the flags go to those, for the library to refuse.
+    counted = [n for n, name in enumerate(names) if not is_saved_report(name)] or range(len(names))
+    weights = dict(zip(counted, weights_for(arguments, len(counted)), strict=True))
+    return [
+        Model(name, **shared | {"weights": weights[n]}) if n in counted else Model(name)
+        for n, name in enumerate(names)
+    ]
+
+
+def weights_for(arguments: argparse.Namespace, num_models: int) -> list[Any]:
+    """The --weights of each model, which are None if the flag was not given."""
+    weights = getattr(arguments, "weights", [None] * num_models)
+    if len(weights) != num_models:
         raise InputError(
-            f"The name {arguments.output} implies no format. End it in {', '.join(suffixes)}, "
-            "or pass --format."
+            f"--weights was given {len(weights)} times for {num_models} models. "
+            "Give it once for each model, in their order."
         )
-    return str(implied)
+    return weights
+
+
+def cluster_of(arguments: argparse.Namespace) -> Cluster:
+    each, machines, rank, url = map(vars(arguments).get, CLUSTER_FLAGS, (1, 1, 0, "auto"))
+    if each * machines > 1:
+        if rank >= machines:
+            raise InputError("--machine-rank counts from 0, so it must be below --num-machines.")
+        if machines > 1 and url == "auto" and "RANK" not in os.environ:
+            raise InputError("Several machines need --dist-url tcp://HOST:PORT, naming machine 0.")
+    return Cluster(each, machines, rank, None if url == "auto" else url)
+
+
+def in_users_terms(message: str, command: str) -> str:
+    """Rewrite each setting in a library message as a flag, or for `table` as a file's key."""
+    settings = declared(Model, Settings)
+
+    def reworded(found: re.Match[str]) -> str:
+        name, value = found["name"], found["value"]
+        if name not in (*settings, *CLUSTER_FLAGS, "sweep"):
+            return found[0]
+        if command != "table":
+            return f"{_flag(name)} {value}" if value else _flag(name)
+        key, value = settings[name].key or name, "true" if found[0].endswith("True`") else value
+        return f"`{key}: {value}`" if value else f"`{key}`"
+
+    return _SETTING.sub(reworded, message)

@@ -1,26 +1,51 @@
-"""What each command asks of the library. Each returns its text, and `main` prints it."""
+"""The commands of `d2flops`: the flags that each adds to its settings, and what it runs.
+
+Each imports its pass only when it runs, so that the help and saved reports need no torch.
+"""
 
 import argparse
-from dataclasses import fields
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-from d2flops.api import cost_reports, require_several
-from d2flops.cli.arguments import output_format
-from d2flops.cli.requests import given_settings, models_of, settings_of
-from d2flops.errors import InputError
+import d2flops
+from d2flops.cli import arguments as flags
+from d2flops.cli.arguments import NATURAL, Parser, flag_type, models_of, settings_of
+from d2flops.errors import InputError, Interrupted
 from d2flops.files import check_is_no_input
 from d2flops.parallel.distributed import World
 from d2flops.parallel.launching import INTERRUPTED
-from d2flops.planning.saved import Reports
 from d2flops.render.document import Detail
-from d2flops.render.formats import render, warnings_of
+from d2flops.render.formats import FORMAT_OF_SUFFIX, render, warnings_of
+from d2flops.results.diagnosis_data import DiagnosisData
+from d2flops.results.fit_data import FitData
+from d2flops.results.saved import is_saved_report
 from d2flops.results.table_data import ComparisonData
-from d2flops.settings import FitSettings
-from d2flops.tables.sweeps import sweep_reports
+from d2flops.tables.comparison import comparison_of, refuse_changes, require_several
+from d2flops.tables.sweeps import parse_sweep, sweep_of
+
+_MODELS = """\
+MODEL is one of:
+  path/to/config.yaml, config.py            a yacs or LazyConfig file
+  COCO-Detection/faster_rcnn_R_50_FPN_1x    a name in detectron2's zoo
+  torchvision:NAME, timm:NAME, hf:REPO_OR_FOLDER
+  ultralytics:NAME_OR_FILE, mmdet:NAME_OR_FILE
+  file.py:function, package.module:function a function that returns an nn.Module
+  PREFIX:NAME                               a model of an installed plug-in family
+"""
+_TABLE = """\
+FILE is YAML. Its paths are relative to it, and flags take the place of the settings at its top.
+  data: instances_val2017.json
+  columns: [AP, parameters, macs, backbone, memory, latency]
+  rows:
+    - {label: Baseline, model: COCO-Detection/faster_rcnn_R_50_FPN_1x, values: {AP: 37.9}}
+    - {label: Ours, model: ours.yaml, setup: ["ours:add_config"], set: {MODEL.OURS.QUERIES: 300}}
+    - {label: Counted before, model: saved.json}
+"""
 
 
-class Result(NamedTuple):
+class Output(NamedTuple):
     """What a command prints, and its exit status."""
 
     text: str
@@ -28,80 +53,176 @@ class Result(NamedTuple):
     status: int = 0
 
 
-def cost(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
-    """`analyze` and `compare`."""
+def _costs(arguments: argparse.Namespace, world: World) -> ComparisonData:
     models, settings = models_of(arguments), settings_of(arguments)
     if arguments.command == "compare":
         require_several(models)
-    if sweeps := getattr(arguments, "sweep", None):
-        if len(sweeps) > 1:
-            raise InputError(
-                "--sweep varies one key. For several, list the rows in `d2flops table`."
-            )
-        _refuse_detail(arguments)
-        key, values = sweeps[0]
-        found = sweep_reports(models[0], settings, key, values, world, messages)
-    else:
-        found = cost_reports(models, settings, world, messages)
-    return (
-        Result("", [], INTERRUPTED * found.interrupted) if world.rank else _shown(found, arguments)
-    )
+    if all(is_saved_report(model.source) for model in models):
+        refuse_changes([name for name in flags.CLUSTER_FLAGS if name in arguments])
+    if "sweep" not in arguments:
+        return comparison_of(models, settings, world)
+    if len(arguments.sweep) > 1:
+        raise InputError("--sweep varies one key. For several, list the rows in `d2flops table`.")
+    _refuse_detail(arguments)
+    key, values = arguments.sweep[0]
+    return sweep_of(models[0], settings, key, values, world)
 
 
-def table(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
-    from d2flops.tables.table_file import read_table_file  # these import parsers
+def _table(arguments: argparse.Namespace, world: World) -> ComparisonData:
+    from d2flops.tables.table_file import read_table_file
     from d2flops.tables.table_reports import files_read, table_reports
 
-    file = read_table_file(Path(arguments.models[0]).expanduser(), given_settings(arguments))
+    asked = flags.given_settings(arguments)
+    if "weights" in asked:
+        (asked["weights"],) = flags.weights_for(arguments, 1)
+    file = read_table_file(Path(arguments.models[0]).expanduser(), asked)
     if arguments.output is not None:
         check_is_no_input(arguments.output, files_read(file))
-    return _shown(table_reports(file, messages), arguments)
+    return table_reports(file)
 
 
-def _shown(found: Reports, arguments: argparse.Namespace) -> Result:
-    reports, interrupted, layout = found
-    status, format = INTERRUPTED * interrupted, output_format(arguments)
-    if len(reports) == 1 and layout is None:
-        text = render(reports[0], format, _detail(arguments), arguments.columns)
-        return Result(text, warnings_of(reports[0]), status)
-    _refuse_detail(arguments)
-    text = render(ComparisonData(reports, layout), format, None, arguments.columns)
-    return Result(text, warnings_of(ComparisonData(reports, layout)), status)
+def _fit(arguments: argparse.Namespace, world: World) -> FitData:
+    (model,), settings = models_of(arguments), settings_of(arguments)
+    from d2flops.passes.fit.answer import fit_answer
+
+    return fit_answer(model, settings)
 
 
-def _detail(arguments: argparse.Namespace) -> Detail:
-    return Detail(
-        **{name: value for name, value in vars(arguments).items() if name in Detail._fields}
+def _unused(arguments: argparse.Namespace, world: World) -> DiagnosisData:
+    (model,), settings = models_of(arguments), settings_of(arguments)
+    from d2flops.passes.unused.diagnosis import diagnose_on_data
+
+    indices = [index for group in getattr(arguments, "indices", ()) for index in group]
+    return diagnose_on_data(model, settings, None, indices, world)
+
+
+def _add_detail_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("rows").add_argument
+    add("--depth", type=NATURAL, metavar="N", help="levels of modules (default: 1)")
+    add("--by-operator", action="store_true", help="also list the operators")
+    add("--by-layer", action="store_true", help="also list each layer, with its output's shape")
+    add(
+        "--sweep",
+        type=flag_type(parse_sweep),
+        action="append",
+        metavar="KEY=V1,V2",
+        help="a row for each value of a config key, or of shape",
     )
+
+
+def _add_index_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--indices",
+        type=lambda text: [NATURAL(index) for index in text.replace(",", " ").split()],
+        nargs="+",
+        metavar="INDEX",
+        help="name the parameter indices in DDP's error message",
+    )
+
+
+class Command(NamedTuple):
+    """One command. `settings.py` says which settings it takes."""
+
+    operands: str
+    summary: str
+    run: Callable[[argparse.Namespace, World], Any]
+    #: Each adds flags that only the command line has.
+    more_flags: tuple[Callable[[argparse.ArgumentParser], None], ...] = ()
+    formats: tuple[str, ...] = tuple(dict.fromkeys(FORMAT_OF_SUFFIX.values()))
+    epilog: str = _MODELS
+
+
+COMMANDS = {
+    "analyze": Command(
+        "MODEL",
+        "count a model's MACs, FLOPs, activations and parameters",
+        _costs,
+        (_add_detail_flags, flags.add_cluster_flags),
+    ),
+    "compare": Command(
+        "MODEL MODEL ...",
+        "count models on the same images, or read saved JSON reports",
+        _costs,
+        (flags.add_cluster_flags,),
+    ),
+    "table": Command(
+        "FILE", "make a paper's table from a file that lists its rows", _table, epilog=_TABLE
+    ),
+    "fit": Command("MODEL", "say whether training fits in a GPU's memory; exit 1 if not", _fit),
+    "unused": Command(
+        "MODEL",
+        "find the parameters that never train; exit 1 if DDP would fail",
+        _unused,
+        (_add_index_flag, flags.add_cluster_flags),
+        formats=("text", "json"),
+    ),
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="d2flops", description=d2flops.__doc__, epilog=_MODELS)
+    parser.add_argument("--version", action="version", version=f"d2flops {d2flops.__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (operands, summary, _, more_flags, formats, epilog) in COMMANDS.items():
+        own = subparsers.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            usage=f"d2flops {name} {operands} [options]",
+            prog=f"d2flops {name}",
+            epilog=epilog,
+        )
+        first, *more = operands.split()
+        own.add_argument("models", nargs="+" if more else 1, metavar=first, help="see below")
+        flags.add_setting_flags(own, name)
+        add = partial(own.add_argument_group("output").add_argument, default=None)
+        add("--format", choices=formats, help="default: by --output's suffix, else text")
+        add("-o", "--output", type=_user_path, metavar="FILE", help="write here, not to stdout")
+        for add_flags in more_flags:
+            add_flags(own)
+    return parser
+
+
+def _user_path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def output_format(arguments: argparse.Namespace) -> str:
+    """The format that was asked for, or else the one that the output file's suffix implies."""
+    if arguments.format or arguments.output is None:
+        return arguments.format or "text"
+    formats = COMMANDS[arguments.command].formats
+    by_suffix = {suffix: name for suffix, name in FORMAT_OF_SUFFIX.items() if name in formats}
+    if (suffix := arguments.output.suffix.lower()) not in by_suffix:
+        raise InputError(
+            f"The name {arguments.output} implies no format. End it in {', '.join(by_suffix)}, "
+            "or pass --format."
+        )
+    return by_suffix[suffix]
+
+
+def run_command(arguments: argparse.Namespace, world: World) -> Output:
+    """Run the command and render its result, which after Ctrl-C is the part that was finished."""
+    try:
+        result = COMMANDS[arguments.command].run(arguments, world)
+        is_bad_news = isinstance(result, FitData) and not result.fits
+        status = int(is_bad_news or isinstance(result, DiagnosisData) and bool(result.breaks_ddp))
+    except Interrupted as stop:
+        result, status = stop.report, INTERRUPTED
+    if world.rank:
+        return Output("", [], INTERRUPTED if status == INTERRUPTED else 0)
+    if isinstance(result, ComparisonData) and len(result.reports) == 1 and result.layout is None:
+        result = result.reports[0]
+    else:
+        _refuse_detail(arguments)
+    detail = Detail(**{k: v for k, v in vars(arguments).items() if k in Detail._fields})
+    text = render(result, output_format(arguments), detail, arguments.width)
+    return Output(text, warnings_of(result), status)
 
 
 def _refuse_detail(arguments: argparse.Namespace) -> None:
-    if _detail(arguments).by_operator or _detail(arguments).by_layer:
+    if any(name in arguments for name in Detail._fields):
         raise InputError(
-            "--by-operator and --by-layer are for one model. For several, the HTML page has both."
+            "--depth, --by-operator and --by-layer are for one model. For several, the HTML page "
+            "has every module and operator."
         )
-
-
-def fit(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
-    asked = FitSettings(
-        **{field.name: vars(arguments)[field.name] for field in fields(FitSettings)}
-    )
-    from d2flops.passes.fit.answer import (
-        fit_model,  # it imports torch, so the flags are checked first
-    )
-
-    (model,) = models_of(arguments)
-    shared = argparse.Namespace(**vars(arguments) | {"batch_size": 1, "precision": "fp32"})
-    data = fit_model(model, settings_of(shared), asked, messages)
-    text = render(data, output_format(arguments), None, arguments.columns)
-    return Result(text, warnings_of(data), int(not data.fits))
-
-
-def unused(arguments: argparse.Namespace, world: World, messages: TextIO) -> Result:
-    from d2flops.passes.unused.diagnosis import diagnose_on_data  # it imports torch
-
-    (model,) = models_of(arguments)
-    indices = [index for group in arguments.indices for index in group]
-    data = diagnose_on_data(model, settings_of(arguments), indices=indices, terminal=messages)
-    text = render(data, output_format(arguments), None, arguments.columns)
-    return Result(text, [], int(bool(data.breaks_ddp)))

@@ -1,4 +1,4 @@
-"""The entry point: parse, run quietly, print, and choose the exit status."""
+"""The entry point: it runs a command quietly, prints the result, and chooses the exit status."""
 
 import argparse
 import os
@@ -8,39 +8,40 @@ import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import NoReturn
 
-from d2flops.cli import commands
-from d2flops.cli.arguments import build_parser, output_format
+from d2flops.cli.arguments import cluster_of, in_users_terms
+from d2flops.cli.commands import Output, build_parser, output_format, run_command
 from d2flops.cli.console import quiet, streams_are_joined
-from d2flops.cli.requests import cluster_of, with_flags, with_keys
 from d2flops.errors import Error, ModelError, WorkerError
 from d2flops.files import check_is_no_input, check_writable, write_atomically
 from d2flops.parallel.distributed import World
-from d2flops.parallel.garbage import seldom_collected
 from d2flops.parallel.launching import INTERRUPTED, launch
+from d2flops.parallel.processes import seldom_collected
 from d2flops.planning.failures import explain
+from d2flops.progress import progress_on
 from d2flops.render.document import one_line
 
 BAD_INPUT = 2
 
-Command = Callable[[argparse.Namespace, World, TextIO], commands.Result]
+Command = Callable[[argparse.Namespace, World], Output]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
-    special = {"table": commands.table, "fit": commands.fit, "unused": commands.unused}
-    return execute(special.get(arguments.command, commands.cost), arguments)
+    return execute(run_command, build_parser().parse_args(argv))
 
 
 def execute(command: Command, arguments: argparse.Namespace) -> int:
+    """Check the output file, run the command on each rank, and return the exit status."""
     try:
         if arguments.output is not None:
             output_format(arguments)
             check_writable(arguments.output)
             given = vars(arguments)
             inputs = [*given["models"], given.get("data"), *given.get("weights", ())]
-            check_is_no_input(arguments.output, [Path(name) for name in inputs if name])
+            check_is_no_input(
+                arguments.output, [Path(name).expanduser() for name in inputs if name]
+            )
         return launch(partial(_in_one_process, command, arguments), cluster_of(arguments))
     except Error as error:
         return _fail(error, arguments)
@@ -51,18 +52,19 @@ def _in_one_process(
 ) -> int:
     # Asked now, since stdout is about to be redirected.
     on_screen = sys.stdout.isatty() and arguments.output is None
-    arguments.columns = shutil.get_terminal_size().columns if on_screen else None
+    arguments.width = shutil.get_terminal_size().columns if on_screen else None
     world = World()
     try:
         with quiet(arguments.verbose) as messages:
             world = join()
             try:
-                result = command(arguments, world, messages)
+                with progress_on(None if world.rank else messages):
+                    result = command(arguments, world)
                 world.gather(None)
             except WorkerError:
                 raise
             except KeyboardInterrupt:
-                world.call_off()
+                world.ask_to_stop()
                 raise
             except (Exception, SystemExit) as error:
                 world.report_failure(explain(error))
@@ -77,7 +79,7 @@ def _in_one_process(
         return _fail(error, arguments)
 
 
-def _deliver(result: commands.Result, arguments: argparse.Namespace) -> None:
+def _deliver(result: Output, arguments: argparse.Namespace) -> None:
     if arguments.output is not None:
         write_atomically(arguments.output, result.text)
     else:
@@ -95,8 +97,7 @@ def _deliver(result: commands.Result, arguments: argparse.Namespace) -> None:
 def _fail(error: BaseException, arguments: argparse.Namespace) -> int:
     if arguments.verbose:
         traceback.print_exception(error)
-    reword = with_keys if getattr(arguments, "command", None) == "table" else with_flags
-    message = reword(one_line(explain(error)))
+    message = in_users_terms(one_line(explain(error)), arguments.command)
     if not arguments.verbose and (isinstance(error, ModelError) or not isinstance(error, Error)):
         message += " --verbose shows the traceback."
     print(f"d2flops: error: {message}", file=sys.stderr)
@@ -104,7 +105,7 @@ def _fail(error: BaseException, arguments: argparse.Namespace) -> int:
 
 
 def run(program: Callable[[], int] = main) -> NoReturn:
-    """Run as a whole process."""
+    """Run the program as all that this process does, and exit with its status."""
     with seldom_collected():
         status = program()
     sys.exit(status)

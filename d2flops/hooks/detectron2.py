@@ -5,13 +5,12 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
+from d2flops.api import analyze_dataset, diagnose_parameters
 from d2flops.errors import require
 from d2flops.families.detectron2.zoo import INSTALL
 from d2flops.guard.randomness import same_randomness_after
 from d2flops.hooks._log import log_failure
-from d2flops.passes.own_inputs import analyze_dataset
-from d2flops.passes.unused.diagnosis import diagnose_parameters
-from d2flops.settings import Mode
+from d2flops.results.method import Mode
 
 require("detectron2", "d2flops.hooks.detectron2", INSTALL)
 

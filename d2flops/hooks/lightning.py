@@ -16,8 +16,9 @@ from d2flops.families.registry import isolated_libraries
 from d2flops.guard.model_guard import guarded_for_inference
 from d2flops.guard.sharding import refuse_if_sharded
 from d2flops.hooks._log import log_failure
-from d2flops.passes.own_inputs import count_inputs
+from d2flops.passes.cost_report import report_on_inputs
 from d2flops.render.tables.sentences import warnings
+from d2flops.settings import Settings
 from d2flops.torch_utils.call import Call, as_call
 from d2flops.torch_utils.devices import usable
 from d2flops.torch_utils.objects import map_tensors, private_copy
@@ -180,7 +181,7 @@ class FlopCount(*_callback_classes()):  # type: ignore[misc]
         if "deepspeed" in self.profilers:
             figures["GMACs"] = _deepspeed_macs(module, call) / 1e9
         if "fvcore" in self.profilers:
-            data = count_inputs(module, [call], "measured", training=False)
+            data = report_on_inputs(module, [call], Settings())
             for warning in warnings(data):
                 _logger.warning("%s", warning)
             figures["GMACs"] = data.total["fvcore"].mean / 1e9

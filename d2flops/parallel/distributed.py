@@ -9,23 +9,23 @@ from typing import Any
 from d2flops.errors import WorkerError, first_line
 
 _MEETING_TIME = timedelta(minutes=10)
-# A shard may take hours. A process that has died is noticed at once, by its closed socket.
+# One rank's samples may take hours. A rank that has died is noticed at once, by its closed socket.
 _WAITING_TIME = timedelta(days=7)
 
 
 class World:
-    """The processes that share a dataset. This base class is one process alone."""
+    """The ranks that share a dataset, as in torch's `world_size`. This class is a single rank."""
 
     rank, size, local_rank = 0, 1, 0
 
     def gather(self, value: Any) -> list[Any]:
-        """Every process's value, by rank. Raises if one has failed instead."""
+        """Send `value`, and return every rank's in order. Raises if a rank has failed instead."""
         return [value]
 
-    def call_off(self) -> None:
+    def ask_to_stop(self) -> None:
         """Ask the others to stop after their current sample."""
 
-    def is_called_off(self) -> bool:
+    def should_stop(self) -> bool:
         return False
 
     def report_failure(self, message: str) -> None:
@@ -33,7 +33,7 @@ class World:
 
 
 class DistributedWorld(World):
-    """Several processes, on one machine or many."""
+    """Several ranks, on one machine or many, which meet at `url`."""
 
     def __init__(self, url: str, rank: int, size: int, local_rank: int) -> None:
         import torch.distributed as dist
@@ -53,6 +53,7 @@ class DistributedWorld(World):
         return [value for _, value in results]
 
     def _exchange(self, message: Any) -> list[Any]:
+        """All-gather any object that can be pickled."""
         import torch
 
         def from_all(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -68,17 +69,17 @@ class DistributedWorld(World):
             raise WorkerError(f"Another process has died: {first_line(error)}") from error
         return [pickle.loads(tensor.numpy().tobytes()) for tensor in padded]
 
-    def call_off(self) -> None:
+    def ask_to_stop(self) -> None:
         with suppress(RuntimeError):
-            self._store.set("off", "")
+            self._store.set("stop", "")
 
-    def is_called_off(self) -> bool:
+    def should_stop(self) -> bool:
         try:
-            return self._store.check(["off"])
+            return self._store.check(["stop"])
         except RuntimeError:
             return True
 
     def report_failure(self, message: str) -> None:
-        self.call_off()
+        self.ask_to_stop()
         with suppress(WorkerError):
             self._exchange((message, None))

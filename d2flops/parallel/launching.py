@@ -1,4 +1,4 @@
-"""Starting this machine's processes of a run, and seeing that they end together."""
+"""Starting this machine's ranks, as detectron2's `launch` does, and ending them together."""
 
 import multiprocessing
 import os
@@ -16,7 +16,7 @@ from d2flops.parallel.distributed import DistributedWorld, World
 from d2flops.parallel.processes import end_with_parent
 
 INTERRUPTED = 130
-# What stands for a member's exit status until it has one.
+# What stands for a process's exit status until it has one.
 _STARTING, _WORKING = -1, -2
 _POLL_SECONDS = 0.1
 # Once one process has failed, the others get this long to hear of it and say so.
@@ -27,7 +27,7 @@ _DOUBLE_SECONDS = 1
 
 @dataclass(frozen=True)
 class Cluster:
-    """The processes that share one run. The default is this process alone."""
+    """The ranks that share one command. The default is this process alone."""
 
     processes_each: int = 1
     machines: int = 1
@@ -36,7 +36,7 @@ class Cluster:
     url: str | None = None
 
 
-#: Called in each process as `work(join)`, and returns an exit status. `join()` gives the team.
+#: Called in each process as `work(join)`, and returns an exit status. `join()` gives its world.
 Work = Callable[[Callable[[], World]], int]
 
 
@@ -58,29 +58,29 @@ def launch(work: Work, cluster: Cluster) -> int:
     threads = max(1, (os.cpu_count() or 1) // cluster.processes_each)
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     spawn = multiprocessing.get_context("spawn")
-    # A member that ends without writing its status here has died, whatever its exit code.
+    # A process that ends without writing its status here has died, whatever its exit code.
     statuses = spawn.RawArray("i", [_STARTING] * cluster.processes_each)
-    members = [
-        spawn.Process(target=_member, args=(work, cluster, url, local_rank, statuses))
+    processes = [
+        spawn.Process(target=_run_rank, args=(work, cluster, url, local_rank, statuses))
         for local_rank in range(cluster.processes_each)
     ]
     presses: list[float] = []
-    # The members inherit this, so Ctrl-C cannot end one that is still starting.
+    # The processes inherit this, so Ctrl-C cannot end one that is still starting.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        for member in members:
-            member.start()
+        for process in processes:
+            process.start()
         signal.signal(signal.SIGINT, lambda *_: presses.append(time.monotonic()))
-        return _supervise(members, statuses, presses)
+        return _supervise(processes, statuses, presses)
     finally:
-        for member in members:
-            if member.is_alive():
-                member.kill()
-                member.join()
+        for process in processes:
+            if process.is_alive():
+                process.kill()
+                process.join()
         signal.signal(signal.SIGINT, handler)
 
 
-def _member(work: Work, cluster: Cluster, url: str, local_rank: int, statuses: Any) -> None:
+def _run_rank(work: Work, cluster: Cluster, url: str, local_rank: int, statuses: Any) -> None:
     end_with_parent()
     if sys.platform != "win32":
         os.setpgid(0, 0)  # out of the terminal's reach, even if a library resets our handlers
@@ -97,30 +97,30 @@ def _member(work: Work, cluster: Cluster, url: str, local_rank: int, statuses: A
 
 
 def _interrupt_once(number: int, frame: Any) -> None:
-    """A scheduler may send it to us and to the parent, and the second would lose the report."""
+    """Take one SIGINT only. A scheduler may send it twice, and the second would lose the report."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     raise KeyboardInterrupt
 
 
-def _supervise(members: list[Any], statuses: Any, presses: list[float]) -> int:
-    """Wait for the members. `presses` grows by the time of each Ctrl-C."""
+def _supervise(processes: list[Any], statuses: Any, presses: list[float]) -> int:
+    """Wait for the ranks, and return the exit status. `presses` gets the time of each Ctrl-C."""
     deadline, passed_on = None, False
     while True:
-        ended = [at for at, member in enumerate(members) if not member.is_alive()]
-        for at in ended:
-            if statuses[at] in (_STARTING, _WORKING):
-                raise _died(at, members[at].exitcode)
-        failures = [statuses[at] for at in ended if statuses[at]]
+        ended = [rank for rank, process in enumerate(processes) if not process.is_alive()]
+        for rank in ended:
+            if statuses[rank] in (_STARTING, _WORKING):
+                raise _died(rank, processes[rank].exitcode)
+        failures = [statuses[rank] for rank in ended if statuses[rank]]
         if failures and deadline is None:
             deadline = time.monotonic() + _GRACE_SECONDS
-        if len(ended) == len(members) or (0 in ended and statuses[0] == INTERRUPTED):
+        if len(ended) == len(processes) or (0 in ended and statuses[0] == INTERRUPTED):
             return next(iter(failures), 0)
         if deadline and time.monotonic() > deadline and failures[0] != INTERRUPTED:
             return failures[0]
         if presses and presses[-1] - presses[0] > _DOUBLE_SECONDS:
             return INTERRUPTED
         if presses and statuses[0] == _WORKING and not passed_on:
-            os.kill(members[0].pid, signal.SIGINT)
+            os.kill(processes[0].pid, signal.SIGINT)
             passed_on = True
         time.sleep(_POLL_SECONDS)
 

@@ -25,19 +25,19 @@ Result = TypeVar("Result")
 _LEAST_JOBS_EACH = 6
 _MOST_WORKERS = 8
 
-# In a worker: does the job with a given number. It holds the model, so it is never pickled.
+# In a worker, this does the job of a given number. It holds the model, so it is never pickled.
 _work: Callable[[int], Any]
-_is_working = _is_called_off = False
+_is_working = _should_stop = False
 
 
 def can_fork() -> bool:
-    """Off Linux a fork of torch is not safe, nor once CUDA has started. A daemon may not fork."""
+    """Whether forking is safe: on Linux, before CUDA has started, and not in a daemon process."""
     is_a_daemon = multiprocessing.current_process().daemon
     return sys.platform == "linux" and not (is_a_daemon or torch.cuda.is_initialized())
 
 
 def can_fork_for_training() -> bool:
-    """Not once autograd has started threads for an accelerator, which shows only by trying."""
+    """Whether a fork can run a backward pass. It cannot once autograd has started its threads."""
     with results_from_workers(lambda _: _can_run_backward(), [None], workers=1) as answers:
         return next(answers)
 
@@ -59,9 +59,9 @@ def workers_worth_starting(jobs: int) -> int:
 def results_from_workers(
     work: Callable[[Job], Result], jobs: Sequence[Job], workers: int
 ) -> Iterator[Iterator[Result]]:
-    """Gives `work(job)` for each job, in order. Leaving the block drops the unfinished ones."""
+    """Yield `work(job)` for each job, in order. Leaving the block drops the unfinished ones."""
     pool = ProcessPoolExecutor(
-        workers, multiprocessing.get_context("fork"), _start, (lambda at: work(jobs[at]),)
+        workers, multiprocessing.get_context("fork"), _start, (lambda n: work(jobs[n]),)
     )
     others, ours = set(multiprocessing.active_children()), set()
     try:
@@ -85,14 +85,14 @@ def _start(work: Callable[[int], Any]) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
-    signal.signal(signal.SIGUSR1, _call_off)
+    signal.signal(signal.SIGUSR1, _stop)
     torch.set_num_threads(1)  # the parent's OpenMP threads did not survive the fork
     end_with_parent()
 
 
-def _call_off(*_: Any) -> None:
-    global _is_called_off
-    _is_called_off = True
+def _stop(*_: Any) -> None:
+    global _should_stop
+    _should_stop = True
     if _is_working:
         raise KeyboardInterrupt
 
@@ -101,6 +101,6 @@ def _do(number: int) -> Any:
     global _is_working
     try:
         _is_working = True
-        return None if _is_called_off else _work(number)
+        return None if _should_stop else _work(number)
     finally:
         _is_working = False

@@ -1,23 +1,74 @@
-"""A count with all that a reader needs beside it: the method, the notes and the estimate."""
+"""A whole cost report: the count, its method and notes, and the further passes that were asked."""
 
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
-from d2flops.errors import InputError
-from d2flops.families.subject import Subject
+from torch import nn
+
+from d2flops.errors import InputError, Interrupted
+from d2flops.families.family import BuildOptions
+from d2flops.families.registry import adopt
 from d2flops.guard.randomness import same_randomness_after
-from d2flops.passes.cost.estimate import estimate_mean
-from d2flops.passes.cost.notes import figure_notes, input_notes, shape_notes, versions_of
-from d2flops.passes.pipeline import Pipeline
-from d2flops.planning.plan import Plan
-from d2flops.planning.samples import loader_samples
+from d2flops.passes.cost import notes
+from d2flops.passes.cost.cost_pass import CostPass
+from d2flops.passes.cost.estimate import estimate_of
+from d2flops.passes.latency.latency_pass import add_latencies
+from d2flops.passes.memory.memory_pass import MemoryPass
+from d2flops.passes.pipeline import run_pass
+from d2flops.planning.failures import naming_row
+from d2flops.planning.plan import Plan, plan_for_inputs
+from d2flops.planning.samples import loader_calls
 from d2flops.results.cost_data import ReportData
-from d2flops.results.method import Method, ModeChoice
-from d2flops.results.notes import NoEstimate, PassInterrupted, UnrealLatency
-from d2flops.torch_utils.call import first_float_weight
-from d2flops.torch_utils.precision import precision_of
+from d2flops.results.method import Method
+from d2flops.results.notes import NoEstimate, PassInterrupted
+from d2flops.settings import Settings
+from d2flops.torch_utils.call import first_float_weight, require_module
+
+
+def cost_reports(
+    planning: AbstractContextManager[list[Plan]],
+    after_each: Callable[[ReportData], None] = lambda _: None,
+) -> list[ReportData]:
+    """A report for each plan. Latencies come last, so that the models can take turns.
+
+    `after_each` gets each report before that. Ctrl-C raises `Interrupted` with the reports so far,
+    of which the last may be partial.
+    """
+    reports: list[ReportData] = []
+    plans: list[Plan] = []
+    try:
+        with same_randomness_after(), planning as plans:
+            for plan in plans:
+                with naming_row(plan.row_name):
+                    _add_report(plan, reports)
+                after_each(reports[-1])
+            timed = [pair for pair in zip(plans, reports, strict=True) if pair[0].settings.latency]
+            with _noting_ctrl_c("latency", [data for _, data in timed]):
+                add_latencies(timed)
+    except KeyboardInterrupt as stop:
+        # Other ranks are still waiting for this one, unless the pass itself was interrupted.
+        if reports and (isinstance(stop, Interrupted) or plans[0].world.size == 1):
+            raise Interrupted(reports) from None
+        if isinstance(stop, Interrupted):  # before the first sample
+            raise KeyboardInterrupt from None
+        raise
+    return reports
+
+
+def report_on_inputs(model: nn.Module, samples: Iterable[Any], settings: Settings) -> ReportData:
+    """The report on a model that the caller built, over the caller's own inputs."""
+    require_module(model)
+    subject = adopt(model, BuildOptions(training=settings.training, has_own_inputs=True))
+    plan = plan_for_inputs(subject, settings, samples, "samples", subject.own_call)
+    try:
+        return cost_reports(nullcontext([plan]))[0]
+    except Interrupted as stop:
+        raise Interrupted(stop.report[0]) from None
 
 
 def require_images(plan: Plan) -> None:
+    """Refuse to measure a dataset that has only the sizes of its images."""
     dataset, first = plan.dataset, next(iter(plan.dataset.images), None)
     if plan.mode == "measured" and not dataset.has_pixels and first and first.draw is None:
         raise InputError(
@@ -26,82 +77,62 @@ def require_images(plan: Plan) -> None:
         )
 
 
-def cost_report(plan: Plan, pipeline: Pipeline) -> ReportData:
+def _add_report(plan: Plan, reports: list[ReportData]) -> None:
+    """Append the report as soon as it has a sample, so that Ctrl-C loses nothing, and finish it."""
     dataset, settings = plan.dataset, plan.settings
     require_images(plan)
     if dataset.loader is not None and (settings.memory or settings.latency):
-        with same_randomness_after():  # each pass must see the same batches
-            dataset.loader = list(loader_samples(plan, settings.num_inputs))
-    data = pipeline.count(plan)
+        with same_randomness_after():  # each pass must see the same samples
+            dataset.loader = list(loader_calls(plan))
+    try:
+        data = run_pass(CostPass(plan))
+    except Interrupted as stop:
+        if stop.report.num_samples:
+            reports.append(_described(stop.report, plan))
+        raise
     if not data.num_samples:
-        if data.partial:
-            raise KeyboardInterrupt
         unreadable = f"all {data.skipped_images} images are unreadable"
         cause = unreadable if data.skipped_images else "it is empty"
         raise InputError(f"Nothing to count in {dataset.description}: {cause}.")
-    data.method = replace(
-        plan.method(), mode=ModeChoice(plan.mode, plan.reason, plan.shares_its_mode)
-    )
-    data.batch_size = settings.batch_size if dataset.loader is None else None
-    data.precision = precision_of(plan.subject.model, settings.precision)
-    if settings.memory and not pipeline.interrupted:
-        _add_memory(data, plan, pipeline)
-    annotate(data, plan.subject)
-    data.notes += [*input_notes(plan), *shape_notes(data, plan)]
-    is_a_sample = data.num_samples + data.skipped_images < len(dataset.images)
-    is_of_images = settings.batch_size == 1 and not settings.training
-    wants_estimate = settings.estimate and is_of_images and not pipeline.interrupted
-    if plan.mode == "measured" and is_a_sample and wants_estimate:
-        if (everything := _every_size(data, plan, pipeline)) is not None:
-            data.estimate = estimate_mean(data, everything)
-        else:
+    reports.append(_described(data, plan))
+    if settings.memory:
+        # A peak over only some of the samples would pass for that of all, so Ctrl-C leaves none.
+        with _noting_ctrl_c("memory", [data]):
+            _add_memory(data, plan)
+    is_a_subset = data.num_samples + data.skipped_images < len(dataset.images)
+    is_by_image = settings.batch_size == 1 and not settings.training
+    if settings.estimate and plan.mode == "measured" and is_a_subset and is_by_image:
+        with _noting_ctrl_c("the whole dataset", [data]):
+            data.estimate = estimate_of(data, plan)
+        if data.estimate is None:
             data.notes.append(NoEstimate())
+
+
+def _described(data: ReportData, plan: Plan) -> ReportData:
+    """Add the method, the versions and the notes to a count's figures."""
+    data.method, data.versions = plan.method(), notes.versions_of(plan.subject)
+    data.notes += notes.figure_notes(data, plan.subject)
+    if not plan.has_own_inputs:
+        data.method.mode = plan.mode_choice
+        data.notes += [*notes.input_notes(plan), *notes.shape_notes(data, plan)]
     return data
 
 
-def annotate(data: ReportData, subject: Subject) -> None:
-    if data.memory is not None and first_float_weight(subject.model).is_cpu:
-        assert isinstance(data.method, Method)
+def _add_memory(data: ReportData, plan: Plan) -> None:
+    tracked = run_pass(MemoryPass(plan))
+    data.memory = tracked.memory
+    data.notes += [note for note in tracked.notes if note not in data.notes]
+    if isinstance(data.method, Method) and first_float_weight(plan.subject.model).is_cpu:
         data.method.cpu_memory_precision = data.precision
-    data.notes += figure_notes(data, subject)
-    data.versions = versions_of(subject)
 
 
-def note_unreal_latency(data: ReportData, subject: Subject, has_real_images: bool) -> None:
-    weights = subject.weights
-    if data.depends_on_values and not (has_real_images and weights.trained):
-        data.notes.append(
-            UnrealLatency(not has_real_images, not weights.trained, weights.from_user_code)
-        )
-        data.method.codes = replace(data.method.codes, latency_kind="unrealistic")
-
-
-def for_memory(plan: Plan) -> Plan:
-    """The count has already checked the bound."""
-    return replace(plan, purpose="memory", checks_the_bound=False)
-
-
-def _add_memory(data: ReportData, plan: Plan, pipeline: Pipeline) -> None:
-    """A peak over part of the samples would pass for that of all."""
-    tracked = pipeline.count(for_memory(plan), "Tracking memory")
-    if tracked.partial:
-        data.notes.append(PassInterrupted("memory"))
-    else:
-        data.memory = tracked.memory
-        data.notes += [note for note in tracked.notes if note not in data.notes]
-
-
-def _every_size(measured: ReportData, plan: Plan, pipeline: Pipeline) -> ReportData | None:
-    """The whole dataset at capacity, if that agrees with the measured fixed part."""
-    plan = replace(plan, mode="capacity", checks_the_bound=False)
-    same_images = pipeline.try_count(plan, "Estimating")
-    if same_images is None or pipeline.interrupted:
-        return None
-    difference = abs(same_images.total.fixed_macs - measured.total.fixed_macs)
-    if difference >= 1 and not measured.skipped_images:
-        return None
-    every_image = replace(plan.settings, num_inputs=None)
-    # Without value-dependent work the estimate is called exact, and only trials can show that.
-    may_be_exact = not measured.total["value_dependent_macs"].max
-    plan = replace(plan, settings=every_image, checks_the_bound=may_be_exact)
-    return pipeline.try_count(plan, "Estimating")
+@contextmanager
+def _noting_ctrl_c(figure: str, reports: list[ReportData]) -> Iterator[None]:
+    """If Ctrl-C ends the block, say in these reports which figure they lack."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        for data in reports:
+            if getattr(data, figure, None) is None:
+                data.notes.append(PassInterrupted(figure))
+        raise

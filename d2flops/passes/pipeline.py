@@ -1,186 +1,194 @@
-"""Counting one model over its planned data: shared among processes, and interruptible."""
+"""`run_pass`: the one way in which every pass goes over a model's samples.
+
+It guards the model, shares the jobs among ranks and forked workers, shows progress, and keeps the
+finished work on Ctrl-C. A pass plugs in by subclassing `Pass`.
+"""
 
 import gc
-import io
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain, islice, takewhile
-from typing import TextIO
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from d2flops.errors import Error, WorkerError
-from d2flops.parallel.distributed import World
-from d2flops.parallel.workers import (
-    can_fork,
-    can_fork_for_training,
-    results_from_workers,
-    workers_worth_starting,
-)
-from d2flops.passes.borrowing import counter_for
-from d2flops.passes.cost.sample_counter import SampleCounter
-from d2flops.passes.cost.totals import Totals
-from d2flops.passes.jobs import Done, Job, count_job, jobs_of
-from d2flops.passes.progress import progress
+from d2flops.errors import Error, Interrupted, WorkerError
+from d2flops.guard.model_guard import ModelGuard, guarded
+from d2flops.parallel import workers
 from d2flops.planning.plan import Plan
-from d2flops.results.cost_data import ReportData
+from d2flops.planning.samples import samples_of
+from d2flops.progress import progress
 from d2flops.torch_utils.call import first_float_weight
 from d2flops.torch_utils.interrupts import SafeInterrupts, Uninterrupted
+from d2flops.torch_utils.precision import autocast_forward
+
+Result = TypeVar("Result")
 
 
-@dataclass
-class _Share:
-    """What one member of the team did."""
+class Pass(Generic[Result]):
+    """One analysis of a model's samples. `run_pass` calls its methods in the order below."""
 
-    totals: Totals = field(default_factory=Totals)
-    skipped: int = 0
-    interrupted: bool = False
-    failed: bool = False
+    #: What the progress bar says.
+    title = ""
+    #: What this process has found so far. It is pickled, to be sent to the other ranks.
+    totals: Any = None
+
+    def __init__(self, *plans: Plan) -> None:
+        """Most passes have one plan. With several, all their models are guarded at once."""
+        self.plans, self.plan = plans, plans[0]
+        #: For the progress bar: how many samples there are, where the jobs are no list.
+        self.expected = self.plan.num_own_inputs
+
+    def jobs(self) -> Iterable[Any]:
+        """The units of work, by default the samples. Only a list can be shared among workers."""
+        return samples_of(self.plan)
+
+    def size(self, job: Any) -> int:
+        """How many samples a job covers."""
+        return 1
+
+    def start(self, guards: list[ModelGuard], stack: ExitStack) -> None:
+        """Set the guarded models up. The guards undo any change, and `stack` closes before them."""
+
+    def run(self, job: Any) -> Any:
+        """Do one job, and return what it found. This may be in a worker, so it stores nothing."""
+        raise NotImplementedError
+
+    def add(self, found: Any) -> None:
+        """Add what `run` returned to `totals`."""
+
+    def finish(self, totals: list[Any], partial: bool) -> Result:
+        """The result, from every rank's `totals`. `partial` says that Ctrl-C cut the pass short."""
+        raise NotImplementedError
 
 
-@dataclass
-class Pipeline:
-    """Runs plans, as one member of a team."""
+class _Share(NamedTuple):
+    """What one rank tells the others at the end of a pass."""
 
-    world: World = field(default_factory=World)
-    #: Where progress shows, if that is a terminal. None is stderr.
-    terminal: TextIO | None = None
-    #: Ctrl-C has cut a count short, here or in another member.
-    interrupted: bool = False
+    totals: Any
+    interrupted: bool
+    failed: bool
 
-    def count(self, plan: Plan, label: str = "Counting") -> ReportData:
-        """The figures over every member's share. After Ctrl-C they are marked as partial."""
-        data = self._count(plan, label, may_fail=False)
-        assert data is not None
-        return data
 
-    def try_count(self, plan: Plan, label: str) -> ReportData | None:
-        """For a count that the report can do without: None if it fails or is interrupted."""
-        try:
-            data = self._count(plan, label, may_fail=True)
-        except WorkerError:
-            raise
-        except Error:  # from before the count, where every member of the team meets the same one
-            return None
-        except KeyboardInterrupt:
-            if self.world.size > 1:  # the others are waiting for our share
-                raise
-            self.interrupted = True
-            return None
-        return None if data is None or data.partial else data
-
-    def _count(self, plan: Plan, label: str, may_fail: bool) -> ReportData | None:
-        settings, jobs, own, data = plan.settings, jobs_of(plan), _Share(), None
-        try:
-            with ExitStack() as stack:
-                if plan.mode == "capacity":
-                    stack.enter_context(_tuned_for_python())
-                counter = stack.enter_context(
-                    counter_for(
-                        plan.subject,
-                        plan.mode,
-                        settings.training,
-                        settings.shape,
-                        plan.checks_the_bound,
-                        settings.precision,
-                        tracks_memory=plan.purpose == "memory",
-                    )
-                )
-                try:
-                    with SafeInterrupts():
-                        self._count_share(plan, counter, jobs, label, own)
-                except KeyboardInterrupt:
-                    own.interrupted = True
-                    self.world.call_off()
-                except Error:
-                    if not may_fail:
-                        raise
-                    own.failed = True
-                with Uninterrupted():  # the work is done, and must not be lost now
-                    own.interrupted |= self.world.is_called_off()
-                    shares = self.world.gather(own)
-                    data = _joint_report(shares, counter)
-        except KeyboardInterrupt:
-            if data is None:
-                raise
-            # A team's members must agree to stop, which they will in their next count.
-            self.world.call_off()
-            self.interrupted = self.world.size == 1
-        self.interrupted |= data.partial
-        return None if any(share.failed for share in shares) else data
-
-    def _count_share(
-        self, plan: Plan, counter: SampleCounter, jobs: Iterable[Job], label: str, own: _Share
-    ) -> None:
-        world, expected = self.world, None
-        if isinstance(jobs, list):
-            jobs = jobs[world.rank :: world.size]
-            expected = sum(map(len, jobs))
-        else:
-            jobs = islice(jobs, world.rank, None, world.size)
-        if world.size > 1:
-            label += f" (1 of {world.size} shares)"
-        terminal = io.StringIO() if world.rank else self.terminal
+def run_pass(analysis: Pass[Result], is_optional: bool = False) -> Result:
+    """Run a pass. After Ctrl-C, every rank raises `Interrupted` with the result so far."""
+    world, jobs = analysis.plan.world, analysis.jobs()
+    shares: list[_Share] = []
+    interrupted = failed = False
+    try:
         with ExitStack() as stack:
-            results = self._results(plan, counter, jobs, stack)
-            # The progress bar has a thread, so it starts after the workers have been forked.
-            show = stack.enter_context(progress(label, expected, terminal))
-            for done in results:
-                with Uninterrupted():
-                    for samples in done.samples:
-                        own.totals.add(samples)
-                    own.skipped += done.skipped
-                show(len(done))
-
-    def _results(
-        self, plan: Plan, counter: SampleCounter, jobs: Iterable[Job], stack: ExitStack
-    ) -> Iterator[Done]:
-        """Any workers live as long as `stack`."""
-        work = partial(count_job, plan, counter)
-        first: list[Done] = []
-        if isinstance(jobs, list) and (workers := self._workers(plan, len(jobs))) > 1:
-            drawn = counter.generators.own_state()
-            # The first run loads much of torch's shape code, which the workers then inherit.
-            # A backward pass is left to them: it may start threads that cannot be forked.
-            if not plan.settings.training or counter.generators.own:
-                first, jobs = [work(jobs[0])], jobs[1:]
-            # Each worker would draw the same numbers from its copy of a model's own generator.
-            is_safe = counter.generators.own_state() == drawn
-            if is_safe and (not plan.settings.training or can_fork_for_training()):
-                return chain(first, stack.enter_context(results_from_workers(work, jobs, workers)))
-        return chain(first, map(work, takewhile(lambda _: not self.world.is_called_off(), jobs)))
-
-    def _workers(self, plan: Plan, jobs: int) -> int:
-        is_on_cpu = first_float_weight(plan.subject.model).device.type == "cpu"
-        if self.world.size > 1 or not is_on_cpu or not can_fork():
-            return 1
-        if plan.mapper is not None and plan.settings.training:  # it may mix in earlier images
-            return 1
-        if plan.settings.workers is not None:
-            return min(plan.settings.workers, jobs)
-        # In measured mode torch's own threads already use every core.
-        return workers_worth_starting(jobs) if plan.mode == "capacity" else 1
+            guards = [stack.enter_context(_guarded(plan)) for plan in analysis.plans]
+            analysis.start(guards, stack)
+            try:
+                with SafeInterrupts():
+                    _run_own_jobs(analysis, jobs, guards[0])
+            except KeyboardInterrupt:
+                interrupted = True
+                world.ask_to_stop()
+            except Error:
+                if not is_optional:
+                    raise
+                failed = True
+            with Uninterrupted():  # the work is done, and must not be lost now
+                gathered = world.gather(
+                    _Share(analysis.totals, interrupted or world.should_stop(), failed)
+                )
+                interrupted = any(share.interrupted for share in gathered)
+                result = analysis.finish([share.totals for share in gathered], interrupted)
+                shares = gathered
+    except KeyboardInterrupt:
+        if not shares:
+            raise
+        # Several ranks must agree to stop, which they will in their next pass.
+        world.ask_to_stop()
+        interrupted = interrupted or world.size == 1
+    if interrupted:
+        raise Interrupted(result)
+    if any(share.failed for share in shares):
+        raise Error("The optional pass failed on a rank.")
+    return result
 
 
-def _joint_report(shares: list[_Share], counter: SampleCounter) -> ReportData:
-    totals = Totals()
-    for share in shares:
-        totals.merge(share.totals)
-    data = counter.report(totals)
-    data.skipped_images = sum(share.skipped for share in shares)
-    data.partial = any(share.interrupted for share in shares)
-    return data
+def run_optional_pass(analysis: Pass[Result]) -> Result | None:
+    """Run a pass that the report can do without. None if the model fails in it."""
+    try:
+        return run_pass(analysis, is_optional=True)
+    except WorkerError:
+        raise
+    except Error:  # every rank meets the same one here, so they stay in step
+        return None
 
 
 @contextmanager
-def _tuned_for_python() -> Iterator[None]:
-    """Capacity mode spends its time in Python, and next to none in arithmetic."""
+def _guarded(plan: Plan) -> Iterator[ModelGuard]:
+    """The plan's model, in the mode and precision of a pass, until it is restored."""
+    subject, settings = plan.subject, plan.settings
     with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)  # more threads would only spin
-        if not gc.get_freeze_count():  # the caller's own frozen objects must stay frozen
-            stack.callback(gc.unfreeze)
-            gc.freeze()  # or each collection would walk all of torch's objects
-        yield
+        if plan.mode == "capacity" and not plan.has_own_inputs:
+            # Capacity mode spends its time in Python, and next to none in arithmetic.
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)  # more threads would only spin
+            if not gc.get_freeze_count():  # the caller's own frozen objects must stay frozen
+                stack.callback(gc.unfreeze)
+                gc.freeze()  # or each collection would walk all of torch's objects
+        is_eager = plan.purpose != "time"  # a compiled model is timed as it is
+        guard = stack.enter_context(guarded(subject.runnable, settings.training, is_eager))
+        # The steps that a family skips at capacity have no MACs, but they do take memory.
+        subject.adjust(plan.mode if plan.purpose == "count" else "measured", settings.shape)
+        autocast_forward(subject.model, settings.precision)
+        yield guard
+
+
+def _run_own_jobs(analysis: Pass[Any], jobs: Iterable[Any], guard: ModelGuard) -> None:
+    """Run this rank's share of the jobs, and add what they find to the pass's totals."""
+    world, title, expected = analysis.plan.world, analysis.title, analysis.expected
+    own_jobs: Iterable[Any] = islice(jobs, world.rank, None, world.size)
+    if isinstance(jobs, list):
+        own_jobs = list(own_jobs)
+        expected = sum(map(analysis.size, own_jobs))
+    if world.size > 1:
+        title += f" (1 of {world.size} shares)"
+    with ExitStack() as stack:
+        results = _results(analysis, own_jobs, guard, stack)
+        # The progress bar has a thread, so it starts after the workers have been forked.
+        advance = stack.enter_context(progress(title, expected))
+        for size, found in results:
+            with Uninterrupted():
+                analysis.add(found)
+            advance(size)
+
+
+def _results(
+    analysis: Pass[Any], jobs: Iterable[Any], guard: ModelGuard, stack: ExitStack
+) -> Iterator[tuple[int, Any]]:
+    """Each job's size and what it found, in order. Any workers live as long as `stack`."""
+
+    def work(job: Any) -> tuple[int, Any]:
+        return analysis.size(job), analysis.run(job)
+
+    plan, first = analysis.plan, []
+    if isinstance(jobs, list) and (count := _num_workers(plan, len(jobs))) > 1:
+        training, state = plan.settings.training, guard.generators.own_state()
+        # The first run loads much of torch's shape code, which the workers then inherit.
+        # A backward pass is left to them: it may start threads that cannot be forked.
+        if not training or guard.generators.own:
+            first, jobs = [work(jobs[0])], jobs[1:]
+        # Each worker would draw the same numbers from its copy of a model's own generator.
+        drew_nothing = guard.generators.own_state() == state
+        if drew_nothing and (not training or workers.can_fork_for_training()):
+            return chain(
+                first, stack.enter_context(workers.results_from_workers(work, jobs, count))
+            )
+    return chain(first, map(work, takewhile(lambda _: not plan.world.should_stop(), jobs)))
+
+
+def _num_workers(plan: Plan, num_jobs: int) -> int:
+    is_on_cpu = first_float_weight(plan.subject.model).is_cpu
+    if plan.world.size > 1 or not is_on_cpu or not workers.can_fork():
+        return 1
+    if plan.mapper is not None and plan.settings.training:  # it may mix in earlier images
+        return 1
+    if plan.settings.workers is not None:
+        return min(plan.settings.workers, num_jobs)
+    # In measured mode torch's own threads already use every core.
+    return workers.workers_worth_starting(num_jobs) if plan.mode == "capacity" else 1

@@ -1,9 +1,8 @@
-"""An image as a mapper takes it: detectron2's dataset dict, whose file must exist."""
+"""Making what a project's mapper takes: detectron2's dataset dict, and the files that it names."""
 
 import copy
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -16,28 +15,23 @@ _GREY = (128, 128, 128)
 _XYWH_ABS = 1  # detectron2's `BoxMode`
 
 
-class ImageFiles:
-    """Writes the images that have no file of their own into a temporary folder."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
-
-    def blank(self, size: Size) -> str:
-        path = self._path(f"{size[0]}x{size[1]}.jpg")
-        if not path.exists():
-            Image.new("RGB", size[::-1], _GREY).save(path)
-        return str(path)
-
-    def saved(self, image: Image.Image, name: str) -> str:
-        image.save(path := self._path(f"{name}.png"), compress_level=1)
-        return str(path)
-
-    def _path(self, name: str) -> Path:
-        return self._folder / f"{os.getpid()}-{name}"  # workers share the folder
+def blank_file(folder: str, size: Size) -> str:
+    """The path of a grey image of this size."""
+    path = os.path.join(
+        folder, f"{os.getpid()}-{size[0]}x{size[1]}.jpg"
+    )  # workers share the folder
+    if not os.path.exists(path):
+        Image.new("RGB", size[::-1], _GREY).save(path)
+    return path
 
 
-def registered_record(info: ImageInfo, file_name: str, size: Size) -> dict[str, Any]:
-    """The dataset's own, with every key that the project put there."""
+def saved_file(folder: str, image: Image.Image, name: str) -> str:
+    image.save(path := os.path.join(folder, f"{os.getpid()}-{name}.png"), compress_level=1)
+    return path
+
+
+def registered(info: ImageInfo, file_name: str, size: Size) -> dict[str, Any]:
+    """A copy of a registered dataset's own dict, with every key that the project put there."""
     record = copy.deepcopy(info.record or {})
     if file_name != info.path:  # the label images are missing too
         gone = [key for key in record if key.endswith("_file_name")]
@@ -45,24 +39,24 @@ def registered_record(info: ImageInfo, file_name: str, size: Size) -> dict[str, 
     return record | {"file_name": file_name, "height": size[0], "width": size[1]}
 
 
-def made_record(
+def made_up(
     identifier: Any, file_name: str, targets: Targets, ranges: LabelRanges
 ) -> dict[str, Any]:
-    """As `load_coco_json` would have it. A box stands in for a missing outline."""
+    """The dict that `load_coco_json` would give. An object with no outline gets its box as one."""
     structures = sys.modules.get("detectron2.structures")
     box_mode = structures.BoxMode(_XYWH_ABS) if structures else _XYWH_ABS
     keypoints = targets.keypoints(ranges.keypoints).flatten(1) if ranges.keypoints else None
     annotations = []
-    for at, obj in enumerate(targets.objects):
+    for index, (obj, outline) in enumerate(zip(targets.objects, targets.outlines(), strict=True)):
         left, top, right, bottom = obj.box
         annotation = {
             "bbox": [left, top, right - left, bottom - top],
             "bbox_mode": box_mode,
             "category_id": obj.label % ranges.classes if ranges.classes else obj.label,
-            "segmentation": obj.polygons or [[left, top, right, top, right, bottom, left, bottom]],
+            "segmentation": outline,
             "iscrowd": 0,
         }
-        if points := obj.keypoints if keypoints is None else keypoints[at].tolist():
+        if points := obj.keypoints if keypoints is None else keypoints[index].tolist():
             annotation["keypoints"] = points
         annotations.append(annotation)
     height, width = targets.size

@@ -1,4 +1,4 @@
-"""Which data each model of a run gets: what was named, its own loader, or a default."""
+"""Choosing each model's data: what the user named, the model's own loader, or a default."""
 
 import os
 from dataclasses import replace
@@ -12,16 +12,16 @@ from d2flops.errors import InputError
 from d2flops.families.subject import Subject
 from d2flops.planning.mappers import loader_dataset
 from d2flops.results.method import Fallback
-from d2flops.settings import Model, Settings
+from d2flops.settings import REPLACED_BY_A_LOADER, Model, Settings
 
 
 def dataset_before_building(
     models: list[Model], settings: Settings, has_hooks: bool
 ) -> Dataset | None:
-    """Reading it first fails early, and takes less memory.
+    """Read the named dataset before any model is built, to fail early and take less memory.
 
-    But a setup function that takes the config runs only as its model is built, and may be what
-    registers the dataset. `has_hooks` says that there is one.
+    It returns None if there is none, or if it must wait: a setup function that takes the config
+    (`has_hooks`) runs only as its model is built, and may be what registers the dataset.
     """
     if all(model.loader is not None for model in models):
         _refuse_other_data(settings)
@@ -36,7 +36,7 @@ def datasets_for(
     shared: Dataset | None,
     needs_own_data: bool,
 ) -> list[Dataset]:
-    """A model's own loader, or else the one dataset that the others share, if not yet read."""
+    """Each model's own loader, or else the dataset that all share, which may be read already."""
     datasets, as_images = [], any(model.mapper is not None for model in models)
     for model, subject in zip(models, subjects, strict=True):
         if model.loader is not None:
@@ -59,8 +59,8 @@ def datasets_for(
 
 
 def _refuse_other_data(settings: Settings) -> None:
-    for name in ("data", "images", "shape"):
-        if getattr(settings, name) is not None:
+    for name in REPLACED_BY_A_LOADER:
+        if getattr(settings, name) not in (None, False):
             raise InputError(
                 f"`loader=` brings its own images, so `{name}=` has no effect. Leave it out, or "
                 "use `mapper=` to run the project's pipeline on other images."
@@ -84,6 +84,7 @@ def _named_dataset(settings: Settings) -> Dataset | None:
 def _default_dataset(
     subject: Subject, training: bool, as_images: bool, needs_own_data: bool
 ) -> Dataset:
+    """The dataset that the model's config names, or else the built-in scenes."""
     why = Fallback.NO_DATA_GIVEN
     try:
         if (dataset := subject.own_dataset(training, as_images)) is not None:

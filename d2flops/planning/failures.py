@@ -1,20 +1,19 @@
-"""A model's exception as one short message."""
+"""Turning an exception from the user's model or code into one short message."""
 
-import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from d2flops.errors import Error, ModelError, first_line
+from d2flops.errors import Error, InputError, ModelError, SingleImageError, WorkerError, first_line
 
-NEEDS_TWO_IMAGES = "more than 1 value per channel"
+_SINGLE_IMAGE = "more than 1 value per channel"
 _WITHOUT_A_GPU = ' Without a GPU, its cost can still be counted with `mode="capacity"`.'
-# By a phrase in the model's own message.
+# torch and its extensions tell these failures apart by a phrase of their message alone.
 _ADVICE = {
     "not supported on CPU": _WITHOUT_A_GPU,
     "implementation for device cpu not found": f" This operator needs a GPU.{_WITHOUT_A_GPU}",
     "allocate memory": " This machine has too little memory for it. Use a smaller batch or size.",
-    NEEDS_TWO_IMAGES: " Its batch norm cannot train on one image: use `batch_size=2`.",
+    _SINGLE_IMAGE: " Its batch norm cannot train on one image: use `batch_size=2`.",
 }
 _OUR_INPUTS = (
     " d2flops made these inputs, and they may not be the model's kind. If it needs a certain size, "
@@ -23,7 +22,7 @@ _OUR_INPUTS = (
 
 
 def explain(error: BaseException) -> str:
-    """Our own message as it is. Any other with its type, and the user's line that raised it."""
+    """Our own message as it is, and any other with its type and the user's line that raised it."""
     if isinstance(error, Error):
         return str(error)
     place = ""
@@ -31,8 +30,7 @@ def explain(error: BaseException) -> str:
         from d2flops.torch_utils.source_lines import failing_line
 
         line = failing_line(error)
-        is_ours = not line.number or os.path.basename(line.file).startswith(("d2flops", "<"))
-        place = "" if is_ours else f" at {line}"
+        place = "" if line.file.startswith("<") else f" at {line}"  # as in "<frozen importlib>"
     if isinstance(error, SystemExit):
         return (
             f"The model's or the setup's code called sys.exit({error.code!r}){place}. "
@@ -42,13 +40,32 @@ def explain(error: BaseException) -> str:
 
 
 @contextmanager
-def naming(sample: Callable[[], str], we_made_it: bool) -> Iterator[None]:
-    """Say which sample the model failed on. `we_made_it` is false for a project's own inputs."""
+def blaming(what: str, advice: str = "") -> Iterator[None]:
+    """Raise a foreign exception in the block as a `ModelError` that starts with `what`."""
     try:
         yield
     except Error:
         raise
     except Exception as error:
-        advice = "".join(text for phrase, text in _ADVICE.items() if phrase in str(error))
-        advice = advice or _OUR_INPUTS * we_made_it
-        raise ModelError(f"The model failed on {sample()}: {explain(error)}{advice}") from error
+        raise ModelError(f"{what}: {explain(error)}{advice}") from error
+
+
+def model_failure(error: Exception, sample: str, we_made_it: bool) -> ModelError:
+    """The error for a model that raised on `sample`, whose inputs we or the project made."""
+    advice = "".join(text for phrase, text in _ADVICE.items() if phrase in str(error))
+    advice = advice or (_OUR_INPUTS if we_made_it else "")
+    kind = SingleImageError if _SINGLE_IMAGE in str(error) else ModelError
+    return kind(f"The model failed on {sample}: {explain(error)}{advice}")
+
+
+@contextmanager
+def naming_row(row_name: str) -> Iterator[None]:
+    """Start any error in the block with the name of a table's row, unless that is empty."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if not row_name or isinstance(error, WorkerError):
+            raise
+        is_the_models = isinstance(error, ModelError) or not isinstance(error, Error)
+        kind = ModelError if is_the_models else InputError
+        raise kind(f"{row_name}: {explain(error)}") from error

@@ -1,15 +1,15 @@
-"""The parts that the user names, laid over those that the models' families found."""
+"""Laying the parts that the user names over those that the models' families found."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from d2flops.errors import InputError, UnknownNameError, suggestion
+from d2flops.errors import UnknownNameError, suggestion
 from d2flops.families.subject import Subject
 from d2flops.settings import Parts
 from d2flops.torch_utils.wrappers import bare_names
 
 
 def choose_parts(subjects: Sequence[Subject], parts: Parts | None) -> None:
-    """Each model takes the modules that it has. A module that none has is a mistake."""
+    """Change each subject's anatomy for the modules that it has. One that none has is an error."""
     if parts is None:
         return
     part_of = part_of_each_module(parts)
@@ -27,21 +27,11 @@ def choose_parts(subjects: Sequence[Subject], parts: Parts | None) -> None:
 
 
 def part_of_each_module(parts: Parts) -> dict[str, str]:
-    wrong_form = InputError('`parts=` takes a dict, such as {"neck": ["fpn", "encoder"]}.')
-    if not isinstance(parts, Mapping):
-        raise wrong_form
-    part_of: dict[str, str] = {}
-    for part, given in parts.items():
-        for module in given if isinstance(given, list | tuple | set) else [given]:
-            if not (part and isinstance(part, str) and isinstance(module, str)):
-                raise wrong_form
-            if part_of.setdefault(module, part) != part:
-                raise InputError(f"`parts=` puts {module!r} in two parts. Choose one of them.")
-    return part_of
+    return {module: part for part, modules in parts.items() for module in modules}
 
 
 def _spellings(subject: Subject) -> dict[str, list[str]]:
-    """From any name of a module to all of its names without wrappers: it may have two parents."""
+    """Map any name of a module to all its names without wrappers, as it may have two parents."""
     bare = bare_names(subject.runnable)
     by_module: dict[int, list[str]] = {}
     spellings = {}

@@ -1,64 +1,99 @@
-"""From settings to a plan for each model: on which data, in which mode, on which device."""
+"""Making a `Plan` for each model: building it, and choosing its data, mode and device."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from d2flops.data.dataset import Dataset
 from d2flops.data.targets import Purpose
-from d2flops.errors import InputError
+from d2flops.errors import Error, InputError
 from d2flops.families.importing.stubs import stubbed
 from d2flops.families.registry import family_named
 from d2flops.families.subject import Subject
 from d2flops.parallel.distributed import World
-from d2flops.planning.dataset_dicts import ImageFiles
 from d2flops.planning.datasets import dataset_before_building, datasets_for
-from d2flops.planning.mappers import build_mapper
+from d2flops.planning.failures import model_failure
+from d2flops.planning.mappers import build_mapper, is_stream
 from d2flops.planning.parts import choose_parts, part_of_each_module
 from d2flops.planning.prompts import choose_prompts
 from d2flops.planning.setups import run_setups
 from d2flops.planning.subjects import is_stock, load_subject
-from d2flops.results.method import DataKind, Method, MethodCodes, ModeReason, Prompt, digest
-from d2flops.settings import Mode, Model, Settings, name_of
-from d2flops.torch_utils.call import first_float_weight
+from d2flops.results.method import (
+    DataKind,
+    DataSource,
+    Method,
+    MethodCodes,
+    Mode,
+    ModeChoice,
+    ModeReason,
+    Prompt,
+    digest,
+)
+from d2flops.settings import Model, Settings, name_of
+from d2flops.torch_utils.call import Call, as_call, first_float_weight
 from d2flops.torch_utils.devices import DeviceChoice
 
 
 @dataclass(frozen=True)
 class Plan:
-    """All that is settled before one model runs."""
+    """Everything that is settled before a model runs. Every pass starts from one."""
 
     model: Model
     subject: Subject
     settings: Settings
     dataset: Dataset
-    mode: Mode
-    #: Why that mode.
-    reason: ModeReason
-    #: The project's own, built, and where the images that it needs as files are written.
-    mapper: Callable[[Any], Any] | None
-    files: ImageFiles
-    #: None unless the model is given text.
+    mode_choice: ModeChoice
+    #: The processes that share the samples.
+    world: World = field(default_factory=World)
+    #: The project's own mapper, and a folder for the images that it needs as files.
+    mapper: Callable[[Any], Any] | None = None
+    scratch_folder: str = ""
     prompt: Prompt | None = None
-    shares_its_mode: bool = False
-    #: False where only the fixed part of a count at capacity will be used.
-    checks_the_bound: bool = True
-    #: Memory and time are found in passes of their own.
+    #: The caller brought the inputs. They are run as they are: not seeded, moved or described.
+    has_own_inputs: bool = False
+    #: How many they are, for the progress bar, if they say.
+    num_own_inputs: int | None = None
+    #: What the samples are made for. Memory and time need ground truth in its real form.
     purpose: Purpose = "count"
-    #: What an error calls it, if it is a row of a table.
-    place: str = ""
+    #: What an error calls the model, if it is a row of a table.
+    row_name: str = ""
+
+    @property
+    def mode(self) -> Mode:
+        """Whether the model runs for real or at capacity."""
+        return self.mode_choice.mode
 
     @property
     def seed(self) -> int:
-        """The one that was asked for, or else the config's, or else 0."""
+        """The seed that was asked for, or else the config's, or else 0."""
         return next(s for s in (self.settings.seed, self.subject.seed, 0) if s is not None)
+
+    @property
+    def has_own_pipeline(self) -> bool:
+        """Whether the project's code makes the inputs, and not the model's family."""
+        return self.mapper is not None or self.dataset.loader is not None
+
+    def in_mode(self, mode: Mode) -> "Plan":
+        return replace(self, mode_choice=self.mode_choice._replace(mode=mode))
+
+    @contextmanager
+    def explaining(self, sample: Callable[[], str]) -> Iterator[None]:
+        """Turn the model's exception into an error that names the `sample` that it failed on."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Error) or self.has_own_inputs:
+                raise
+            raise model_failure(error, sample(), we_made_it=not self.has_own_pipeline) from error
 
     def method(self) -> Method:
         """How a result of this plan is obtained."""
+        if self.has_own_inputs:
+            return Method()
         model, subject, source = self.model, self.subject, self.dataset.source
         shape, weights = self.settings.shape, subject.weights
         is_resized = not (shape or self.has_own_pipeline)
@@ -89,33 +124,29 @@ class Plan:
             ),
         )
 
-    @property
-    def has_own_pipeline(self) -> bool:
-        """The project's code makes the inputs, and not the model's family."""
-        return self.mapper is not None or self.dataset.loader is not None
-
 
 @contextmanager
 def planned(
     models: list[Model],
     settings: Settings,
-    world: World,
+    world: World | None = None,
     needs_own_data: bool = False,
-    is_a_comparison: bool = False,
+    is_comparison: bool = False,
 ) -> Iterator[list[Plan]]:
     """Build the models, and give them all the same data and mode. Run the plans within the block.
 
-    With `needs_own_data`, the built-in scenes do not stand in for a config's missing dataset.
+    With `needs_own_data`, a config's missing dataset is an error. In a comparison, a setup that all
+    the models share leaves the defaults of a library's baselines alone.
     """
+    world = world or World()
     if settings.latency and world.size > 1:
         raise InputError("`latency=True` times one process alone. Run it without the others.")
-    shares_setup = is_a_comparison and all(model.setup == models[0].setup for model in models)
-    models = _with_stock_baselines(models)
+    shares_setup = is_comparison and all(model.setup == models[0].setup for model in models)
+    models = _without_mapper_on_baselines(models)
     devices = DeviceChoice(settings.device, world.local_rank if world.size > 1 else None)
-    stubs = [name for model in models for name in model.stubs]
     has_mappers = any(model.mapper is not None for model in models)
     scratch = TemporaryDirectory(prefix="d2flops-") if has_mappers else nullcontext("")
-    with scratch as folder, stubbed(stubs):
+    with scratch as folder, stubbed([name for model in models for name in model.stubs]):
         has_hooks = any([run_setups(model).config_hooks for model in models])
         named = dataset_before_building(models, settings, has_hooks)
         needs_values = _may_be_measured(models[0], settings, named)
@@ -124,49 +155,56 @@ def planned(
             for model in models
         ]
         datasets = datasets_for(models, subjects, settings, named, needs_own_data)
-        mode, reason = _choose_mode(subjects, settings, datasets)
-        plans, files = [], ImageFiles(folder)
-        prompts = choose_prompts(subjects, datasets, settings.prompt)
-        for model, subject, dataset, prompt in zip(
-            models, subjects, datasets, prompts, strict=True
-        ):
+        choice = ModeChoice(*_choose_mode(subjects, settings, datasets), is_shared=len(models) > 1)
+        runs_for_real = choice.mode == "measured" or settings.latency
+        prompts, plans = choose_prompts(subjects, datasets, settings.prompt), []
+        for model, subject, data, prompt in zip(models, subjects, datasets, prompts, strict=True):
             if isinstance(model.source, str):  # the caller's own module stays where it is
-                subject.move_to(
-                    devices.device(mode == "measured" or settings.latency, subject.device)
-                )
+                subject.move_to(devices.device(runs_for_real, subject.device))
             mapper = None
             if model.mapper is not None:
                 mapper = build_mapper(model.mapper, subject.project_config(), settings.training)
             plans.append(
-                Plan(
-                    model,
-                    subject,
-                    settings,
-                    dataset,
-                    mode,
-                    reason,
-                    mapper,
-                    files,
-                    prompt,
-                    len(models) > 1,
-                )
+                Plan(model, subject, settings, data, choice, world, mapper, folder, prompt)
             )
         choose_parts(subjects, settings.parts)
         yield plans
 
 
-def _with_stock_baselines(models: list[Model]) -> list[Model]:
+def plan_for_inputs(
+    subject: Subject, settings: Settings, samples: Any, name: str, adapt: Callable[[Call], Call]
+) -> Plan:
+    """The plan for the caller's own `samples`, which errors call `name`. Each is `adapt`ed."""
+    if not is_stream(samples):
+        raise InputError(
+            f"`{name}` must be a list, data loader or generator of the model's inputs, "
+            f"not {type(samples).__name__}. Put a single one in a list."
+        )
+
+    def calls() -> Iterable[Call]:
+        # A data loader must start, and draw its seed, only once the model is guarded.
+        for sample in samples:
+            yield adapt(as_call(sample))
+
+    choose_parts([subject], settings.parts)
+    dataset = Dataset(DataSource(DataKind.REGISTERED, f"`{name}`"), has_pixels=True, loader=calls())
+    choice = ModeChoice(settings.mode or "measured", ModeReason.ASKED)
+    plan = Plan(Model(subject.runnable), subject, settings, dataset, choice, has_own_inputs=True)
+    with suppress(TypeError, NotImplementedError):  # a stream need not know its length
+        plan = replace(plan, num_own_inputs=len(range(len(samples))[: settings.num_inputs]))
+    return plan
+
+
+def _without_mapper_on_baselines(models: list[Model]) -> list[Model]:
     """A mapper that a whole comparison was given is the project's, and not its baselines'."""
     shared = models[0].mapper
-    if shared is None or any(model.mapper != shared for model in models):
-        return models
-    if all(map(is_stock, models)):
+    if shared is None or any(m.mapper != shared for m in models) or all(map(is_stock, models)):
         return models
     return [replace(model, mapper=None) if is_stock(model) else model for model in models]
 
 
 def _may_be_measured(first: Model, settings: Settings, dataset: Dataset | None) -> bool:
-    """False if it is certain, before any model is built, that the count will be at capacity."""
+    """False if capacity mode is certain before any model is built, so no weights are needed."""
     if settings.latency:
         return True
     if settings.mode is not None:

@@ -1,18 +1,18 @@
-"""A model's inputs for the planned data."""
+"""Dividing a plan's data into samples, and making the model's inputs for each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 
-from d2flops.data.dataset import Annotation, ImageInfo, UnreadableImage
+from d2flops.data.dataset import Annotation, UnreadableImage
 from d2flops.data.synthetic import scene_objects
 from d2flops.data.targets import Targets
 from d2flops.errors import Error, InputError, ModelError
 from d2flops.guard.randomness import seed_everything
-from d2flops.planning.dataset_dicts import made_record, registered_record
+from d2flops.planning import dataset_dicts
 from d2flops.planning.failures import explain
 from d2flops.planning.plan import Plan
 from d2flops.torch_utils.call import Call, as_call, first_float_weight
@@ -20,70 +20,111 @@ from d2flops.torch_utils.devices import kept_on
 from d2flops.torch_utils.objects import map_tensors
 
 
-def sample_for(
-    plan: Plan, info: ImageInfo, index: int, is_empty: bool = False, may_pair: bool = False
-) -> Call:
-    """Also seeds what follows by `index`, so that it does not matter which process runs it.
+class Sample(NamedTuple):
+    """One set of the model's inputs: a batch of the dataset's images, or an item of a loader."""
 
-    `is_empty` leaves the picture's objects out. Where it has no annotations, training gets
-    made-up ones. `may_pair` adds its mirror image where batch norm needs two.
-    """
-    seed_everything(plan.seed + index)
-    sample = _Sample(plan, info, index, is_empty, may_pair)
-    call = sample.call_on(sample.prepared()) if plan.mapper is None else sample.mapped()
-    return _moved(call, _device(plan))
+    #: Counted from 0, in the order of the data.
+    number: int
+    #: Where its images are in the dataset. The inputs are made from them when they are needed.
+    positions: Sequence[int] = ()
+    #: A loader's inputs come ready.
+    call: Call | None = None
+
+    def name(self, plan: Plan) -> str:
+        """What a message calls the sample."""
+        if not self.positions:
+            return f"sample {self.number}"
+        first = plan.dataset.images[self.positions[0]].name
+        return f"the batch of {first}" if plan.settings.batch_size > 1 else first
 
 
-def batches_of(plan: Plan) -> list[range]:
-    """The positions of each sample's pictures. The last may be short."""
+def samples_of(plan: Plan) -> Iterable[Sample]:
+    """The plan's samples. They are a list, unless a loader makes them one by one."""
+    if plan.dataset.loader is not None:
+        return (Sample(number, call=call) for number, call in enumerate(loader_calls(plan)))
     positions = range(len(plan.dataset.images))[: plan.settings.num_inputs]
     size = plan.settings.batch_size
-    return [positions[start : start + size] for start in range(0, len(positions), size)]
+    return [Sample(start // size, positions[start : start + size]) for start in positions[::size]]
 
 
-def batch_for(plan: Plan, positions: range) -> tuple[Call | None, int]:
-    """One sample, and how many of its pictures were unreadable. A short one repeats its images."""
-    calls, images = {}, plan.dataset.images
-    for position in positions:
+def loader_calls(plan: Plan) -> Iterator[Call]:
+    """The inputs that the plan's loader makes, on the model's device."""
+    assert plan.dataset.loader is not None
+    if plan.has_own_inputs:
+        yield from islice(plan.dataset.loader, plan.settings.num_inputs)
+        return
+    seed_everything(plan.seed)
+    device, calls = (
+        _device(plan),
+        map(as_call, islice(plan.dataset.loader, plan.settings.num_inputs)),
+    )
+    while True:
+        with kept_on(device):
+            call = next(calls, None)
+        if call is None:
+            return
+        yield _moved(call, device)
+
+
+def inputs_for(
+    plan: Plan, sample: Sample, is_empty: bool = False, may_mirror: bool = False
+) -> tuple[Call | None, int]:
+    """The model's inputs, or None if no image was readable, and the number of unreadable images.
+
+    A short batch repeats its images. `is_empty` leaves out the images' objects. `may_mirror` adds a
+    single image's mirror image where batch norm needs two.
+    """
+    size, calls = plan.settings.batch_size, {}
+
+    def call_for(position: int) -> Call:
+        seed_everything(plan.seed + position)  # so that it does not matter which process runs it
+        image = _ImageInputs(plan, position, is_empty, may_mirror and size == 1)
+        call = image.call_on(image.prepared()) if plan.mapper is None else image.mapped()
+        return _moved(call, _device(plan))
+
+    for position in sample.positions:
         try:
-            calls[position] = sample_for(plan, images[position], position)
+            calls[position] = call_for(position)
         except UnreadableImage as error:
             raise_unless_skipped(error, plan)
-    skipped, filled = len(positions) - len(calls), list(calls.values())
-    if not calls or plan.settings.batch_size == 1:
-        return next(iter(filled), None), skipped
-    repeated = islice(cycle(calls), plan.settings.batch_size - len(calls))
-    filled += [sample_for(plan, images[position], position) for position in repeated]
-    return plan.subject.batch(filled), skipped
+    skipped = len(sample.positions) - len(calls)
+    if not calls or size == 1:
+        return next(iter(calls.values()), sample.call), skipped
+    repeated = map(call_for, islice(cycle(calls), size - len(calls)))
+    return plan.subject.batch([*calls.values(), *repeated]), skipped
 
 
-class _Sample:
-    """One picture on its way to the model."""
+def raise_unless_skipped(error: UnreadableImage, plan: Plan) -> None:
+    if not plan.settings.skip_unreadable:
+        raise InputError(f"{error} `skip_unreadable=True` leaves such images out.") from error
 
-    def __init__(
-        self, plan: Plan, info: ImageInfo, index: int, is_empty: bool, may_pair: bool
-    ) -> None:
-        self._plan, self._subject, self._picture = plan, plan.subject, info
-        self._index, self._is_empty, self._may_pair = index, is_empty, may_pair
+
+class _ImageInputs:
+    """Makes the model's inputs for one image, as its family or as the project's mapper would."""
+
+    def __init__(self, plan: Plan, position: int, is_empty: bool, may_mirror: bool) -> None:
+        self._plan, self._subject, self._info = plan, plan.subject, plan.dataset.images[position]
+        self._position, self._is_empty, self._may_mirror = position, is_empty, may_mirror
         self._shape, self._training = plan.settings.shape, plan.settings.training
-        self._original = info.size()
-        #: What the model, or the mapper, is told that the image's size is.
+        self._original = self._info.size()
+        #: The size that the model, or the mapper, is told that the image has.
         self._size = self._shape or self._original
 
     def _objects(self) -> list[Annotation]:
-        if self._picture.objects and not self._is_empty:
-            return self._picture.objects()
+        """The image's annotations. Where the data has none, training gets made-up ones."""
+        if self._info.objects and not self._is_empty:
+            return self._info.objects()
         makes_them_up = self._training and not self._is_empty
-        return scene_objects(self._original, self._index) if makes_them_up else []
+        return scene_objects(self._original, self._position) if makes_them_up else []
 
     def _pixels(self) -> Image.Image:
-        pixels = self._picture.pixels()
-        if self._shape is None:
-            return pixels
-        return pixels.resize(self._shape[::-1], Image.Resampling.BILINEAR)
+        pixels = self._info.pixels()
+        return (
+            pixels.resize(self._shape[::-1], Image.Resampling.BILINEAR) if self._shape else pixels
+        )
 
     def prepared(self) -> torch.Tensor:
-        """The image as the model's family would give it."""
+        """The image as the family would give it to the model. At capacity it has only a shape."""
         subject = self._subject
         if self._plan.mode == "measured":
             return subject.prepared(self._pixels(), resize=self._shape is None)
@@ -91,6 +132,7 @@ class _Sample:
         return torch.zeros((), dtype=subject.pixel_type).expand(subject.channels, *size)
 
     def call_on(self, image: torch.Tensor) -> Call:
+        """The model's inputs for a prepared image, with its ground truth in training."""
         subject, targets = self._subject, None
         if self._training and subject.takes_targets:
             size = (image.shape[-2], image.shape[-1])
@@ -101,22 +143,22 @@ class _Sample:
         if image.is_floating_point():
             image = image.to(first_float_weight(subject.model).dtype)
         call = as_call(subject.call(image, self._size, targets))
-        return subject.trainable_batch(call) if self._may_pair else call
+        return subject.trainable_batch(call) if self._may_mirror else call
 
     def mapped(self) -> Call:
-        """The inputs as the project's own mapper makes them."""
+        """The model's inputs as the project's own mapper makes them."""
         assert self._plan.mapper is not None
-        record, name = self._record(), self._picture.name
-        keys = ", ".join(record)
+        dataset_dict, name = self._dataset_dict(), self._info.name
+        keys = ", ".join(dataset_dict)
         try:
             with kept_on(_device(self._plan)):
-                mapped = self._plan.mapper(record)
+                mapped = self._plan.mapper(dataset_dict)
         except Error:
             raise
         except Exception as error:
             advice = (
-                f" Its record had {keys}. For other keys, register a dataset in `setup=`, or use "
-                "`loader=`."
+                f" Its dataset dict had {keys}. For other keys, register a dataset in `setup=`, or "
+                "use `loader=`."
             )
             if isinstance(error, ImportError):
                 advice = " Install what the project requires."
@@ -125,30 +167,33 @@ class _Sample:
             raise ModelError(f"The mapper returned None for {name}. Return the model's input.")
         return self._subject.call_mapped(mapped, self.call_on)
 
-    def _record(self) -> dict[str, Any]:
-        info, ranges = self._picture, self._subject.label_ranges
+    def _dataset_dict(self) -> dict[str, Any]:
+        info, ranges = self._info, self._subject.label_ranges
         if info.record is not None and self._shape is None:
-            record = registered_record(info, self._file(), self._size)
-            is_emptied = self._is_empty and "annotations" in record
-            return record | {"annotations": []} if is_emptied else record
+            own = dataset_dicts.registered(info, self._file(), self._size)
+            return own | {"annotations": []} if self._is_empty and "annotations" in own else own
         targets = Targets.scaled(self._objects(), self._original, self._size)
-        identifier = self._index if info.identifier is None else info.identifier
-        record = made_record(identifier, self._file(), targets, ranges)
+        image_id = self._position if info.identifier is None else info.identifier
+        made = dataset_dicts.made_up(image_id, self._file(), targets, ranges)
         if self._training and ranges.pixel_classes:
             labels = Image.fromarray(targets.label_map(ranges.pixel_classes).byte().numpy())
-            record["sem_seg_file_name"] = self._plan.files.saved(labels, f"{self._index}-labels")
-        return record
+            made["sem_seg_file_name"] = self._saved(labels, f"{self._position}-labels")
+        return made
 
     def _file(self) -> str:
-        plan, info = self._plan, self._picture
+        """The path of a file that holds the image, which is written if there is none."""
+        plan, info = self._plan, self._info
         if info.path is not None and self._shape is None:
             if plan.settings.skip_unreadable:
                 info.pixels()  # so that damage is found here, and not by the mapper
             return info.path
         if info.draw is None and (plan.mode == "capacity" or not plan.dataset.has_pixels):
-            return plan.files.blank(self._size)
-        # A training mapper may keep records, to mix their images into later ones.
-        return plan.files.saved(self._pixels(), str(self._index) if self._training else "latest")
+            return dataset_dicts.blank_file(plan.scratch_folder, self._size)
+        # A training mapper may keep dataset dicts, to mix their images into later ones.
+        return self._saved(self._pixels(), str(self._position) if self._training else "latest")
+
+    def _saved(self, image: Image.Image, name: str) -> str:
+        return dataset_dicts.saved_file(self._plan.scratch_folder, image, name)
 
 
 def _device(plan: Plan) -> torch.device:
@@ -157,21 +202,3 @@ def _device(plan: Plan) -> torch.device:
 
 def _moved(call: Call, device: torch.device) -> Call:
     return call if device.type == "cpu" else map_tensors(call, lambda tensor, _: tensor.to(device))
-
-
-def loader_samples(plan: Plan, limit: int | None) -> Iterator[Call]:
-    """The batches of the project's own data loader."""
-    assert plan.dataset.loader is not None
-    seed_everything(plan.seed)
-    device, calls = _device(plan), map(as_call, islice(plan.dataset.loader, limit))
-    while True:
-        with kept_on(device):
-            call = next(calls, None)
-        if call is None:
-            return
-        yield _moved(call, device)
-
-
-def raise_unless_skipped(error: UnreadableImage, plan: Plan) -> None:
-    if not plan.settings.skip_unreadable:
-        raise InputError(f"{error} `skip_unreadable=True` leaves such images out.") from error

@@ -1,4 +1,7 @@
-"""Running a model's setup functions, so that they change no other model."""
+"""Running the user's `setup` functions, which register a project's datasets, classes and keys.
+
+What a setup does to a library's global defaults is kept for its own model, and reaches no other.
+"""
 
 import os
 from collections.abc import Callable, Hashable
@@ -15,7 +18,7 @@ from d2flops.families.importing.user_code import (
 from d2flops.families.registry import libraries_as_set_up_by
 from d2flops.settings import Code, Model, name_of
 
-# What each has returned. One that registers names would fail on registering them a second time.
+# What each function returned. It runs only once, since registering a name twice is an error.
 _already_run: dict[Callable[..., Any], Any] = {}
 
 
@@ -23,7 +26,7 @@ _already_run: dict[Callable[..., Any], Any] = {}
 class Setups:
     """What a model's setup functions have left for its family."""
 
-    #: To be given a config. Each edits it, or returns one to take values from.
+    #: The functions that take a config. Each edits it, or returns one to take values from.
     config_hooks: list[Callable[[Any], Any]] = field(default_factory=list)
     #: The packages and functions whose changes to a library's defaults apply to this model.
     owners: list[Hashable] = field(default_factory=list)
@@ -50,7 +53,7 @@ def _package_of(setup: Code) -> str:
 
 
 def _imported(setup: Code) -> Callable[..., Any] | None:
-    """None for a name that is only a module's."""
+    """Import a setup, and return its function. None if it names only a module."""
     if not isinstance(setup, str):
         return setup
     if ":" in setup:
@@ -60,6 +63,7 @@ def _imported(setup: Code) -> Callable[..., Any] | None:
 
 
 def _call_or_keep(function: Callable[..., Any], setups: Setups) -> None:
+    """Call the function now, or keep it for the family if it takes a config."""
     first = next(iter(parameters_of(function)), None)
     if first is not None and first.name == "args" and first.default is first.empty:
         raise InputError(

@@ -1,4 +1,4 @@
-"""From a `Model` to a built subject."""
+"""Building the model that a `Model` names, or adopting the caller's own, as a `Subject`."""
 
 import copy
 from pathlib import Path
@@ -8,6 +8,7 @@ from torch import nn
 from d2flops.errors import InputError
 from d2flops.families import registry
 from d2flops.families.family import BuildOptions
+from d2flops.families.importing.stubs import stubbed
 from d2flops.families.subject import Subject
 from d2flops.guard.sharding import refuse_if_sharded
 from d2flops.planning.setups import run_setups
@@ -24,7 +25,10 @@ def load_subject(
     structure_only: bool = False,
     shares_its_setup: bool = False,
 ) -> Subject:
-    """`shares_its_setup` says that the setup was given for a whole comparison."""
+    """Run the model's setups, and build it. `BuildOptions` describes the options.
+
+    `shares_its_setup` says that the setup was given for a whole comparison, and not for this model.
+    """
     setups = run_setups(model)
     options = BuildOptions(
         overrides=model.overrides,
@@ -49,8 +53,14 @@ def load_subject(
         return registry.build(model.source, options)
 
 
+def structure_of(model: Model, settings: Settings) -> nn.Module:
+    """Build the model for its modules and parameters alone, without data or weights."""
+    with stubbed(model.stubs):
+        return load_subject(model, settings, DeviceChoice("cpu"), structure_only=True).model
+
+
 def is_stock(model: Model) -> bool:
-    """Whether it is named as one of its library's baselines."""
+    """Whether the model is named as one of its library's own baselines, such as a zoo model."""
     if not isinstance(model.source, str):
         return False
     family, name = registry.family_named(model.source)
@@ -58,13 +68,13 @@ def is_stock(model: Model) -> bool:
 
 
 def _adopt(model: Model, settings: Settings, options: BuildOptions) -> Subject:
-    """The caller's own module is never changed, so a copy of it goes to another device."""
+    """The subject for the caller's own module. That is never changed, so a copy is what moves."""
     module = model.source
     if not isinstance(module, nn.Module):
         raise InputError(
             f"A model is a name, a d2flops.Model or a torch.nn.Module, not {type(module).__name__}."
         )
-    if changes := [name for name in model.changes() if name != "overrides"]:
+    if changes := [name for name in model.given if name in ("weights", "pretrained")]:
         raise registry.would_change(module, changes[0])
     refuse_if_sharded(module)
     if settings.device is not None:

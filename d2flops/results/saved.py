@@ -1,6 +1,7 @@
 """Reading saved JSON reports. Every released format must stay readable: see docs/json.md."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,13 @@ from d2flops.results.notes import as_notes
 from d2flops.results.table_data import LATEX_LABEL, ComparisonData, TableLayout
 
 SCHEMA = 1
+
+
+def is_saved_report(name: object) -> bool:
+    """Whether a model's name is a JSON file's. With a family's prefix, it is a config's."""
+    if not (isinstance(name, str) and name.lower().endswith(".json")):
+        return False
+    return not re.match(r"\w{2,}:", name) or os.path.exists(name)  # "C:" is a drive
 
 
 def comparison_from_dict(saved: Any, name: str) -> ComparisonData:

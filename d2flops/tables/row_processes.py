@@ -5,7 +5,6 @@ too. Only a process keeps all that from the other rows. Each one builds its mode
 ready, and counts them when it is told to.
 """
 
-import io
 import multiprocessing
 import os
 import sys
@@ -16,25 +15,25 @@ from pathlib import Path
 from typing import Any
 
 from d2flops.errors import Error, WorkerError
-from d2flops.parallel.distributed import World
-from d2flops.parallel.garbage import seldom_collected
-from d2flops.parallel.processes import end_with_parent
-from d2flops.planning.rows import TableRow, naming_row
+from d2flops.parallel.processes import end_with_parent, seldom_collected
+from d2flops.planning.failures import naming_row
+from d2flops.progress import progress_on
 from d2flops.results.cost_data import ReportData
 from d2flops.settings import Model
+from d2flops.tables.rows import TableRow, planned_rows
 
 _SECONDS_TO_TIDY_UP = 2
 
 
 def code_of(model: Model) -> Hashable:
-    """Equal for models that bring the same code, and so can share a process."""
+    """A key that is equal for models that bring the same code, and so can share a process."""
     name = model.name
     library_or_file = name if name.endswith((".py", ".pt")) else name.rpartition(":")[0]
     return library_or_file, tuple(model.setup), tuple(model.stubs), model.mapper, model.loader
 
 
 class RowProcess:
-    """Starts building its rows' models at once, as if it had been run in `folder`."""
+    """A process that starts building its rows' models at once, with `folder` as its own."""
 
     def __init__(self, rows: list[TableRow], folder: Path) -> None:
         spawn = multiprocessing.get_context("spawn")
@@ -44,11 +43,11 @@ class RowProcess:
         far_end.close()
 
     def parts_once_built(self) -> set[str]:
-        """The names of its models' parts. This raises the error of a row that cannot be built."""
+        """Wait for the models, and return their parts' names. Raises if one cannot be built."""
         return self._receive(self._rows[0])
 
     def count(self, after_each: Callable[[ReportData], None]) -> list[ReportData]:
-        """`after_each` gets each report before any latency is added."""
+        """Count the rows. `after_each` gets each report before any latency is added."""
         with suppress(OSError):  # if it has died, receiving says so
             self._pipe.send("count")
         for row in self._rows:
@@ -60,7 +59,7 @@ class RowProcess:
             message = self._pipe.recv()
         except (EOFError, OSError) as error:
             raise WorkerError(
-                f"{row.place}: Its process has died, perhaps for lack of memory. Count it alone, "
+                f"{row.name}: Its process has died, perhaps for lack of memory. Count it alone, "
                 "and name the saved report as its model."
             ) from error
         if isinstance(message, BaseException):
@@ -68,7 +67,7 @@ class RowProcess:
         return message
 
     def release(self) -> None:
-        """It ends by itself if it is waiting."""
+        """Close the pipe, at which a process that is waiting ends by itself."""
         self._pipe.close()
 
     def end(self) -> None:
@@ -79,6 +78,7 @@ class RowProcess:
 
 
 def _serve(rows: list[TableRow], folder: Path, pipe: Any) -> None:
+    """The whole life of a row process."""
     end_with_parent()
     # A module beside the table goes before one of the same name in the working folder.
     here = os.getcwd()
@@ -89,21 +89,19 @@ def _serve(rows: list[TableRow], folder: Path, pipe: Any) -> None:
             pipe.send(_counted(rows, pipe))
         except (Error, KeyboardInterrupt) as error:
             traceback.print_exception(error)
-            pipe.send(error)
+            pipe.send(error if isinstance(error, Error) else KeyboardInterrupt())
 
 
 def _counted(rows: list[TableRow], pipe: Any) -> list[ReportData]:
-    with naming_row(rows[0].place):
-        from d2flops.passes.several import count_plans, each_planned_alone
+    with naming_row(rows[0].name):
+        from d2flops.passes.cost_report import cost_reports
 
     @contextmanager
-    def planned_and_called_for() -> Iterator[Any]:
-        with each_planned_alone(rows, World()) as plans:
+    def planned_once_asked() -> Iterator[Any]:
+        with planned_rows(rows) as plans:
             pipe.send({part for plan in plans for part in plan.subject.anatomy.parts})
             pipe.recv()
             yield plans
 
-    found = count_plans(planned_and_called_for(), World(), io.StringIO(), pipe.send)
-    if found.interrupted:
-        raise KeyboardInterrupt
-    return found.reports
+    with progress_on(None):
+        return cost_reports(planned_once_asked(), after_each=pipe.send)

@@ -1,47 +1,66 @@
-"""One model, counted for each value of a config key or of its input's shape."""
+"""A sweep: one model, counted for each value of a config key or of its input's shape."""
 
+import re
 from dataclasses import replace
-from typing import TextIO
 
-from d2flops.errors import InputError
+from d2flops.errors import InputError, Interrupted
 from d2flops.parallel.distributed import World
-from d2flops.planning.rows import MOST_ROWS, TableRow, naming_row
-from d2flops.planning.saved import Reports, is_saved_report, refuse_changes
+from d2flops.planning.failures import naming_row
 from d2flops.render.method import overrides_text
 from d2flops.results.columns import Shown, cost_columns
-from d2flops.results.table_data import TableLayout
-from d2flops.settings import Model, Settings, shape_from_text
+from d2flops.results.saved import is_saved_report
+from d2flops.results.table_data import ComparisonData, TableLayout
+from d2flops.setting_types import parse_shape
+from d2flops.settings import Model, Settings
+from d2flops.tables.comparison import refuse_changes
+from d2flops.tables.rows import MOST_ROWS, TableRow, planned_rows
 
 
-def sweep_reports(
-    model: Model, settings: Settings, key: str, values: list[str], world: World, terminal: TextIO
-) -> Reports:
+def parse_sweep(text: str) -> tuple[str, list[str]]:
+    """Read "KEY=V1,V2". A comma within brackets or quotes belongs to its value."""
+    key, _, listed = text.partition("=")
+    values, depth = [""], 0
+    for piece in re.findall(r""" "[^"]*" | '[^']*' | . """, listed, re.VERBOSE | re.DOTALL):
+        depth += (piece in "([{") - (piece in ")]}")
+        if piece == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += piece
+    values = [value.strip() for value in values]
+    if depth or not key.strip() or not all(values):
+        raise InputError(f"{text!r} must be KEY=V1,V2, with its brackets closed")
+    return key.strip(), values
+
+
+def sweep_of(
+    model: Model, settings: Settings, key: str, values: list[str], world: World
+) -> ComparisonData:
+    """A table with a row for each value. Ctrl-C raises `Interrupted` with the rows so far."""
     if is_saved_report(model.source):
         refuse_changes(["sweep"])
     if key in model.overrides or (key == "shape" and settings.shape):
-        fixing = "shape" if key == "shape" else "overrides"
-        raise InputError(f"`sweep=` and `{fixing}=` both set {key}. Use one of them.")
+        other = "shape" if key == "shape" else "overrides"
+        raise InputError(f"`sweep=` and `{other}=` both set {key}. Use one of them.")
     if len(values) > MOST_ROWS:
         raise InputError(f"`sweep=` has {len(values):,} values, and the limit is {MOST_ROWS}.")
     rows = [_row(model, settings, key, value) for value in values]
     columns = [column.key for column in cost_columns(Shown.HEADLINE)]
-    columns += ["memory"] * settings.memory + ["latency", "fps"] * settings.latency
-    layout = TableLayout(columns, [{} for _ in rows], _title(model, key), key, values)
+    columns += ["memory"] if settings.memory else []
+    columns += ["latency", "fps"] if settings.latency else []
+    name = f"{model.name} [{overrides_text(model.overrides)}]" if model.overrides else model.name
+    layout = TableLayout(columns, [{} for _ in rows], f"{name} by {key}", key, values)
+    from d2flops.passes.cost_report import cost_reports  # it imports torch
 
-    from d2flops.passes.several import count_plans, each_planned_alone  # it imports torch
-
-    reports, interrupted, _ = count_plans(each_planned_alone(rows, world), world, terminal)
-    return Reports(reports, interrupted, layout.only_rows(range(len(reports))))
-
-
-def _title(model: Model, key: str) -> str:
-    fixed = overrides_text(model.overrides)
-    return f"{model.name}{f' [{fixed}]' * bool(fixed)} by {key}"
+    try:
+        return ComparisonData(cost_reports(planned_rows(rows, world)), layout)
+    except Interrupted as stop:
+        so_far = ComparisonData(stop.report, layout.only_rows(range(len(stop.report))))
+        raise Interrupted(so_far) from None
 
 
 def _row(model: Model, settings: Settings, key: str, value: str) -> TableRow:
-    model, place = replace(model, label=f"{key}={value}"), f"For {key}={value}"
+    model, name = replace(model, label=f"{key}={value}"), f"For {key}={value}"
     if key != "shape":
-        return TableRow(replace(model, overrides={**model.overrides, key: value}), settings, place)
-    with naming_row(place):
-        return TableRow(model, replace(settings, shape=shape_from_text(value)), place)
+        return TableRow(replace(model, overrides={**model.overrides, key: value}), settings, name)
+    with naming_row(name):
+        return TableRow(model, replace(settings, shape=parse_shape(value)), name)

@@ -1,118 +1,127 @@
-"""Reading the file of `d2flops table`. docs/tables.md describes its keys. No torch here."""
+"""Reading the YAML file of `d2flops table` into rows. docs/tables.md describes its keys."""
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from d2flops import setting_types as types
 from d2flops.errors import InputError, UnknownNameError, suggestion
-from d2flops.planning.rows import MOST_ROWS, TableRow, naming_row
-from d2flops.planning.saved import is_saved_report, refuse_changes, refuse_counting_settings
+from d2flops.planning.failures import naming_row
 from d2flops.results.columns import columns_by_table_name
+from d2flops.results.saved import is_saved_report
 from d2flops.results.table_data import LATEX_LABEL, TableLayout, Value, column_named
-from d2flops.settings import Model, Settings, shape_from_text
+from d2flops.settings import REPLACED_BY_A_LOADER, Model, Settings, declared
+from d2flops.tables.comparison import refuse_changes
+from d2flops.tables.rows import MOST_ROWS, TableRow
 from d2flops.tables.typed_yaml import Spelled, read_yaml_as_typed, with_values
 
-_SETTINGS = [field.name for field in fields(Settings)]
-_OF_THE_MODEL = "model set setup stubs weights pretrained trust_checkpoint mapper loader".split()
-# At the top of the file, these hold for each row that does not have its own.
-_SHARED = [*_OF_THE_MODEL, *_SETTINGS]
-_ROW_KEYS = ["label", "values", *_SHARED]
-_FILE_KEYS = ["rows", "columns", "caption", "latex_label", *_SHARED]
+_SETTINGS = declared(Model, Settings, command="table")
+_NAME_OF_KEY = {setting.key or name: name for name, setting in _SETTINGS.items()}
+_ROW_KEYS = ["label", "values", "model", *_NAME_OF_KEY]
+# A model or a setting at the top of the file holds for each row that does not have its own.
+_FILE_KEYS = ["rows", "columns", "caption", "latex_label", "model", *_NAME_OF_KEY]
 _OTHER_NAMES = {"overrides": "set", "name": "label", "report": "model", "config": "model"}
 
 
 @dataclass(frozen=True)
 class TableFile:
-    """Its paths are still relative to its folder."""
+    """A table file's rows and layout. The paths in them are still relative to its folder."""
 
     path: Path
     rows: list[TableRow]
-    #: With values for each of those rows.
     layout: TableLayout
 
 
 def read_table_file(path: Path, asked: Mapping[str, Any]) -> TableFile:
-    """`asked` are settings that take the place of those at the file's top."""
+    """Read and check the file. `asked` are settings that take the place of those at its top."""
     content = read_yaml_as_typed(path)
     if not isinstance(content, dict) or "rows" not in content:
         is_saved = isinstance(content, dict) and "schema" in content
         fix = "Open a saved one with `d2flops analyze`." if is_saved else "List its models there."
         raise InputError(f"{path} has no `rows`, so it is no table's file. {fix}")
     with naming_row(str(path)):
-        top: dict[str, Any] = {"workers": None} | _converted(content, _FILE_KEYS) | _absolute(asked)
-        Settings.among(top)
-    entries, values, places = [], [], []
+        top = _converted(content, _FILE_KEYS)
+        overrides = (top.get("overrides") or {}) | asked.get("overrides", {})
+        top |= {name: _absolute(name, value) for name, value in asked.items()}
+        top["overrides"] = overrides
+        Settings.for_command("table", top)  # so that a mistake at the top is not blamed on a row
+    entries, values, names = [], [], []
     for number, entry in enumerate(top["rows"], 1):
         label = entry.get("label") if isinstance(entry, dict) else None
-        places.append(f"{path}, row {number}" + f" ({label})" * isinstance(label, str))
-        with naming_row(places[-1]):
+        names.append(f"{path}, row {number}" + (f" ({label})" if isinstance(label, str) else ""))
+        with naming_row(names[-1]):
             entries.append(_converted(entry, _ROW_KEYS))
             values.append(entries[-1].get("values") or {})
     given = list(dict.fromkeys(name for own in values for name in own))
-    columns = _with_measured(top.get("columns") or [*given, "parameters", "macs"], top, given)
+    columns = _with_asked_passes(top.get("columns") or [*given, "parameters", "macs"], top, given)
     top |= {column_named(name).column.needs: True for name in columns if name not in given}
     rows = []
-    for entry, place in zip(entries, places, strict=True):
-        with naming_row(place):
+    for entry, row_name in zip(entries, names, strict=True):
+        with naming_row(row_name):
             _check_spelling(entry.get("values") or {}, columns)
-            rows.append(_row(entry, top, place))
+            rows.append(_row(entry, top, row_name))
     if all(is_saved_report(row.model.source) for row in rows):
-        refuse_counting_settings(Settings.among(asked))
+        refuse_changes(list(asked))
     caption, latex_label = (top.get(key) or "" for key in ("caption", "latex_label"))
     return TableFile(path, rows, TableLayout(columns, values, caption, latex_label=latex_label))
 
 
-def _absolute(asked: Mapping[str, Any]) -> dict[str, Any]:
-    """These paths are relative to the working folder. A dataset's name is no path."""
+def _absolute(name: str, value: Any) -> Any:
+    """Make a flag's path absolute, since the rows are counted in the table's own folder."""
+    kind = _SETTINGS[name].type
+    if kind is types.CODES:
+        return [_absolute("mapper", code) for code in value]
+    if kind is types.CODE:
+        is_path = ".py" in (Path(value).suffix, Path(value.rpartition(":")[0]).suffix)
+    elif kind is types.DATASET:  # it may be a registered name
+        is_path = os.path.exists(value) or bool(os.path.dirname(value) or Path(value).suffix)
+    else:
+        is_path = kind.check is types.PATH.check
+    return os.path.abspath(os.path.expanduser(value)) if is_path else value
 
-    def is_a_path(text: str) -> bool:
-        return os.path.exists(text) or bool(os.path.dirname(text) or Path(text).suffix)
 
-    paths = {key: os.path.expanduser(asked[key]) for key in ("data", "images") if key in asked}
-    return {**asked, **{k: os.path.abspath(text) for k, text in paths.items() if is_a_path(text)}}
-
-
-def _with_measured(columns: list[str], top: Mapping[str, Any], given: list[str]) -> list[str]:
-    """Memory and latency get a column if they are asked for and have none."""
+def _with_asked_passes(columns: list[str], top: Mapping[str, Any], given: list[str]) -> list[str]:
+    """Add a column for memory or latency, if it is asked for and has none."""
     shown = {column_named(name).column.needs for name in columns if name not in given}
     return columns + [name for name in ("memory", "latency") if top.get(name) and name not in shown]
 
 
 def _check_spelling(values: Mapping[str, Value], columns: list[str]) -> None:
-    """A value need not have a column, but one that just misses its column would leave a gap."""
+    """Refuse a value whose name differs from its column's only in case, and so would not show."""
     for name in values.keys() - set(columns):
         for column in columns:
             if column.casefold() == name.casefold() and column not in columns_by_table_name():
                 raise InputError(f"It has the value {name!r}, but the column is {column!r}.")
 
 
-def _row(entry: dict[str, Any], top: dict[str, Any], place: str) -> TableRow:
-    source = entry.get("model") or top.get("model")
+def _row(entry: dict[str, Any], top: dict[str, Any], name: str) -> TableRow:
+    source, label = entry.get("model") or top.get("model"), entry.get("label")
     if not source:
         raise InputError("It names no `model`. Give one, or the JSON file of a saved report.")
     if is_saved_report(source):
-        refuse_changes([key for key in entry if key not in ("label", "model", "values")])
-        return TableRow(Model(source, label=entry.get("label")), Settings(), place)
-    replaced_by_a_loader = ("data", "images", "shape") if entry.get("loader") else ()
-    own = {key: value for key, value in top.items() if key not in replaced_by_a_loader} | entry
-    keywords = {key: own[key] for key in _OF_THE_MODEL[2:] if own.get(key) is not None}
-    overrides = (top.get("set") or {}) | (entry.get("set") or {})
-    model = Model(source, label=entry.get("label"), overrides=overrides, **keywords)
-    return TableRow(model, Settings.among(own), place, shares_its_setup="setup" not in entry)
+        refuse_changes([key for key in entry if key in _SETTINGS])
+        return TableRow(Model(source, label=label), Settings(), name)
+    replaced = REPLACED_BY_A_LOADER if entry.get("loader") else ()
+    own = {key: value for key, value in top.items() if key not in replaced} | entry
+    own["overrides"] = top["overrides"] | (entry.get("overrides") or {})
+    keywords = {key: own[key] for key in declared(Model) if own.get(key) is not None}
+    model, settings = Model(source, label=label, **keywords), Settings.for_command("table", own)
+    return TableRow(model, settings, name, shares_its_setup="setup" not in entry)
 
 
 def _converted(entry: Any, known: list[str]) -> dict[str, Any]:
-    """Each key's value in the form that the library takes. A key may be empty."""
+    """Convert a row, or the file's top, to what Python would be given. A key may be empty."""
     if not isinstance(entry, dict):
         raise InputError("A row is a mapping, such as {label: Ours, model: ours.yaml}.")
     converted = {}
     for key, value in entry.items():
         if key not in known:
             raise UnknownNameError(f"There is no key {key!r} here.{_hint(str(key), value, known)}")
-        read = _READERS.get(key, lambda _, value: with_values(value))
-        converted[key] = None if value is None and key != "rows" else read(key, value)
+        name: str = _NAME_OF_KEY.get(key) or key
+        read = _READERS[_SETTINGS[name].type.in_yaml if name in _SETTINGS else key]
+        converted[name] = None if value is None and key != "rows" else read(key, value)
     return converted
 
 
@@ -156,13 +165,13 @@ def _rows(key: str, value: Any) -> list[Any]:
     return value
 
 
-def _shape(key: str, value: Any) -> Any:
-    if isinstance(value, list):
-        return with_values(value)
+def _like_its_flag(key: str, value: Any) -> Any:
+    """YAML's own numbers, booleans and lists as they are, and any other text as the flag's."""
+    parse = _SETTINGS[key].type.parse
     try:
-        return shape_from_text(str(value))
+        return parse(value) if parse and type(value) is str else with_values(value)
     except InputError as error:
-        raise InputError(f"`shape` {error}.") from error
+        raise InputError(f"`{key}` {error}.") from error
 
 
 def _mapping(key: str, value: Any, example: str) -> dict[str, Any]:
@@ -178,7 +187,7 @@ def _mapping(key: str, value: Any, example: str) -> dict[str, Any]:
 
 
 def _overrides(key: str, value: Any) -> dict[str, Any]:
-    """A number stays text, and so is read as it is on the command line."""
+    """Read `set`. A number stays text, so that the family reads it as it would read a flag's."""
     return {
         name: str(item) if _is_a_number(item) else with_values(item)
         for name, item in _mapping(key, value, "{MODEL.RESNETS.DEPTH: 101}").items()
@@ -200,18 +209,17 @@ def _values(key: str, value: Any) -> dict[str, Value]:
     return found
 
 
-_READERS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys("label model weights mapper loader data images device caption".split(), _text),
-    **dict.fromkeys(("setup", "stubs", "prompt"), _texts),
+# By a setting's `in_yaml`, or by a key that is no setting.
+_READERS: dict[Any, Callable[[str, Any], Any]] = {
+    None: _like_its_flag,
+    list: _texts,
+    dict: _overrides,
+    dict[str, list]: lambda key, value: {
+        name: _texts(key, items) for name, items in _mapping(key, value, "{neck: [fpn]}").items()
+    },
+    **dict.fromkeys((str, "label", "model", "caption"), _text),
     "latex_label": _latex_label,
     "columns": _columns,
     "rows": _rows,
-    "shape": _shape,
-    "set": _overrides,
     "values": _values,
-    "num_inputs": lambda _, value: None if str(value).lower() == "all" else with_values(value),
-    "parts": lambda key, value: {
-        name: _texts(key, modules)
-        for name, modules in _mapping(key, value, "{neck: [fpn]}").items()
-    },
 }

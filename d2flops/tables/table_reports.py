@@ -1,31 +1,32 @@
-"""From a table's file to its reports. Every mistake is found before any row is counted."""
+"""Getting the reports of a table file's rows. Every mistake is found before any is counted."""
 
 import os
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
 
 from d2flops.anatomy import OTHER
-from d2flops.errors import InputError, UnknownNameError, suggestion
-from d2flops.passes.progress import progress
-from d2flops.planning.rows import naming_row
-from d2flops.planning.saved import Reports, is_saved_report, saved_reports
+from d2flops.errors import InputError, Interrupted, UnknownNameError, suggestion
+from d2flops.planning.failures import naming_row
+from d2flops.progress import progress
 from d2flops.results.columns import columns_by_table_name
 from d2flops.results.cost_data import ReportData
+from d2flops.results.saved import is_saved_report
+from d2flops.results.table_data import ComparisonData
+from d2flops.tables.comparison import read_saved
 from d2flops.tables.row_processes import RowProcess, code_of
 from d2flops.tables.table_file import TableFile
 
 _MOST_PROCESSES = 24
 _MOST_STARTING = 4
 
-#: By the position of their row. A saved comparison gives one row several.
+#: The reports by the position of their row. A saved comparison gives one row several.
 Found = dict[int, list[ReportData]]
 
 
 def files_read(table: TableFile) -> list[Path]:
-    """Those that the rows name, which the output must not replace."""
+    """The files that the rows name, which the output must not replace."""
     names = [(row.model.name, row.model.weights, row.settings.data) for row in table.rows]
     return [_beside(table, name) for own in names for name in own if name]
 
@@ -34,41 +35,45 @@ def _beside(table: TableFile, name: str | os.PathLike[str]) -> Path:
     return table.path.parent / Path(name).expanduser()
 
 
-def table_reports(table: TableFile, terminal: TextIO) -> Reports:
-    """After Ctrl-C the table has the rows that were finished."""
-    found, interrupted = _saved(table), False
+def table_reports(table: TableFile) -> ComparisonData:
+    """Read or count each row. Ctrl-C raises `Interrupted` with the rows that were finished."""
+    found = _saved(table)
     saved_rows = len(found)
     try:
-        _count_the_rest(table, found, terminal)
+        _count_the_rest(table, found)
     except KeyboardInterrupt:
         if len(found) == saved_rows:
             raise
-        interrupted = True
-    layout = table.layout.only_rows([at for at in sorted(found) for _ in found[at]])
-    return Reports([data for at in sorted(found) for data in found[at]], interrupted, layout)
+        raise Interrupted(_table_of(table, found)) from None
+    return _table_of(table, found)
+
+
+def _table_of(table: TableFile, found: Found) -> ComparisonData:
+    layout = table.layout.only_rows([index for index in sorted(found) for _ in found[index]])
+    return ComparisonData([data for index in sorted(found) for data in found[index]], layout)
 
 
 def _saved(table: TableFile) -> Found:
     found = {}
-    for at, row in enumerate(table.rows):
+    for index, row in enumerate(table.rows):
         if is_saved_report(row.model.source):
-            with naming_row(row.place):
+            with naming_row(row.name):
                 model = replace(row.model, source=_beside(table, row.model.name))
-                found[at] = saved_reports(model).reports
-                if len(found[at]) > 1 and (model.label or table.layout.values[at]):
+                found[index] = read_saved(model).reports
+                if len(found[index]) > 1 and (model.label or table.layout.values[index]):
                     raise InputError(
-                        f"{row.model.name} holds {len(found[at])} reports, which cannot share a "
+                        f"{row.model.name} holds {len(found[index])} reports, which cannot share a "
                         "`label` or `values`. Leave those out, or save each model by itself."
                     )
     return found
 
 
 def _groups(table: TableFile, done: Found) -> list[list[int]]:
-    """The positions of the rows that share a process."""
+    """The positions of the rows that are still to be counted, grouped by their process."""
     groups: dict[Hashable, list[int]] = {}
-    for at, row in enumerate(table.rows):
-        if at not in done:
-            groups.setdefault(code_of(row.model), []).append(at)
+    for index, row in enumerate(table.rows):
+        if index not in done:
+            groups.setdefault(code_of(row.model), []).append(index)
     if len(groups) > _MOST_PROCESSES:
         raise InputError(
             f"{table.path} needs a process for each of {len(groups)} projects or Python configs, "
@@ -77,23 +82,23 @@ def _groups(table: TableFile, done: Found) -> list[list[int]]:
     return list(groups.values())
 
 
-def _count_the_rest(table: TableFile, found: Found, terminal: TextIO) -> None:
+def _count_the_rest(table: TableFile, found: Found) -> None:
     groups = _groups(table, found)
     parts = {part for reports in found.values() for data in reports for part in data.parts}
     with ExitStack() as stack:
         processes: list[RowProcess] = []
         stack.callback(_end_all, processes)
-        with progress("Building", sum(map(len, groups)), terminal) as advance:
+        with progress("Building", sum(map(len, groups))) as advance:
             ahead = min(os.cpu_count() or 1, _MOST_STARTING)
             for turn, group in enumerate(groups):
                 for later in groups[len(processes) : turn + ahead]:
                     processes.append(
-                        RowProcess([table.rows[at] for at in later], table.path.parent)
+                        RowProcess([table.rows[index] for index in later], table.path.parent)
                     )
                 parts |= processes[turn].parts_once_built()
                 advance(len(group))
         _check_columns(table, parts)
-        with progress("Counting rows", sum(map(len, groups)), terminal) as advance:
+        with progress("Counting rows", sum(map(len, groups))) as advance:
             for group, process in zip(groups, processes, strict=True):
                 _count_group(process, group, found, advance)
 
@@ -107,7 +112,7 @@ def _count_group(
         found[next(waiting)] = [data]
         advance(1)
 
-    found.update((at, [data]) for at, data in zip(group, process.count(keep), strict=True))
+    found.update((index, [data]) for index, data in zip(group, process.count(keep), strict=True))
     process.end()  # so that nothing runs beside the next one's timing
 
 
@@ -119,6 +124,7 @@ def _end_all(processes: list[RowProcess]) -> None:
 
 
 def _check_columns(table: TableFile, parts: set[str]) -> None:
+    """Refuse a column that names none of the `parts` that the models turned out to have."""
     for name, column in table.layout.counted_columns().items():
         if column.part and column.part not in parts | ({OTHER} if parts else set()):
             figures = list(columns_by_table_name())

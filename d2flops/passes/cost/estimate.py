@@ -1,12 +1,32 @@
-"""The mean cost of a whole dataset, from its sizes and a measured sample."""
+"""Estimating a whole dataset's mean MACs, from its image sizes and the images that were run."""
 
 import math
+from dataclasses import replace
 
+from d2flops.passes.cost.cost_pass import CostPass
+from d2flops.passes.pipeline import run_optional_pass
+from d2flops.planning.plan import Plan
 from d2flops.results.cost_data import Estimate, ReportData
 
 
-def estimate_mean(sample: ReportData, every_size: ReportData) -> Estimate:
-    """The fixed part over every image, plus the value-dependent part as sampled.
+def estimate_of(measured: ReportData, plan: Plan) -> Estimate | None:
+    """Count the dataset at capacity, and estimate from that. None if the two modes disagree."""
+    plan = plan.in_mode("capacity")
+    same_images = run_optional_pass(CostPass(plan, "Estimating", checks_the_bound=False))
+    if same_images is None:
+        return None
+    difference = abs(same_images.total.fixed_macs - measured.total.fixed_macs)
+    if difference >= 1 and not measured.skipped_images:
+        return None
+    plan = replace(plan, settings=replace(plan.settings, num_inputs=None))
+    # Without value-dependent work the estimate is called exact, and only trials can show that.
+    may_be_exact = not measured.total["value_dependent_macs"].max
+    every_size = run_optional_pass(CostPass(plan, "Estimating", checks_the_bound=may_be_exact))
+    return None if every_size is None else _estimate(measured, every_size)
+
+
+def _estimate(sample: ReportData, every_size: ReportData) -> Estimate:
+    """The fixed MACs over every image, plus the value-dependent MACs as they were sampled.
 
     The interval is Student's, narrowed by the share of the dataset that the sample covers.
     """

@@ -1,4 +1,4 @@
-"""One run's entries, added up by module, part and operator."""
+"""Adding up the events of one run by module, part and operator."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,27 +10,27 @@ from d2flops.passes.cost.structure import Structure
 from d2flops.recording.events import BoxCount, Event, MemoryUse, OutputShapes
 from d2flops.results.columns import METRICS, stored_metrics
 
-#: A figure's table, its row's name and its metric.
+#: The table that a figure belongs in, the name of its row, and its metric.
 FigureKey = tuple[Literal["module", "part", "operator", "boxes"], str, str]
 
 
 @dataclass
 class Figures:
-    """What one run cost, or some of its entries. A figure that is absent is zero."""
+    """What one run cost, or some of its events. A figure that is absent is zero."""
 
     values: dict[FigureKey, int] = field(default_factory=dict)
-    #: The entries that are no figures, such as gaps, with how often each occurred.
-    remarks: Counter[Event] = field(default_factory=Counter)
+    #: How often each event occurred that is no figure, such as an uncounted operator.
+    other_events: Counter[Event] = field(default_factory=Counter)
     memory: MemoryUse | None = None
     outputs: OutputShapes | None = None
 
 
 @dataclass
-class Samples:
-    """One sample, or several that cost nearly the same."""
+class GroupFigures:
+    """The figures of one sample, or of several that cost nearly the same."""
 
     common: Figures
-    #: What some of them have on top of that, and how many those are.
+    #: What some of the samples have on top of that, with the number of those samples.
     variants: list[tuple[Figures, int]] = field(default_factory=lambda: [(Figures(), 1)])
 
     def __len__(self) -> int:
@@ -44,6 +44,7 @@ class Samples:
 
 
 def figures_of(events: Iterable[Event], structure: Structure) -> Figures:
+    """Add each counted operator to its own row, its part's, its module's and those above that."""
     figures, metrics = Figures(), stored_metrics()
     rows: defaultdict[tuple, list[list[int]]] = defaultdict(list)
     for event in events:
@@ -52,7 +53,7 @@ def figures_of(events: Iterable[Event], structure: Structure) -> Figures:
             rows["operator", event.cost.operator].append(values)
             if event.module in structure.part_of:
                 rows["part", structure.part_of[event.module]].append(values)
-            for name in structure.lineage(event.module):
+            for name in structure.ancestors(event.module):
                 rows["module", name].append(values)
         elif type(event) is BoxCount:
             key: FigureKey = ("boxes", event.module, "")
@@ -62,9 +63,9 @@ def figures_of(events: Iterable[Event], structure: Structure) -> Figures:
         elif type(event) is OutputShapes:
             figures.outputs = event
         else:
-            figures.remarks[event] += 1
-    for (table, name), charges in rows.items():
-        for metric, column in zip(metrics, zip(*charges, strict=True), strict=True):
+            figures.other_events[event] += 1
+    for (table, name), ops in rows.items():
+        for metric, column in zip(metrics, zip(*ops, strict=True), strict=True):
             if value := metric.combine(column):
                 figures.values[table, name, metric.key] = value
     return figures

@@ -1,4 +1,4 @@
-"""How many parameters a model stands for, however its weights are packed or sharded."""
+"""Counting a model's parameters, also where its weights are quantized, packed or sharded."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ class ParameterSize(NamedTuple):
 
 
 def parameter_sizes(model: nn.Module) -> Iterator[ParameterSize]:
-    """Tied weights are given once. A packed layer's scales and zero points are no parameters."""
+    """The size of each weight. Tied ones are given once, and scales and zero points never."""
     packed: list[str] = []
     for name, module in model.named_modules():
         if not _is_within(name, packed) and (elements := _packed_elements(module)) is not None:
@@ -49,7 +49,7 @@ def _elements(weight: Any) -> int:
 
 
 def _packed_elements(module: Any) -> int | None:
-    """Those of a quantized layer's weights and biases. None for any other module."""
+    """The elements of a quantized layer's weights and biases. None for any other module."""
     if (unpacked := private.quantized_weights(module)) is not None:
         return sum(tensor.numel() for tensor in tensors_in(unpacked))
     if not any(isinstance(getattr(module, name, None), torch.Tensor) for name in _PACKED_NAMES):

@@ -12,11 +12,11 @@ from d2flops.torch_utils.wrappers import bare_names
 
 
 class Structure:
-    """The rows that a report on this model has."""
+    """The names of the rows that a report on this model has, and the parameters in each."""
 
     def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
         self.names = [name for name, _ in model.named_modules()]
-        self.lineage = cache(ancestors)
+        self.ancestors = cache(ancestors)
         bare = bare_names(model)
         #: Other names of a module: under a second parent, and without the wrappers.
         self.aliases = _aliases(model, bare)
@@ -29,7 +29,7 @@ class Structure:
         self._parameters: list[ParameterSize] = []
 
     def count_parameters(self) -> None:
-        """Call after a forward pass, which gives lazy parameters their sizes."""
+        """Count the parameters once. A forward pass must come first, to size the lazy ones."""
         self._parameters = self._parameters or list(parameter_sizes(self._model))
 
     def rows(self) -> tuple[dict[str, Row], dict[str, Row]]:
@@ -41,7 +41,7 @@ class Structure:
             rows = [modules[above] for above in ancestors(owner) if above in modules]
             for row in rows + ([parts[self.part_of[owner]]] if owner in self.part_of else []):
                 row.parameters += size
-                row.trainable_parameters += size * trainable
+                row.trainable_parameters += size if trainable else 0
         return modules, parts
 
 
@@ -55,6 +55,7 @@ def _aliases(model: nn.Module, bare: dict[str, str]) -> dict[str, str]:
 
 
 def _parts(bare: dict[str, str], anatomy: Anatomy) -> dict[str, str]:
+    """Each module's part. `bare` maps a module's name to its name without wrappers."""
     named = {module: part for part, modules in anatomy.parts.items() for module in modules}
     if unknown := sorted({*named, *anatomy.box_heads} - set(bare.values())):
         raise InputError(f"The anatomy names {unknown[0]!r}, but the model has no such module.")

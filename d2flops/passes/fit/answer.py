@@ -1,190 +1,142 @@
-"""`fit`: whether training fits in a GPU's memory, and the largest batch that does."""
+"""Answering whether training fits in a GPU's memory, and what the largest batch is that does."""
 
 from dataclasses import replace
-from typing import Any, TextIO
-
-from torch import nn
+from typing import Any
 
 from d2flops.data import synthetic
-from d2flops.errors import InputError, ModelError
-from d2flops.families.recipes import Recipe
+from d2flops.errors import InputError, Interrupted, SingleImageError
 from d2flops.guard.randomness import same_randomness_after
-from d2flops.parallel.distributed import World
 from d2flops.passes.cost.notes import shape_notes, subject_notes, versions_of
-from d2flops.passes.cost_report import for_memory
 from d2flops.passes.fit.batch_search import extrapolated, largest_batch
 from d2flops.passes.fit.training_memory import Need, Trainer, need_of
-from d2flops.passes.fit.worst_batch import WorstBatches, worst_batches
-from d2flops.passes.pipeline import Pipeline
-from d2flops.planning.failures import NEEDS_TWO_IMAGES
+from d2flops.passes.fit.worst_batch import worst_batches
+from d2flops.passes.memory.memory_pass import MemoryPass
+from d2flops.passes.pipeline import run_pass
 from d2flops.planning.plan import Plan, planned
-from d2flops.planning.saved import is_saved_report
-from d2flops.reports import FitReport
 from d2flops.results.cost_data import ReportData
 from d2flops.results.fit_data import FitData, Origin, StepSetup
 from d2flops.results.notes import BatchLimitReached, Note, TooManyTargets, UnseenMemory
-from d2flops.settings import (
-    LARGEST_BATCH,
-    FitSettings,
-    Model,
-    PathName,
-    Precision,
-    Settings,
-    as_model,
-)
+from d2flops.results.saved import is_saved_report
+from d2flops.settings import LARGEST_BATCH, Model, Settings
 from d2flops.torch_utils.precision import precision_of
 
 
-def fit(
-    model: PathName | Model | nn.Module,
-    data: PathName | None = None,
-    *,
-    gpu_memory: str | int,
-    batch_size: int | None = None,
-    ddp: bool = False,
-    optimizer: str | None = None,
-    precision: Precision | None = None,
-    shape: tuple[int, int] | None = None,
-    images: PathName | None = None,
-    num_inputs: int | None = None,
-    skip_unreadable: bool = False,
-    seed: int | None = None,
-    prompt: str | list[str] | None = None,
-) -> FitReport:
-    """Whether training fits on one GPU, as `d2flops fit` reports it. It needs no GPU.
-
-    Args:
-        gpu_memory: Such as "16GiB", or a number of bytes.
-        batch_size: The images on one GPU. By default, the most that fit.
-        ddp: Count DistributedDataParallel's buckets.
-        optimizer: "sgd" or "adam". By default the config's.
-        precision: By default the config's.
-        shape: The size of every image. By default the largest that training makes.
-
-    The images of `data` with the most objects make the batch. `count` describes the rest.
-    """
-    asked = FitSettings(gpu_memory, batch_size, ddp, optimizer, precision)
-    settings = Settings.among(locals() | {"batch_size": 1, "precision": "fp32"})
-    return FitReport(fit_model(as_model(model), settings, asked))
-
-
 @same_randomness_after()
-def fit_model(
-    model: Model, settings: Settings, asked: FitSettings, terminal: TextIO | None = None
-) -> FitData:
+def fit_answer(model: Model, settings: Settings) -> FitData:
+    """Count the worst batch that training can make, at as many sizes as the answer needs."""
+    if settings.gpu_memory is None:
+        raise InputError("`gpu_memory=` is required. Give the memory of one GPU, as in 16GiB.")
     if model.loader is not None:
         raise InputError("A loader's batches have one size, so `fit` cannot vary it. Use `data=`.")
     if is_saved_report(model.source):
         raise InputError("A saved report does not say whether training fits. Name the model.")
-    # Only data that the user names is read, so a config's own stays unopened.
     for_planning = replace(settings, mode="capacity", training=True, workers=1)
+    # Only data that the user names is read, so a config's own stays unopened.
     if settings.data is None and settings.shape is None and settings.images is None:
         for_planning = replace(for_planning, data=synthetic.NAME)
-    with planned([model], for_planning, World()) as (plan,):
-        recipe = plan.subject.recipe()
-        precision: Any = asked.precision or recipe.precision or "fp32"
-        settings = replace(plan.settings, data=settings.data, precision=precision)
-        plan = for_memory(replace(plan, settings=settings))
-        trainer = Trainer(
-            asked.optimizer or recipe.optimizer or "adam", asked.ddp, recipe.keeps_an_average
-        )
-        steps = _Steps(plan, worst_batches(plan, recipe), trainer, Pipeline(terminal=terminal))
-        return _answer(steps, recipe, asked)
+    with planned([model], for_planning) as (plan,):
+        plan = replace(plan, settings=replace(plan.settings, data=settings.data))
+        try:
+            return _Search(plan, settings.gpu_memory).answer()
+        except Interrupted:  # half a search answers nothing
+            raise KeyboardInterrupt from None
 
 
-class _Steps:
-    """Counts the worst batch of any size, once."""
+class _Search:
+    """Runs the memory pass on the worst batch of any size, once for each size."""
 
-    def __init__(
-        self, plan: Plan, batches: WorstBatches, trainer: Trainer, pipeline: Pipeline
-    ) -> None:
-        self.plan, self.batches, self.trainer, self._tally = plan, batches, trainer, pipeline
+    def __init__(self, plan: Plan, gpu_memory: int) -> None:
+        self._asked, self._gpu_memory = plan.settings, gpu_memory
+        self._recipe = recipe = plan.subject.recipe()
+        precision, self._precision_origin = self._choose("precision", "fp32")
+        optimizer, self._optimizer_origin = self._choose("optimizer", "adam")
+        self._plan = replace(plan, settings=replace(plan.settings, precision=precision))
+        self._trainer = Trainer(optimizer, plan.settings.ddp, recipe.keeps_an_average)
+        self._batches = worst_batches(self._plan, recipe)
         self._counted: dict[int, ReportData] = {}
 
-    def counted(self, batch_size: int) -> ReportData:
-        if batch_size not in self._counted:
-            plan = self.batches.plan_for(self.plan, batch_size)
-            self._counted[batch_size] = self._tally.count(plan, f"A batch of {batch_size}")
-            if self._tally.interrupted:
-                raise KeyboardInterrupt
-        return self._counted[batch_size]
+    def _choose(self, name: str, assumed: str) -> tuple[Any, Origin]:
+        """A setting as the user gave it, or else as the model is trained, or else `assumed`."""
+        if name in self._asked.given:
+            return getattr(self._asked, name), Origin.USER
+        as_trained = getattr(self._recipe, name)
+        return (as_trained, Origin.RECIPE) if as_trained else (assumed, Origin.ASSUMED)
 
-    def need(self, batch_size: int) -> Need:
-        return need_of(self.counted(batch_size), self.trainer)
+    def _need(self, size: int) -> Need:
+        if size not in self._counted:
+            plan = self._batches.plan_for(self._plan, size)
+            self._counted[size] = run_pass(MemoryPass(plan, f"A batch of {size}"))
+        return need_of(self._counted[size], self._trainer)
 
-    def notes_on_dropped_targets(self, sizes: set[int], available: int) -> list[Note]:
-        """If the count of one of these sizes may be too high, say what the exact ones suggest."""
+    def _trainable(self, size: int) -> int:
+        """The batch size itself, or 2 for a single image that batch norm cannot train on."""
+        try:
+            self._need(size)
+        except SingleImageError:
+            if size > 1:
+                raise
+            return 2
+        return size
+
+    def answer(self) -> FitData:
+        asked = self._asked.batch_size if "batch_size" in self._asked.given else None
+        largest = largest_batch(
+            lambda size: self._need(self._trainable(size)).total,
+            self._gpu_memory,
+            first=max(asked or 2, 2),
+            most=LARGEST_BATCH,
+        )
+        size = asked or largest or self._trainable(1)
+        need, data = self._need(size), self._counted[size]
+        plan = self._batches.plan_for(self._plan, size)
+        notes = [*subject_notes(plan), *plan.dataset.notes, *shape_notes(data, plan)]
+        if data.uncounted:
+            notes.append(UnseenMemory(list(data.uncounted)))
+        notes += self._notes_on_overstating({size, largest + 1})
+        if largest == LARGEST_BATCH:
+            notes.append(BatchLimitReached(LARGEST_BATCH))
+        source = plan.dataset.source if plan.settings.data else None
+        step = self._step(size)
+        return FitData(
+            fits=need.total <= self._gpu_memory,
+            batch_size=size,
+            largest_batch_size=largest,
+            gpu_memory=self._gpu_memory,
+            split=need.split,
+            allowance=need.allowance,
+            reserve=need.reserve,
+            largest_consumers=need.largest_consumers,
+            images=[name for name, _ in step.crowded_images],
+            method=replace(plan.method(), data=source, shape=None, weights=None),
+            versions=versions_of(plan.subject),
+            notes=notes,
+            step=step,
+        )
+
+    def _notes_on_overstating(self, sizes: set[int]) -> list[Note]:
+        """A note if the need at one of these sizes may be overstated, and what others suggest."""
         exact = [n for n, data in self._counted.items() if TooManyTargets() not in data.notes]
         if sizes & self._counted.keys() <= set(exact):
             return []
         if len(exact) < 2:
             return [TooManyTargets()]
-        guess = extrapolated({size: self.need(size).total for size in exact}, available)
-        return [TooManyTargets(guess)]
+        needs = {size: self._need(size).total for size in exact}
+        return [TooManyTargets(extrapolated(needs, self._gpu_memory))]
 
-    def can_train_on_one_image(self) -> bool:
-        try:
-            self.counted(1)
-        except ModelError as error:
-            if NEEDS_TWO_IMAGES not in str(error):
-                raise
-            return False
-        return True
-
-
-def _answer(steps: _Steps, recipe: Recipe, asked: FitSettings) -> FitData:
-    def total(size: int) -> int:
-        is_possible = size > 1 or steps.can_train_on_one_image()
-        return steps.need(size if is_possible else 2).total
-
-    first = max(asked.batch_size or 2, 2)
-    largest = largest_batch(total, asked.gpu_bytes, first, LARGEST_BATCH)
-    size = asked.batch_size or largest or (1 if steps.can_train_on_one_image() else 2)
-    need, data, batches = steps.need(size), steps.counted(size), steps.batches
-    plan = batches.plan_for(steps.plan, size)
-    notes = [*subject_notes(plan), *plan.dataset.notes, *shape_notes(data, plan)]
-    if data.uncounted:
-        notes.append(UnseenMemory(list(data.uncounted)))
-    notes += steps.notes_on_dropped_targets({size, largest + 1}, asked.gpu_bytes)
-    if largest == LARGEST_BATCH:
-        notes.append(BatchLimitReached(LARGEST_BATCH))
-    return FitData(
-        fits=need.total <= asked.gpu_bytes,
-        batch_size=size,
-        largest_batch_size=largest,
-        gpu_memory=asked.gpu_bytes,
-        split=need.split,
-        allowance=need.allowance,
-        reserve=need.reserve,
-        largest_consumers=need.largest_consumers,
-        images=[] if batches.is_made_up else [image.name for image in batches.images_of(size)],
-        method=replace(
-            plan.method(),
-            weights=None,
-            shape=None,
-            data=plan.dataset.source if plan.settings.data else None,
-        ),
-        step=_setup(steps, plan, recipe, asked),
-        versions=versions_of(plan.subject),
-        notes=notes,
-    )
-
-
-def _setup(steps: _Steps, plan: Plan, recipe: Recipe, asked: FitSettings) -> StepSetup:
-    def origin(by_user: object, by_recipe: object) -> Origin:
-        return Origin.USER if by_user else Origin.RECIPE if by_recipe else Origin.ASSUMED
-
-    batches, batch_size = steps.batches, plan.settings.batch_size
-    images = [] if batches.is_made_up else batches.images_of(batch_size)
-    return StepSetup(
-        size=batches.size_for(batch_size),
-        size_origin=batches.size_origin,
-        is_padded=batches.size_for(batch_size) != batches.size,
-        takes_targets=plan.subject.takes_targets or plan.mapper is not None,
-        crowded_images=[(image.name, len(image.objects())) for image in images if image.objects],
-        images_in_one=recipe.images_in_one,
-        precision=precision_of(plan.subject.model, plan.settings.precision),
-        precision_origin=origin(asked.precision, recipe.precision),
-        optimizer=steps.trainer.optimizer,
-        optimizer_origin=origin(asked.optimizer, recipe.optimizer),
-    )
+    def _step(self, size: int) -> StepSetup:
+        plan, batches = self._plan, self._batches
+        images = [] if batches.is_made_up else batches.images_of(size)
+        return StepSetup(
+            size=batches.size_for(size),
+            size_origin=batches.size_origin,
+            is_padded=batches.size_for(size) != batches.size,
+            takes_targets=plan.subject.takes_targets or plan.mapper is not None,
+            crowded_images=[
+                (image.name, len(image.objects())) for image in images if image.objects
+            ],
+            images_in_one=batches.images_in_one,
+            precision=precision_of(plan.subject.model, plan.settings.precision),
+            precision_origin=self._precision_origin,
+            optimizer=self._trainer.optimizer,
+            optimizer_origin=self._optimizer_origin,
+        )

@@ -1,4 +1,4 @@
-"""Finding the largest batch that fits, with few counts."""
+"""Finding the largest batch that fits, while counting as few sizes as possible."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ _GUESSES_BEFORE_HALVING = 6
 
 
 def largest_batch(need: Callable[[int], int], available: int, first: int, most: int) -> int:
-    """The size that fits where the next does not, or `most`. 0 if not even one image fits.
+    """The largest size up to `most` whose `need` is `available`, or 0. `first` is tried first.
 
     `need` must not fall as the batch grows. It mostly grows linearly, so guesses follow a line.
     """
@@ -29,7 +29,7 @@ def largest_batch(need: Callable[[int], int], available: int, first: int, most: 
 
 
 def extrapolated(counted: dict[int, int], available: int) -> int:
-    """Where the line through the two nearest counts meets `available`."""
+    """The size at which the line through the two nearest needs reaches `available`."""
     near, *others = sorted(counted, key=lambda size: (abs(counted[size] - available), -size))
     slope = (counted[near] - counted[others[0]]) / (near - others[0]) if others else 0
     if slope <= 0:  # there is no line yet, or the peak is of something that does not grow

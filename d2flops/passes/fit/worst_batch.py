@@ -1,4 +1,4 @@
-"""The images and the size that make training need the most memory."""
+"""Choosing the images and the image size for which training needs the most memory."""
 
 import heapq
 from dataclasses import replace
@@ -15,12 +15,12 @@ from d2flops.planning.samples import raise_unless_skipped
 from d2flops.results.fit_data import MADE_UP_CROWD, Origin
 from d2flops.settings import LARGEST_BATCH
 
-# A photograph, and the proportions at which the usual 800 by 1333 are both reached.
+# Sizes to try the resizing on: a photo, and proportions that reach both 800 and 1333.
 _PROBES = ((480, 640), (600, 1000), (1000, 600), (640, 640))
 
 
 class WorstBatches(NamedTuple):
-    """A batch of any size takes the first of the pictures, again and again if they are few."""
+    """The worst batch of any size. It takes the first of `images`, and repeats them if need be."""
 
     images: list[ImageInfo]
     size: Size
@@ -37,6 +37,7 @@ class WorstBatches(NamedTuple):
         return (max(self.size), max(self.size)) if is_padded else self.size
 
     def plan_for(self, plan: Plan, batch_size: int) -> Plan:
+        """The plan whose only sample is the worst batch of this size."""
         shape = self.size_for(batch_size)
         settings = replace(plan.settings, shape=shape, batch_size=batch_size, num_inputs=batch_size)
         images = self.images_of(batch_size)
@@ -48,7 +49,7 @@ class WorstBatches(NamedTuple):
 
 
 def _objects_at(image: ImageInfo, size: Size) -> list[Annotation]:
-    """Each object keeps its place and its share of the image, so none is lost to a crop."""
+    """The image's objects, scaled to `size`, so that none is lost to a crop."""
     return Targets.scaled(image.objects() if image.objects else [], image.size(), size).objects
 
 
@@ -69,6 +70,7 @@ def worst_batches(plan: Plan, recipe: Recipe) -> WorstBatches:
 
 
 def _largest_input(plan: Plan, images: list[ImageInfo]) -> Size:
+    """The largest size that the model's test-time resizing gives."""
     subject = plan.subject
     if images:
         originals = {image.size() for image in _readable(plan, images)}
@@ -96,7 +98,7 @@ def _readable(plan: Plan, images: list[ImageInfo]) -> list[ImageInfo]:
 
 
 def _most_crowded(plan: Plan, images: list[ImageInfo]) -> list[ImageInfo]:
-    """Empty if none has any object."""
+    """The images with the most objects, in that order. Empty if none has any."""
     counts = [len(image.objects()) if image.objects else 0 for image in images]
     if not any(counts):
         return []

@@ -1,73 +1,168 @@
-"""The latency of the planned models, on the samples that were counted."""
+"""`LatencyPass`: timing real runs of the samples that were counted, and summing the times up."""
 
-from collections.abc import Iterator
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from itertools import chain, islice
+
+import numpy as np
+import torch
 
 from d2flops.data.synthetic import with_pixels
-from d2flops.passes.borrowing import stopwatch_for
-from d2flops.passes.cost_report import note_unreal_latency
-from d2flops.passes.latency.timing import Timing, may_do_less, time_in_turn
-from d2flops.passes.pipeline import Pipeline
-from d2flops.passes.progress import progress
-from d2flops.planning.failures import naming
+from d2flops.families.registry import isolated_libraries
+from d2flops.guard.model_guard import ModelGuard
+from d2flops.passes.cost.cost_pass import CostPass
+from d2flops.passes.latency.stopwatch import Stopwatch
+from d2flops.passes.pipeline import Pass, run_pass
+from d2flops.planning.failures import naming_row
 from d2flops.planning.plan import Plan
-from d2flops.planning.rows import naming_row
-from d2flops.planning.samples import batch_for, batches_of, loader_samples
-from d2flops.results.cost_data import ReportData
+from d2flops.planning.samples import inputs_for, samples_of
+from d2flops.results.cost_data import LatencyData, ReportData
+from d2flops.results.notes import UnrealLatency
 from d2flops.torch_utils.call import Call, common_batch_size
+from d2flops.torch_utils.devices import device_name
+from d2flops.torch_utils.objects import tensors_in
+
+_WARM_UP_RUNS = 2
+# Few samples, or quick ones, are repeated until there are this many runs and this much time.
+_LEAST_RUNS = 10
+_LEAST_SECONDS = 1.0
+_MOST_RUNS = 1000
+_RUNS_BY_MODULE = 5
 
 
-def add_latencies(reports: list[ReportData], plans: list[Plan], pipeline: Pipeline) -> None:
-    """For the plans that ask. Those with equally many samples take turns."""
-    asked = [at for at, plan in enumerate(plans) if plan.settings.latency]
-    for samples in dict.fromkeys(reports[at].num_samples for at in asked):
-        together = [at for at in asked if reports[at].num_samples == samples]
-        _time_together([reports[at] for at in together], [plans[at] for at in together], pipeline)
+def add_latencies(counted: list[tuple[Plan, ReportData]]) -> None:
+    """Time the models, and fill in their reports. Those with equally many samples take turns."""
+    for num_samples in dict.fromkeys(data.num_samples for _, data in counted):
+        timers = [_Timer(plan, data) for plan, data in counted if data.num_samples == num_samples]
+        run_pass(LatencyPass(timers, num_samples))
 
 
-def _time_together(reports: list[ReportData], plans: list[Plan], pipeline: Pipeline) -> None:
-    plans = list(map(_for_real, plans))
-    macs = [_timed_macs(data, plan, pipeline) for data, plan in zip(reports, plans, strict=True)]
-    if pipeline.interrupted:
-        return
-    with ExitStack() as stack:
-        timings = [_timing(plan, stack) for plan in plans]
-        with progress("Timing", reports[0].num_samples, pipeline.terminal) as advance:
-            time_in_turn(timings, reports[0].num_samples, advance)
-        for data, plan, timing, timed_macs in zip(reports, plans, timings, macs, strict=True):
-            data.latency = timing.summary(
-                timed_macs, data.batch_size or common_batch_size(_samples(plan))
+class LatencyPass(Pass[None]):
+    """Times models in turn, run by run, so that a busy or a hot machine slows them all alike.
+
+    A job is one sample for each model. The last job has none, and times the modules.
+    """
+
+    title = "Timing"
+
+    def __init__(self, timers: "list[_Timer]", num_samples: int) -> None:
+        super().__init__(*(timer.plan for timer in timers))
+        self._timers, self._num_samples, self._repeats = timers, num_samples, 0
+        self.expected = num_samples + 1
+
+    def jobs(self) -> Iterable[tuple[Call, ...]]:
+        return chain(zip(*(timer.calls() for timer in self._timers), strict=False), [()])
+
+    def start(self, guards: list[ModelGuard], stack: ExitStack) -> None:
+        for timer, guard in zip(self._timers, guards, strict=True):
+            stack.enter_context(guard.undisturbed(isolated_libraries))
+            timer.stopwatch = Stopwatch(guard, timer.plan.settings.training)
+
+    def run(self, job: tuple[Call, ...]) -> None:
+        """The jobs are no list, so they never go to a worker, and the timers can keep the times."""
+        if not job:
+            for timer in self._timers:
+                timer.fill_in_report()
+            return
+        pairs = list(zip(self._timers, job, strict=True))
+        seconds = statistics.fmean(timer.warm_up(call) for timer, call in pairs)
+        if not self._repeats:  # the same for every sample, so that each has the same weight
+            runs = min(max(_LEAST_RUNS, _LEAST_SECONDS / max(seconds, 1e-9)), _MOST_RUNS)
+            self._repeats = math.ceil(runs / self._num_samples)
+        for _ in range(self._repeats):
+            for timer, call in pairs:
+                timer.times[_size_of(call)].append(timer.seconds(call))
+
+    def finish(self, totals: list[None], partial: bool) -> None:
+        """The timers have filled in the reports, unless Ctrl-C came first."""
+
+
+class _Timer:
+    """One model's timed runs, and the report that they go into."""
+
+    stopwatch: Stopwatch
+
+    def __init__(self, plan: Plan, data: ReportData) -> None:
+        dataset = plan.dataset
+        if not dataset.has_pixels:  # scenes are drawn at the sizes that the data gives
+            dataset = replace(dataset, images=with_pixels(dataset.images))
+        self.plan = replace(plan.in_mode("measured"), dataset=dataset, purpose="time")
+        self._data = timed = data
+        # A real run may do less than capacity allows, and must not be credited with more.
+        if data.mode == "capacity" and data.total["value_dependent_macs"].max:
+            with naming_row(plan.row_name):
+                counting = replace(self.plan, purpose="count")
+                timed = run_pass(CostPass(counting, "Counting what is timed"))
+        self._macs = timed.total["macs"].mean
+        #: The seconds of each run, by the size of its images.
+        self.times: defaultdict[Hashable, list[float]] = defaultdict(list)
+
+    def calls(self) -> Iterator[Call]:
+        """Make the samples' inputs afresh, outside the timing."""
+        yield from filter(None, (inputs_for(self.plan, s)[0] for s in samples_of(self.plan)))
+
+    def seconds(self, call: Call) -> float:
+        model = self.plan.model
+        whose = f" of {model.label or model.name}" if self.plan.row_name else ""
+        with self.plan.explaining(lambda: f"a timed run{whose}"):
+            return self.stopwatch.seconds(call)
+
+    def warm_up(self, call: Call) -> float:
+        """Run a new size a few times, and return the last run's seconds. 0 for a warm size."""
+        if self.times[_size_of(call)]:
+            return 0
+        return [self.seconds(call) for _ in range(_WARM_UP_RUNS)][-1]
+
+    def fill_in_report(self) -> None:
+        """Sum the times up, and time each module in a few more runs."""
+        data, weights, is_real = self._data, self.plan.subject.weights, self.plan.dataset.has_pixels
+        seconds = [time for times in self.times.values() for time in times]
+        median, allocator_peak = statistics.median(seconds), self.stopwatch.allocator_peak
+        batch_size = data.batch_size or common_batch_size(self.calls())
+        modules, backward_ms = self._by_module()
+        data.latency = LatencyData(
+            median_ms=1000 * median,
+            p90_ms=1000 * float(np.percentile(seconds, 90)),
+            fps=batch_size / median if batch_size else None,
+            macs_per_second=self._macs / statistics.fmean(seconds),
+            spread=self._spread(),
+            runs=len(seconds),
+            device=device_name(self.stopwatch.device),
+            threads=torch.get_num_threads(),
+            modules=modules,
+            backward_ms=backward_ms,
+            allocator_peak=allocator_peak,
+        )
+        # Filters pass on next to nothing, or everything, unless weights and images are both real.
+        if data.depends_on_values and not (is_real and weights.trained):
+            data.notes.append(
+                UnrealLatency(not is_real, not weights.trained, weights.from_user_code)
             )
-            note_unreal_latency(data, plan.subject, plan.dataset.has_pixels)
+            data.method.codes = replace(data.method.codes, latency_kind="unrealistic")
+
+    def _spread(self) -> float:
+        """The interquartile range of the times, each as a share of its own size's median."""
+        groups = [times for times in self.times.values() if len(times) > 2]
+        relative = [time / statistics.median(times) for times in groups for time in times]
+        low, high = np.percentile(relative or [1], [25, 75])
+        return float(high - low)
+
+    def _by_module(self) -> tuple[dict[str, float], float | None]:
+        """The mean milliseconds of each module and of the backward pass, on the first samples."""
+        calls = list(islice(self.calls(), _RUNS_BY_MODULE))
+        calls *= _RUNS_BY_MODULE // len(calls)
+        totals, backward = self.stopwatch.time_modules(), 0.0
+        for call in calls:
+            self.seconds(call)
+            backward += self.stopwatch.backward_seconds
+        scale = 1000 / len(calls)
+        return {name: total * scale for name, total in totals.items()}, backward * scale or None
 
 
-def _for_real(plan: Plan) -> Plan:
-    """Where the data has sizes alone, scenes of those sizes stand in."""
-    dataset = plan.dataset
-    if not dataset.has_pixels:
-        dataset = replace(dataset, images=with_pixels(dataset.images))
-    return replace(plan, mode="measured", dataset=dataset, purpose="time")
-
-
-def _timed_macs(data: ReportData, plan: Plan, pipeline: Pipeline) -> float:
-    with naming_row(plan.place):
-        timed = pipeline.count(plan, "Counting what is timed") if may_do_less(data) else data
-    return timed.total["macs"].mean
-
-
-def _timing(plan: Plan, stack: ExitStack) -> Timing:
-    settings = plan.settings
-    stopwatch = stack.enter_context(
-        stopwatch_for(plan.subject, settings.training, settings.shape, settings.precision)
-    )
-    sample = "a timed run" + f" of {plan.model.label or plan.model.name}" * bool(plan.place)
-    explaining = partial(naming, lambda: sample, we_made_it=not plan.has_own_pipeline)
-    return Timing(stopwatch, partial(_samples, plan), explaining)
-
-
-def _samples(plan: Plan) -> Iterator[Call]:
-    if plan.dataset.loader is not None:
-        return loader_samples(plan, plan.settings.num_inputs)
-    return filter(None, (batch_for(plan, positions)[0] for positions in batches_of(plan)))
+def _size_of(call: Call) -> Hashable:
+    """The heights and widths of a call's images. Boxes differ too, but choose no kernel."""
+    return tuple(tensor.shape[-2:] for tensor in tensors_in(call) if tensor.ndim > 2)

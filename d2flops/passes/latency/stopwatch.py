@@ -1,4 +1,4 @@
-"""Timing single runs of a borrowed model."""
+"""Timing single runs of a guarded model."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -39,7 +39,7 @@ class Stopwatch:
         self._times_modules = False
 
     def seconds(self, call: Call) -> float:
-        """Copying the inputs, which the model may overwrite, is not timed."""
+        """Time one run. Copying the inputs, which the model may overwrite, is not timed."""
         if self._calls_cuda is None:
             # Redirecting `.cuda()` slows every operator down, so only a model that needs it pays.
             self._calls_cuda = False
@@ -78,7 +78,7 @@ class Stopwatch:
                 leaf.grad = None
 
     def _watching_the_allocator(self, call: Call, run: Callable[[], float]) -> float:
-        """Whatever else the process holds on the device is left out."""
+        """Run, and record the allocator's peak, less what else the process holds there."""
         if (allocator := allocator_of(self.device)) is None:
             return run()
         tensors = [*self._model.parameters(), *self._model.buffers(), *tensors_in(call)]

@@ -1,4 +1,4 @@
-"""One training step without the update, and what each parameter saw of it."""
+"""Running one training step without the update, and recording what each parameter saw of it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from d2flops.anatomy import ancestors
 from d2flops.errors import InputError
+from d2flops.families.registry import isolated_libraries
 from d2flops.guard.gradients import losses_in, substitute_parameters
 from d2flops.guard.interception import intercept_modules
-from d2flops.guard.model_guard import Isolation, ModelGuard
+from d2flops.guard.model_guard import ModelGuard
 from d2flops.guard.snapshot import Snapshot, WriteWatch
 from d2flops.passes.unused.cuts import CutTracer
 from d2flops.results.diagnosis_data import Cut
@@ -24,26 +25,26 @@ from d2flops.torch_utils.objects import map_tensors, private_copy
 
 @dataclass
 class Outcome:
-    """One trainable parameter on one batch."""
+    """What one trainable parameter saw of one step."""
 
     #: How often its gradient accumulator ran. DDP waits for exactly one run, gradient or not.
     arrivals: int = 0
     has_gradient: bool = False
     is_nonzero: bool = False
+    #: The rest is filled in only if it got no gradient. Some call computed with the parameter.
     took_part: bool = False
     module_ran: bool = False
     cut: Cut | None = None
 
 
 class Probe:
-    """Runs training steps. The end of the loan undoes its changes to the model."""
+    """Runs training steps on a guarded model. `loss` turns its output into a loss, if need be."""
 
-    def __init__(
-        self, guard: ModelGuard, loss: Callable[[Any], Any] | None, libraries: Isolation
-    ) -> None:
+    def __init__(self, guard: ModelGuard, loss: Callable[[Any], Any] | None) -> None:
         self._model = model = guard.model
-        self._guard, self._loss, self._libraries = guard, loss, libraries
+        self._guard, self._loss = guard, loss
         self._leaves = substitute_parameters(model)
+        #: The modules that ran in this step, and whether each is scripted.
         self._ran: dict[str, bool] = {}
         intercept_modules(model, self._module)
         self._snapshot = Snapshot(model)
@@ -53,13 +54,13 @@ class Probe:
         return forward(*args, **kwargs)
 
     def step(self, call: Call, batch: str, require_finite: bool = True) -> dict[str, Outcome]:
-        """`batch` is how to refer to this batch in an error."""
+        """Each trainable parameter's outcome. `batch` is what an error calls this batch."""
         outcomes = {name: Outcome() for name in self._leaves}
         tracer = CutTracer(leaf for leaves in self._leaves.values() for leaf in leaves)
         self._ran.clear()
         with ExitStack() as stack:
             stack.callback(self._snapshot.restore)
-            stack.enter_context(self._guard.run(call, self._libraries))
+            stack.enter_context(self._guard.run(call, isolated_libraries))
             stack.enter_context(torch.enable_grad())
             for name, leaves in self._leaves.items():
                 for leaf in leaves:

@@ -1,99 +1,165 @@
-"""Running a diagnosis on training batches that are made from the planned data."""
+"""`UnusedPass`: a training step on each sample, to learn which parameters the gradients reach."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TextIO
+from typing import Any, NamedTuple
 
-from d2flops.data.dataset import ImageInfo, UnreadableImage
+from d2flops.data.dataset import UnreadableImage
 from d2flops.errors import InputError, ModelError, StubError
-from d2flops.passes.progress import progress
-from d2flops.passes.unused.examiner import Examiner
-from d2flops.planning.failures import explain, naming
+from d2flops.guard.gradients import losses_in
+from d2flops.guard.model_guard import ModelGuard
+from d2flops.passes.pipeline import Pass
+from d2flops.passes.unused.findings import History, ddp_order, findings
+from d2flops.passes.unused.probe import Outcome, Probe
+from d2flops.planning.failures import explain
 from d2flops.planning.plan import Plan
-from d2flops.planning.samples import loader_samples, raise_unless_skipped, sample_for
+from d2flops.planning.samples import Sample, inputs_for, samples_of
 from d2flops.render.diagnosis import cause_text
-from d2flops.results.diagnosis_data import Cause, Failure, Finding
-from d2flops.results.notes import EmptyBatchNotTried, EmptyBatchTried, Note, SkippedImages
+from d2flops.results import notes
+from d2flops.results.diagnosis_data import Cause, DiagnosisData, Failure, Finding
+from d2flops.torch_utils.objects import tensors_in
 from d2flops.torch_utils.source_lines import failing_line
 
-_MOST_FROM_A_LOADER = 100  # a training loader never ends
+_MOST_NAMED_BATCHES = 20
+
+
+class _Emptied(NamedTuple):
+    """The last job: the first readable one of these samples again, without its ground truth."""
+
+    samples: list[Sample]
+
+
+class _Step(NamedTuple):
+    """What became of one job. It neither ran nor failed if its images were unreadable."""
+
+    number: int
+    name: str
+    is_emptied: bool
+    skipped_images: int
+    has_run: bool = False
+    #: The model raised on a sample with no objects. The verdict on the other samples still holds.
+    failure: Failure | None = None
+    lacked_a_loss: bool = False
 
 
 @dataclass
-class Batches:
-    """Runs the planned images one by one, then one of them again with no ground truth."""
+class _Totals:
+    """One rank's steps, and each trainable parameter's history over them."""
 
-    plan: Plan
-    examiner: Examiner
-    #: What to call each batch that has run.
-    names: list[tuple[str, bool]] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
-    #: Steps with no ground truth that raised. The verdict on the others still holds.
-    failures: list[Finding] = field(default_factory=list)
+    steps: list[_Step] = field(default_factory=list)
+    histories: defaultdict[str, History] = field(default_factory=lambda: defaultdict(History))
 
-    def run(self, terminal: TextIO | None) -> None:
-        if self.plan.dataset.loader is None:
-            self._run_pictures(terminal)
-        else:
-            self._run_loader()
 
-    def _run_loader(self) -> None:
-        limit = self.plan.settings.num_inputs or _MOST_FROM_A_LOADER
-        with naming(lambda: f"batch {len(self.names)}", we_made_it=False):
-            for call in loader_samples(self.plan, limit):
-                self.examiner.step(call)
-                self.names.append((f"batch {len(self.names)}", False))
-        if not self.names:
-            raise InputError(f"Nothing to run in {self.plan.dataset.description}: it is empty.")
-        self.notes.append(EmptyBatchNotTried())
+class UnusedPass(Pass[DiagnosisData]):
+    """Diagnoses the plan's model. `loss` turns its output into a loss, if it is none."""
 
-    def _run_pictures(self, terminal: TextIO | None) -> None:
-        plan = self.plan
-        images = plan.dataset.images[: plan.settings.num_inputs]
-        takes_targets = plan.subject.takes_targets or plan.mapper is not None
-        readable: list[ImageInfo] = []
-        with progress("Diagnosing", len(images), terminal) as advance:
-            for index, image in enumerate(images):
-                is_empty = takes_targets and image.objects is not None and not image.objects()
-                try:
-                    self._step(image, index, image.name, is_empty)
-                    readable.append(image)
-                except UnreadableImage as error:
-                    raise_unless_skipped(error, plan)
-                advance(1)
-        if not readable:
-            raise InputError(f"All the images in {plan.dataset.description} are unreadable.")
-        if not self.names:
-            raise ModelError(
-                f"No batch ran: {cause_text(self.failures[0])}. Use images with objects."
-            )
-        if skipped := len(images) - len(readable):
-            self.notes.append(SkippedImages(skipped))
-        if takes_targets:
-            number = len(self.names)
-            self._step(readable[0], 0, f"{readable[0].name} with no ground truth", is_empty=True)
-            if len(self.names) > number:
-                self.notes.append(EmptyBatchTried(number))
+    title = "Diagnosing"
 
-    def _step(self, image: ImageInfo, index: int, name: str, is_empty: bool) -> None:
-        plan = self.plan
+    def __init__(self, plan: Plan, loss: Callable[[Any], Any] | None) -> None:
+        super().__init__(plan)
+        self.totals, self._lacked_a_loss = _Totals(), False
+        self._loss = loss if loss or plan.has_own_inputs else self._own_or_made_up_loss
+        self._takes_targets = plan.subject.takes_targets or plan.mapper is not None
+
+    def _own_or_made_up_loss(self, output: Any) -> Any:
+        if self.plan.subject.takes_targets or losses_in(output):
+            return output
+        self._lacked_a_loss = True
+        return [
+            t.square().mean() for t in tensors_in(output) if t.is_floating_point() and t.numel()
+        ]
+
+    def jobs(self) -> Iterable[Sample | _Emptied]:
+        samples = samples_of(self.plan)
+        if isinstance(samples, list) and samples and self._takes_targets:
+            return [*samples, _Emptied(samples)]
+        return samples
+
+    def start(self, guards: list[ModelGuard], stack: ExitStack) -> None:
+        self._probe = Probe(guards[0], self._loss)
+
+    def run(self, job: Sample | _Emptied) -> tuple[_Step, dict[str, Outcome]]:
+        if isinstance(job, Sample):
+            return self._step(job, is_emptied=False)
+        for sample in job.samples:
+            step, outcomes = self._step(sample._replace(number=len(job.samples)), is_emptied=True)
+            if step.has_run or step.failure:
+                break
+        return step._replace(skipped_images=0), outcomes
+
+    def _step(self, sample: Sample, is_emptied: bool) -> tuple[_Step, dict[str, Outcome]]:
+        plan, images = self.plan, [self.plan.dataset.images[n] for n in sample.positions]
+        name = sample.name(plan) if images else f"batch {sample.number}"
+        has_no_objects = images and all(image.objects and not image.objects() for image in images)
+        is_empty = is_emptied or bool(self._takes_targets and has_no_objects)
+        step = _Step(sample.number, name, is_emptied, skipped_images=0)
         try:
-            with naming(lambda: name, we_made_it=plan.mapper is None):
-                self.examiner.step(sample_for(plan, image, index, is_empty, may_pair=True))
-        except UnreadableImage:
-            raise
+            with plan.explaining(lambda: name):
+                call, skipped = inputs_for(plan, sample, is_empty, may_mirror=True)
+                outcomes = self._probe.step(call, f"batch {sample.number}") if call else {}
         except (InputError, StubError) as error:
-            if not is_empty:
+            if not is_empty or isinstance(error.__cause__, UnreadableImage):
                 raise
-            self._add_failure(error, image)
-        else:
-            self.names.append((image.name, name != image.name))
+            raised = error.__cause__ or error
+            line = failing_line(raised) if error.__cause__ else None
+            failure = Failure(name, explain(raised), str(line) if line and line.number else None)
+            return step._replace(failure=failure), {}
+        step = step._replace(skipped_images=skipped, lacked_a_loss=self._lacked_a_loss)
+        return step._replace(has_run=call is not None), outcomes
 
-    def _add_failure(self, error: Exception, image: ImageInfo) -> None:
-        """Only the first, since every empty image will fail as it does."""
-        if self.failures:
+    def add(self, found: tuple[_Step, dict[str, Outcome]]) -> None:
+        step, outcomes = found
+        self.totals.steps.append(step)
+        for name, outcome in outcomes.items():
+            self.totals.histories[name].merge(History.of(step.number, outcome))
+
+    def finish(self, totals: list[_Totals], partial: bool) -> DiagnosisData:
+        steps = sorted((step for own in totals for step in own.steps), key=lambda step: step.number)
+        ran = [step for step in steps if step.has_run]
+        # Every sample without objects will fail as the first did.
+        failed = [
+            Finding(Cause.FAILED_STEP, breaks_ddp=False, failure=s.failure)
+            for s in steps
+            if s.failure
+        ][:1]
+        if not (partial or any(not step.is_emptied for step in ran)):
+            raise self._nothing_ran(steps, failed)
+        histories, model = totals[0].histories, self.plan.subject.runnable
+        for other in totals[1:]:
+            for name, history in other.histories.items():
+                histories[name].merge(history)
+        names, order = [name for name, _ in model.named_parameters()], ddp_order(model)
+        found = findings(names, histories, [step.number for step in ran], order)
+        data = DiagnosisData(len(ran), names, order, found + failed, self.plan.method())
+        data.notes = [
+            *([notes.PartialDiagnosis()] if partial else []),
+            *self._notes(steps, ran, found),
+        ]
+        return data
+
+    def _nothing_ran(self, steps: list[_Step], failed: list[Finding]) -> InputError:
+        data = self.plan.dataset.description
+        if failed:
+            return ModelError(f"No batch ran: {cause_text(failed[0])}. Use images with objects.")
+        if steps:
+            return InputError(f"All the images in {data} are unreadable.")
+        return InputError(f"Nothing to run in {data}: it is empty.")
+
+    def _notes(
+        self, steps: list[_Step], ran: list[_Step], found: list[Finding]
+    ) -> Iterable[notes.Note]:
+        if self.plan.has_own_inputs:
             return
-        raised = error.__cause__ or error
-        line = failing_line(raised) if error.__cause__ else None
-        source = str(line) if line and line.number else None
-        failure = Failure(image.name, explain(raised), source)
-        self.failures.append(Finding(Cause.FAILED_STEP, breaks_ddp=False, failure=failure))
+        if self.plan.dataset.loader is not None:
+            yield notes.EmptyBatchNotTried()
+        if skipped := sum(step.skipped_images for step in steps):
+            yield notes.SkippedImages(skipped)
+        if ran and ran[-1].is_emptied:
+            yield notes.EmptyBatchTried(len(ran) - 1)
+        on_some = (finding.batches for finding in found if len(finding.batches) < len(ran))
+        for number in sorted({n for batches in on_some for n in batches})[:_MOST_NAMED_BATCHES]:
+            yield notes.BatchSource(number, ran[number].name, ran[number].is_emptied)
+        if any(step.lacked_a_loss for step in ran):
+            yield notes.NoLoss()

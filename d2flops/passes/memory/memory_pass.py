@@ -1,0 +1,72 @@
+"""`MemoryPass`: the cost pass, with a tracker that also follows when each tensor is alive."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from d2flops.anatomy import ancestors
+from d2flops.passes.cost.cost_pass import CostPass
+from d2flops.passes.cost.figures import GroupFigures
+from d2flops.passes.cost.structure import Structure
+from d2flops.passes.cost.totals import Totals
+from d2flops.passes.memory.tracker import MemoryTracker, SparingMemoryTracker
+from d2flops.planning.plan import Plan
+from d2flops.recording.events import MemoryUse
+from d2flops.results.cost_data import MemoryData, ReportData, TrainingStep
+from d2flops.results.summary import Moments
+
+
+class MemoryPass(CostPass):
+    """Gives a report that has `memory`. It leaves checking the bound to the count before it."""
+
+    def __init__(self, plan: Plan, title: str = "Tracking memory") -> None:
+        super().__init__(replace(plan, purpose="memory"), title, checks_the_bound=False)
+        self.totals = _TotalsWithPeaks()
+        is_a_bound = plan.subject.capacity_is_a_bound
+        self.tracker_class = SparingMemoryTracker if is_a_bound else MemoryTracker
+
+
+class _TotalsWithPeaks(Totals):
+    """Also sums up the samples' peaks, and keeps the highest one in detail."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._peaks = Moments()
+        self._highest: MemoryUse | None = None
+
+    def add(self, group: GroupFigures) -> None:
+        super().add(group)
+        if (use := group.common.memory) is not None:
+            self._peaks.add(use.peak, len(group))
+            self._highest = max(use, self._highest or use)
+
+    def merge(self, other: "_TotalsWithPeaks") -> None:
+        super().merge(other)
+        if other._highest is not None:
+            self._peaks.merge(other._peaks)
+            self._highest = max(other._highest, self._highest or other._highest)
+
+    def to_data(self, structure: Structure, mode: str, training: bool) -> ReportData:
+        data = super().to_data(structure, mode, training)
+        if (use := self._highest) is not None:
+            most_held = _with_descendants(use.most_held, structure.names)
+            data.memory = MemoryData(
+                peak=self._peaks.summary(self._peaks.count),
+                weights=use.weights,
+                gradients=use.gradients,
+                activations=use.peak - use.weights - use.gradients,
+                fixed_peak=use.fixed_peak,
+                module=use.module,
+                in_backward=use.in_backward,
+                modules=_with_descendants(use.held, structure.names),
+                step=TrainingStep(use.all_gradients, most_held, use.largest_convolution),
+            )
+        return data
+
+
+def _with_descendants(own: Iterable[tuple[str, int]], modules: list[str]) -> dict[str, int]:
+    """Add each module's own bytes to every module above it."""
+    sizes: Counter[str] = Counter()
+    for module, size in own:
+        sizes.update(dict.fromkeys(ancestors(module), size))
+    return {name: sizes[name] for name in modules if name in sizes}
