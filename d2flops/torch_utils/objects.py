@@ -71,41 +71,41 @@ def tensors_in(value: Any, kinds: Any = torch.Tensor) -> list[Any]:
 
 def map_tensors(value: Any, convert: Callable[[torch.Tensor, Path], Any]) -> Any:
     """A copy of `value` with `convert(tensor, path)` for each tensor. Arrays are copied too."""
-    copies: dict[int, Any] = {}
+    # Recursive closures would form a cycle, and keep `convert` and the tensors alive.
+    return _mapped(value, (), convert, {})
 
-    def visit(item: Any, path: Path) -> Any:
-        if type(item) in SCALARS:
-            return item
-        if id(item) not in copies:
-            copies[id(item)] = item  # a cycle leads back to the original
-            copies[id(item)] = rebuild(item, path)
-        return copies[id(item)]
 
-    def rebuild(item: Any, path: Path) -> Any:
-        if isinstance(item, torch.Tensor):
-            return convert(item, path)
-        if isinstance(item, np.ndarray):
-            return item.copy()
-        if isinstance(item, tuple):
-            names = getattr(item, "_fields", range(len(item)))
-            parts = [visit(part, (*path, name)) for name, part in zip(names, item, strict=True)]
-            return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
-        container = isinstance(item, dict | list | deque)
-        if not container and not tensors_in(item, (torch.Tensor, np.ndarray)):
-            return item
-        twin = copy.copy(item)
-        if container:
-            for key, part in list(item.items() if isinstance(item, dict) else enumerate(item)):
-                twin[key] = visit(part, (*path, key))
-        if type(item) not in (dict, list):
-            for name, part in _attributes(item).items():
-                object.__setattr__(twin, name, visit(part, (*path, name)))
-        return twin
+def _mapped(item: Any, path: Path, convert: Any, copies: dict[int, Any]) -> Any:
+    if type(item) in SCALARS:
+        return item
+    if id(item) not in copies:
+        copies[id(item)] = item  # a cycle leads back to the original
+        copies[id(item)] = _rebuilt(item, path, convert, copies)
+    return copies[id(item)]
 
-    try:
-        return visit(value, ())
-    finally:
-        copies.clear()  # the two closures form a cycle, which would keep the tensors alive
+
+def _rebuilt(item: Any, path: Path, convert: Any, copies: dict[int, Any]) -> Any:
+    def visit(key: Any, part: Any) -> Any:
+        return _mapped(part, (*path, key), convert, copies)
+
+    if isinstance(item, torch.Tensor):
+        return convert(item, path)
+    if isinstance(item, np.ndarray):
+        return item.copy()
+    if isinstance(item, tuple):
+        parts = list(map(visit, getattr(item, "_fields", range(len(item))), item))
+        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
+    container = isinstance(item, dict | list | deque)
+    if not container and not tensors_in(item, (torch.Tensor, np.ndarray)):
+        return item
+    twin = copy.copy(item)
+    if container:
+        for key, part in list(item.items() if isinstance(item, dict) else enumerate(item)):
+            twin[key] = visit(key, part)
+    if type(item) not in (dict, list):
+        for name, part in _attributes(item).items():
+            object.__setattr__(twin, name, visit(name, part))
+    return twin
 
 
 def private_copy(tensor: torch.Tensor, _path: Path = ()) -> torch.Tensor:

@@ -1,7 +1,11 @@
 """Capacity mode: filters, made-up values and caches."""
 
 import functools
+import gc
 import inspect
+import mmap
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -423,3 +427,20 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
     done = python("-c", script, cwd=inspect.getfile(python).rpartition("/")[0])
     assert int(done.stdout.split()[-1]) < 2e6, done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_count_gives_its_address_space_back_without_the_garbage_collector():
+    """Each count maps 64 MiB of zeros, which in a long table would add up past `ulimit -v`."""
+
+    def mapped_after(counts):
+        for _ in range(counts):
+            d2flops.count(nn.Conv2d(3, 1, 1), shape=(2, 2))
+        return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+
+    gc.disable()
+    try:
+        before = mapped_after(1)
+        assert mapped_after(20) - before < 4 * (64 << 20)
+    finally:
+        gc.enable()
