@@ -60,9 +60,11 @@ def json_bytes(path: Path) -> bytearray:
         file: Any = stored
         size = path.stat().st_size
         if stored.peek(2).startswith(_GZIP_MAGIC):
-            # A gzip file states its size modulo 4 GiB only. Seeking inflates it and keeps nothing.
             file = gzip.GzipFile(fileobj=stored)
-            size = file.seek(LARGEST_JSON_BYTES + 1)
+            # A gzip file states its size modulo 4 GiB only, so it is inflated once and not kept.
+            # No real JSON shrinks a hundredfold, so the start of such a file stands for all of it.
+            ratio = file.seek(LARGEST_JSON_BYTES // 32) // stored.tell()
+            size = size * ratio if ratio > 100 else file.seek(LARGEST_JSON_BYTES + 1)
             file.seek(0)
         if size > LARGEST_JSON_BYTES:
             raise InputError(f"{path} is over the limit of 4 GiB of JSON. Use a subset of it.")

@@ -380,13 +380,13 @@ def test_the_limit_is_on_the_inflated_size(monkeypatch):
         load_dataset("10001.json.gz")
 
 
-def test_a_gzip_bomb_is_neither_kept_nor_inflated_to_its_end(monkeypatch):
-    """Its damaged end would be another error."""
-    monkeypatch.setattr(files, "LARGEST_JSON_BYTES", limit := 64 << 20)
-    write({"bomb.json": gzip.compress(b" " * 2**20) * 100 + b"damage"})
+def test_a_gzip_bomb_is_neither_kept_nor_inflated_to_its_end():
+    """The damage after 200 MiB would be another error."""
+    mebibyte = gzip.compress(b" " * 2**20)
+    write({"bomb.json": mebibyte * 200 + b"damage" + mebibyte * 5000})
     with peak_bytes() as peak, pytest.raises(InputError, match="4 GiB"):
         load_dataset("bomb.json")
-    assert peak[0] < limit / 10
+    assert peak[0] < 8 << 20
 
 
 # Lists and folders
