@@ -50,9 +50,9 @@ MODELS = [
 
 def row(name: str, overrides: dict, size: tuple[int, int], training: bool) -> str:
     options = BuildOptions(overrides, training=training, random_means_capacity=True, is_timed=True)
-    subject, picture = build(name, options), scene(size, 0)
-    targets = Targets(size, picture.objects()) if training and subject.takes_targets else None
-    call = subject.call(subject.prepared(picture.pixels(), resize=False), size, targets)
+    subject, image_info = build(name, options), scene(size, 0)
+    targets = Targets(size, image_info.objects()) if training and subject.takes_targets else None
+    call = subject.call(subject.prepared(image_info.pixels(), resize=False), size, targets)
     ours = d2flops.analyze(subject.model, call, mode="capacity", training=training, memory=True)
     real = real_peak(subject.model, lambda: copy.deepcopy((call.args, call.kwargs)), training)
     cells = [f"{peak / 2**20:,.1f}" for peak in (ours.peak_memory, real)]

@@ -30,7 +30,7 @@ def detectron2_zoo(file: Path) -> Iterator[tuple[str, float]]:
     seen = set()
     for table in re.findall(r"<table>.*?</table>", file.read_text(), re.DOTALL):
         headings = re.findall(r"<th[^>]*>(.*?)</th>", table)
-        column = next((at for at, text in enumerate(headings) if "mem" in text), None)
+        column = next((index for index, text in enumerate(headings) if "mem" in text), None)
         for row in re.findall(r"<tr>.*?</tr>", table, re.DOTALL) if column else ():
             cells = re.findall(r"<td[^>]*>(.*?)</td>", row)
             name = re.search(r"configs/(.*?)\.yaml", cells[0])

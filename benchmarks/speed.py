@@ -49,9 +49,9 @@ def trace_with_fvcore(name: str, annotations: str) -> None:
     subject = build(name, BuildOptions())
     images = load_dataset(annotations).images[:TRACED_IMAGES]
     start = time.perf_counter()
-    for picture in images:
-        image = torch.randint(256, (3, *subject.input_size(picture.size())), dtype=torch.uint8)
-        call = subject.call(image, picture.size(), None)
+    for image_info in images:
+        image = torch.randint(256, (3, *subject.input_size(image_info.size())), dtype=torch.uint8)
+        call = subject.call(image, image_info.size(), None)
         adapter = TracingAdapter(subject.model.eval(), call.args, allow_non_tensor=True)
         fvcore.nn.FlopCountAnalysis(adapter, adapter.flattened_inputs).total()
     print(time.perf_counter() - start)

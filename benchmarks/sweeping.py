@@ -46,16 +46,16 @@ def _row(case: Case, options: argparse.Namespace) -> tuple[str, bool]:
         if str(error).startswith(("Cannot build", "Cannot load")):
             return f"| | | cannot be built: {first_line(error).split(': ', 1)[-1]}", False
         return f"| | | FAILED: {error}", True
-    remarks = [] if case.shape else [f"at {size}" for size in report.to_dict()["input_sizes"]]
-    remarks += [
+    notes = [] if case.shape else [f"at {size}" for size in report.to_dict()["input_sizes"]]
+    notes += [
         f"uncounted: {operator} ({case.explained.get(operator, 'UNEXPLAINED')})"
         for operator in report.uncounted
     ]
-    remarks += [f"branches at {line.split()[0]}" for line in report.to_dict()["unknown_branches"]]
+    notes += [f"branches at {line.split()[0]}" for line in report.to_dict()["unknown_branches"]]
     macs, dependent = report.macs.mean / 1e9, report.value_dependent_macs.mean / 1e9
     figures = f"{macs:,.2f} | {dependent:,.2f} | {report.parameters / 1e6:.2f}"
     is_explained = set(report.uncounted) <= set(case.explained)
-    return f"{figures} | {'; '.join(remarks)}".strip(), not is_explained
+    return f"{figures} | {'; '.join(notes)}".strip(), not is_explained
 
 
 def sweep(cases: Iterable[Case], description: str) -> int:
@@ -75,7 +75,7 @@ def sweep(cases: Iterable[Case], description: str) -> int:
             gc.collect()  # or a few hundred models would pile up
             failures += failed
             alike.setdefault(cells, []).append(name)
-    print("| model | GMACs | value-dependent | M parameters | remarks |")
+    print("| model | GMACs | value-dependent | M parameters | notes |")
     print("| --- | ---: | ---: | ---: | --- |")
     for cells, (first, *others) in alike.items():
         print(f"| {first}{f' and {len(others)} more' * bool(others)} | {cells} |")

@@ -42,7 +42,7 @@ def registered_dataset(name: str) -> Dataset:
             f"Cannot load the dataset {name}: {cause}. Set DETECTRON2_DATASETS to the folder that "
             "holds it, or pass `data=`."
         ) from error
-    dataset = dataset_of_records(list(dicts), name)
+    dataset = dataset_from_dicts(list(dicts), name)
     dataset.read_categories = partial(_class_names, name)
     return dataset
 
@@ -66,7 +66,7 @@ def _numpy_aliases() -> Iterator[None]:
             del vars(np)["str"]
 
 
-def dataset_of_records(dicts: list[dict[str, Any]], name: str) -> Dataset:
+def dataset_from_dicts(dicts: list[dict[str, Any]], name: str) -> Dataset:
     """Converts detectron2's dataset dicts, in the order of their image ids."""
     if not dicts:
         raise InputError(f"The dataset {name} is empty. Choose one that has images.")
@@ -87,7 +87,7 @@ def _image_info(dataset_dict: dict[str, Any]) -> ImageInfo:
         file_name if os.path.isfile(file_name) else None,
         partial(_objects, dataset_dict) if "annotations" in dataset_dict else None,
         identifier=dataset_dict.get("image_id"),
-        record=dataset_dict,
+        dataset_dict=dataset_dict,
     )
 
 

@@ -97,7 +97,7 @@ class ImageInfo:
     #: Its id in the dataset, if it has one.
     identifier: Any = None
     #: detectron2's dataset dict for it, if the dataset is a registered one.
-    record: dict[str, Any] | None = None
+    dataset_dict: dict[str, Any] | None = None
 
     def size(self) -> Size:
         """Returns the size after EXIF rotation, from the file's header if there is a file."""

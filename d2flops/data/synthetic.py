@@ -50,7 +50,7 @@ def scene(size: Size, seed: int) -> ImageInfo:
     return ImageInfo(f"scene {seed}", size, objects=objects, draw=draw)
 
 
-def crowd(size: Size, num_objects: int) -> ImageInfo:
+def crowded_scene(size: Size, num_objects: int) -> ImageInfo:
     """Makes a scene with exactly `num_objects` objects."""
     every = chain.from_iterable(scene_objects(size, seed) for seed in count())
     objects = list(islice(every, num_objects))

@@ -30,7 +30,7 @@ from d2flops.torch_utils.objects import map_tensors
 from d2flops.torch_utils.wrappers import PARALLEL_WRAPPERS, is_a_deepspeed_engine, is_compiled
 
 #: Gives a context in which a run cannot reach the state that libraries keep, such as their logs.
-Isolation = Callable[[], AbstractContextManager[Any]]
+LibraryContext = Callable[[], AbstractContextManager[Any]]
 
 # Random generators and the wrapped autograd functions belong to the whole process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -54,7 +54,7 @@ class ModelGuard:
         self.snapshot.restore()
 
     @contextmanager
-    def run(self, inputs: Any, libraries: Isolation, adds_mode: bool = True) -> Iterator[bool]:
+    def run(self, inputs: Any, libraries: LibraryContext, adds_mode: bool = True) -> Iterator[bool]:
         """The context for one run of the model: eager, without collectives, and without logging.
 
         The caller gives the model copies of the tensors. The rest of `inputs` is restored here.
@@ -73,7 +73,7 @@ class ModelGuard:
             yield is_on_cpu
 
     @contextmanager
-    def undisturbed(self, libraries: Isolation) -> Iterator[None]:
+    def undisturbed(self, libraries: LibraryContext) -> Iterator[None]:
         """The context for any number of unrecorded runs, with torch's settings as they are."""
         self.snapshot.copy_everything()  # as nothing will call `before_write`
         with self.caches.rolled_back(), libraries(), _without_process_group():

@@ -32,11 +32,11 @@ def saved_file(folder: str, image: Image.Image, name: str) -> str:
 
 def registered(info: ImageInfo, file_name: str, size: Size) -> dict[str, Any]:
     """A copy of a registered dataset's own dict, with every key that the project put there."""
-    record = copy.deepcopy(info.record or {})
+    dataset_dict = copy.deepcopy(info.dataset_dict or {})
     if file_name != info.path:  # the label images are missing too
-        gone = [key for key in record if key.endswith("_file_name")]
-        record = {k: v for k, v in record.items() if k not in gone or os.path.exists(v)}
-    return record | {"file_name": file_name, "height": size[0], "width": size[1]}
+        gone = [key for key in dataset_dict if key.endswith("_file_name")]
+        dataset_dict = {k: v for k, v in dataset_dict.items() if k not in gone or os.path.exists(v)}
+    return dataset_dict | {"file_name": file_name, "height": size[0], "width": size[1]}
 
 
 def made_up(

@@ -169,7 +169,7 @@ class _ImageInputs:
 
     def _dataset_dict(self) -> dict[str, Any]:
         info, ranges = self._info, self._subject.label_ranges
-        if info.record is not None and self._shape is None:
+        if info.dataset_dict is not None and self._shape is None:
             own = dataset_dicts.registered(info, self._file(), self._size)
             return own | {"annotations": []} if self._is_empty and "annotations" in own else own
         targets = Targets.scaled(self._objects(), self._original, self._size)

@@ -11,7 +11,7 @@ from typing import Any
 from d2flops.errors import InputError
 from d2flops.families.importing.user_code import (
     find_function,
-    import_place,
+    import_file_or_module,
     names_a_config,
     parameters_of,
 )
@@ -58,7 +58,7 @@ def _imported(setup: Code) -> Callable[..., Any] | None:
         return setup
     if ":" in setup:
         return find_function(setup)
-    import_place(setup)
+    import_file_or_module(setup)
     return None
 
 

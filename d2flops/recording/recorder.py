@@ -10,7 +10,7 @@ from torch import nn
 from d2flops.anatomy import Anatomy
 from d2flops.guard.gradients import substitute_parameters
 from d2flops.guard.interception import intercept_modules
-from d2flops.guard.model_guard import Isolation, ModelGuard
+from d2flops.guard.model_guard import LibraryContext, ModelGuard
 from d2flops.guard.snapshot import Snapshot
 from d2flops.recording.events import Event
 from d2flops.recording.executor import Executor
@@ -47,7 +47,7 @@ class Recorder:
         guard: ModelGuard,
         training: bool,
         anatomy: Anatomy,
-        libraries: Isolation,
+        libraries: LibraryContext,
         after_run: Callable[[], None] | None = None,
         observer: Observer | None = None,
         tracker_class: type[OpTracker] = OpTracker,

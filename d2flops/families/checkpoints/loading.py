@@ -53,11 +53,13 @@ def load_checkpoint(
             f"The checkpoint {checkpoint.path} does not fit: {cause}. Use the checkpoint of this "
             "model."
         ) from error
-    weights = judge(model, f"{checkpoint.path}{_origin(chosen)}", missing, unexpected)
+    weights = weights_after_loading(
+        model, f"{checkpoint.path}{_origin(chosen)}", missing, unexpected
+    )
     return replace(weights, notes=(*_choice_notes(best), *weights.notes))
 
 
-def judge(
+def weights_after_loading(
     model: nn.Module, source: str, missing: Collection[str], unexpected: Iterable[str]
 ) -> Weights:
     """The `Weights` after loading `source`, given the load's missing and unexpected keys."""

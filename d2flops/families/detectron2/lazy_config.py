@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from d2flops.data.catalog import DatasetNotHere, dataset_of_records, registered_dataset
+from d2flops.data.catalog import DatasetNotHere, dataset_from_dicts, registered_dataset
 from d2flops.data.dataset import Dataset
 from d2flops.errors import InputError, first_line
 from d2flops.families.detectron2.config import Config, unknown_key
@@ -142,7 +142,7 @@ class LazyConfigFile(Config):
         try:
             if is_plain:
                 records = instantiate(self._get("dataloader.test.dataset"))
-                return dataset_of_records(list(records), "dataloader.test")
+                return dataset_from_dicts(list(records), "dataloader.test")
             if self._target_of(key) is None:
                 return None
             source = DataSource(DataKind.REGISTERED, key)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from d2flops.data.dataset import Size
-from d2flops.families.recipes import Recipe, fitted, optimizer_kind, within
+from d2flops.families.recipes import Recipe, optimizer_kind, size_after_crop, size_after_resize
 
 
 def yacs_recipe(cfg: Any) -> Recipe:
     """Also reads two keys that projects add: SOLVER.OPTIMIZER, and INPUT.IMAGE_SIZE for a crop."""
-    size = within(int(np.max(cfg.INPUT.MIN_SIZE_TRAIN)), cfg.INPUT.MAX_SIZE_TRAIN)
+    size = size_after_resize(int(np.max(cfg.INPUT.MIN_SIZE_TRAIN)), cfg.INPUT.MAX_SIZE_TRAIN)
     crop = cfg.INPUT.CROP.TYPE if cfg.INPUT.CROP.ENABLED else ""
     if "lsj" in str(cfg.INPUT.get("DATASET_MAPPER_NAME")) and "IMAGE_SIZE" in cfg.INPUT:
         size = (cfg.INPUT.IMAGE_SIZE, cfg.INPUT.IMAGE_SIZE)
@@ -59,7 +59,7 @@ def _largest_size(augmentations: Iterable[Any]) -> Size | None:
     size: Size | None = None
     for step in augmentations:
         if hasattr(step, "short_edge_length"):
-            size = within(max(step.short_edge_length), step.max_size)
+            size = size_after_resize(max(step.short_edge_length), step.max_size)
         elif hasattr(step, "target_height"):
             sides = (step.target_height, step.target_width)
             size = (round(sides[0] * step.max_scale), round(sides[1] * step.max_scale))
@@ -69,5 +69,5 @@ def _largest_size(augmentations: Iterable[Any]) -> Size | None:
             height, width = step.crop_size
             is_a_range = getattr(step, "crop_type", "") == "absolute_range"
             pads = getattr(step, "pad", False)
-            size = fitted((width if is_a_range else height, width), None if pads else size)
+            size = size_after_crop((width if is_a_range else height, width), None if pads else size)
     return size

@@ -48,7 +48,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def import_place(place: str) -> ModuleType:
+def import_file_or_module(place: str) -> ModuleType:
     """Import a `.py` file by its path, or a module by its dotted name."""
     import_from_working_folder()
     # PointRend and DeepLab import OpenCV, which only a colour augmentation for training uses.
@@ -96,7 +96,7 @@ def find_function(reference: str) -> Callable[..., Any]:
     place, _, path = reference.rpartition(":")
     if not place:
         raise InputError(f"{reference!r} names no function. Write MODULE:NAME or FILE.py:NAME.")
-    found: Any = import_place(place)
+    found: Any = import_file_or_module(place)
     for name in path.split("."):
         owner, found = found, getattr(found, name, None)
         if found is None:

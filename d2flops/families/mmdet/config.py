@@ -15,8 +15,8 @@ from d2flops.errors import Error, InputError, UnknownNameError, first_line, sugg
 from d2flops.families.family import BuildOptions
 from d2flops.families.importing.user_code import (
     import_failure,
+    import_file_or_module,
     import_from_working_folder,
-    import_place,
     parameters_of,
 )
 from d2flops.families.mmdet.global_state import own_state
@@ -118,12 +118,12 @@ def _import_custom_modules(cfg: Any) -> None:
     names = wanted.get("imports") or []
     for name in [names] if isinstance(names, str) else names:
         try:
-            import_place(name)
+            import_file_or_module(name)
         except InputError as error:
             if wanted.get("allow_failed_imports"):
                 continue
             cause, missing = str(error), error.__cause__
-            # `import_place` would add that the name may be a family's prefix, mistyped.
+            # `import_file_or_module` would add that the name may be a family's prefix, mistyped.
             if isinstance(missing, ModuleNotFoundError) and missing.name == name:
                 cause = (
                     f"Cannot import {name}: there is no module {name}. Install it, or run from the "

@@ -9,7 +9,7 @@ import numpy as np
 from d2flops.data.dataset import Size
 from d2flops.families.mmdet.config import class_name
 from d2flops.families.mmdet.datasets import nested_datasets
-from d2flops.families.recipes import Recipe, fitted, optimizer_kind, within
+from d2flops.families.recipes import Recipe, optimizer_kind, size_after_crop, size_after_resize
 
 
 def recipe_of(cfg: Any) -> Recipe:
@@ -65,7 +65,7 @@ def _size_after(step: Mapping[str, Any], size: Size | None) -> Size | None:
         pairs = np.array([scales] * 2 if isinstance(scales, int) else scales)
         pairs = (pairs.reshape(-1, 2) * max(step.get("ratio_range") or [1])).astype(int).tolist()
         if step.get("keep_ratio"):
-            return _largest(within(min(pair), max(pair)) for pair in pairs)
+            return _largest(size_after_resize(min(pair), max(pair)) for pair in pairs)
         return _largest((height, width) for width, height in pairs)
     if "Mosaic" in kind and (scale := step.get("img_scale")):
         return 2 * scale[1], 2 * scale[0]
@@ -73,7 +73,7 @@ def _size_after(step: Mapping[str, Any], size: Size | None) -> Size | None:
         return size[0] + 2 * border[1], size[1] + 2 * border[0]
     if (crop := step.get("crop_size")) and "absolute" in step.get("crop_type", "absolute"):
         limits = (crop[1], crop[1] if step.get("crop_type") == "absolute_range" else crop[0])
-        return fitted(limits, None if "Pad" in kind else size)
+        return size_after_crop(limits, None if "Pad" in kind else size)
     if "Pad" in kind and (padded := step.get("size")):
         return padded[1], padded[0]
     return (max(size),) * 2 if size and step.get("pad_to_square") else None

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from d2flops.families.recipes import Recipe, within
+from d2flops.families.recipes import Recipe, size_after_resize
 
 #: Their published training commands load no backbone, and so freeze nothing.
 _FROM_SCRATCH = (
@@ -21,7 +21,7 @@ _FROM_SCRATCH = (
 
 
 def detector_recipe(transform: Any) -> Recipe:
-    size = within(max(transform.min_size), transform.max_size)
+    size = size_after_resize(max(transform.min_size), transform.max_size)
     if transform.fixed_size is not None:
         size = transform.fixed_size[1], transform.fixed_size[0]
     return Recipe(size, optimizer="sgd")

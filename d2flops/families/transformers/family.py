@@ -8,7 +8,7 @@ from torch import nn
 
 from d2flops.errors import InputError, first_line, require
 from d2flops.families.building import building
-from d2flops.families.checkpoints.loading import judge
+from d2flops.families.checkpoints.loading import weights_after_loading
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.subject import Subject
 from d2flops.families.transformers import segmenters, text_models
@@ -65,7 +65,7 @@ class Transformers(Family):
                 cause = first_line(error)
                 raise InputError(f"Cannot load the weights of hf:{source}: {cause}") from error
             subject = _subject(model, repository)
-            subject.weights = judge(model, source, missing, left_over)
+            subject.weights = weights_after_loading(model, source, missing, left_over)
         if config.architectures and cls.__name__ not in config.architectures:
             named = config.architectures[0]
             subject.notes = [f"The config names {named}, but {cls.__name__} is what was counted."]

@@ -18,13 +18,13 @@ from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint, Tensors
 from d2flops.families.layouts import anatomy_by_names
 from d2flops.families.stock import Library
-from d2flops.families.strides import LAST_STRIDE, FineStrides
 from d2flops.families.subject import Subject
 from d2flops.families.transformers.anatomy import KNOWN_INPUTS, LAYOUTS, detector_anatomy
 from d2flops.families.transformers.architectures import is_a_detector, library_class
 from d2flops.families.transformers.config import fetch_no_backbone
 from d2flops.families.transformers.hub import Repository, pretrained
 from d2flops.families.transformers.preprocessing import ConfigSize, ImageProcessing, config_size
+from d2flops.families.transformers.strides import LAST_STRIDE, FineStrides
 from d2flops.recording.events import Event, InputSize
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call, first_float_weight
@@ -134,7 +134,9 @@ class TransformersSubject(Subject):
 
     def size_events(self, original: Size) -> tuple[Event, ...]:
         size = self.input_size(original)
-        return (InputSize(*size), *self._fine_strides.charges(size)) if self._fine_strides else ()
+        return (
+            (InputSize(*size), *self._fine_strides.counted_ops(size)) if self._fine_strides else ()
+        )
 
     # ---- inputs
 

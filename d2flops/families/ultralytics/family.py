@@ -15,7 +15,7 @@ from d2flops.data.parsers import read_yaml
 from d2flops.errors import InputError, require
 from d2flops.families.building import building
 from d2flops.families.family import BuildOptions, Family
-from d2flops.families.importing.user_code import import_place
+from d2flops.families.importing.user_code import import_file_or_module
 from d2flops.families.subject import Subject
 from d2flops.families.ultralytics import checkpoints, config
 from d2flops.families.ultralytics.offline import kept_offline
@@ -51,7 +51,7 @@ class Ultralytics(Family):
         if is_pickled and not options.pretrained:
             checkpoints.require_trusted_file(Path(name).expanduser(), options.trust_checkpoint)
         if "ultralytics" not in sys.modules and importlib.util.find_spec("ultralytics"):
-            import_place("ultralytics")  # which says what a fork's own imports lack
+            import_file_or_module("ultralytics")  # which says what a fork's own imports lack
         require("ultralytics", name, "Run `pip install ultralytics`.")
         if is_pickled or options.pretrained:
             return _from_pickle(name, options)

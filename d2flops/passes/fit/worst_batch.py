@@ -65,7 +65,7 @@ def worst_batches(plan: Plan, recipe: Recipe) -> WorstBatches:
     if crowded := _most_crowded(plan, given):
         return WorstBatches(crowded, size, mixes, source, False, recipe.images_in_one)
     scenes = [synthetic.scene(size, seed) for seed in range(1, LARGEST_BATCH)]
-    scenes.insert(0, synthetic.crowd(size, MADE_UP_CROWD))
+    scenes.insert(0, synthetic.crowded_scene(size, MADE_UP_CROWD))
     return WorstBatches(scenes, size, mixes, source, True, recipe.images_in_one)
 
 

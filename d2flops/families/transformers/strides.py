@@ -39,7 +39,7 @@ class FineStrides:
             if one != many
         ]
 
-    def charges(self, size: Size) -> tuple[CountedOp, ...]:
+    def counted_ops(self, size: Size) -> tuple[CountedOp, ...]:
         return tuple(
             _repeated(op, math.ceil(size[0] / stride) * math.ceil(size[1] / stride))
             for op, stride in self._for_one_position
