@@ -64,7 +64,8 @@ def json_bytes(path: Path) -> bytearray:
             # A gzip file states its size modulo 4 GiB only, so it is inflated once and not kept.
             # No real JSON shrinks a hundredfold, so the start of such a file stands for all of it.
             ratio = file.seek(LARGEST_JSON_BYTES // 32) // stored.tell()
-            size = size * ratio if ratio > 100 else file.seek(LARGEST_JSON_BYTES + 1)
+            is_a_bomb = ratio > 100 and size * ratio > LARGEST_JSON_BYTES
+            size = size * ratio if is_a_bomb else file.seek(LARGEST_JSON_BYTES + 1)
             file.seek(0)
         if size > LARGEST_JSON_BYTES:
             raise InputError(f"{path} is over the limit of 4 GiB of JSON. Use a subset of it.")

@@ -383,7 +383,7 @@ def test_the_limit_is_on_the_inflated_size(monkeypatch):
 def test_a_gzip_bomb_is_neither_kept_nor_inflated_to_its_end():
     """The damage after 200 MiB would be another error."""
     mebibyte = gzip.compress(b" " * 2**20)
-    write({"bomb.json": mebibyte * 200 + b"damage" + mebibyte * 5000})
+    write({"bomb.json": mebibyte * 200 + b"damage" + mebibyte * 20_000})
     with peak_bytes() as peak, pytest.raises(InputError, match="4 GiB"):
         load_dataset("bomb.json")
     assert peak[0] < 8 << 20
