@@ -22,8 +22,7 @@ from d2flops.families.plain.subject import PlainSubject
 from d2flops.families.subject import Subject
 from d2flops.guard.randomness import seed_everything
 from d2flops.results.method import Weights
-from d2flops.torch_utils.cuda_calls import cuda_on_cpu
-from d2flops.torch_utils.devices import made_current
+from d2flops.torch_utils.devices import cuda_on_cpu, made_current
 from d2flops.torch_utils.wrappers import unwrapped
 
 ENTRY_POINT_GROUP = "d2flops.families"

@@ -23,8 +23,7 @@ from d2flops.guard.train_mode import notes_on_skipped_methods, set_mode
 from d2flops.render.notes import note_text
 from d2flops.torch_utils import private
 from d2flops.torch_utils.call import first_float_weight, require_module
-from d2flops.torch_utils.cuda_calls import cuda_on_cpu, needs_no_gpu
-from d2flops.torch_utils.devices import made_current
+from d2flops.torch_utils.devices import cuda_on_cpu, made_current, needs_no_gpu
 from d2flops.torch_utils.interrupts import SafeInterrupts
 from d2flops.torch_utils.objects import map_tensors
 from d2flops.torch_utils.wrappers import PARALLEL_WRAPPERS, is_a_deepspeed_engine, is_compiled

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from d2flops.recording.executor import Executor
 from d2flops.recording.taint.decisions import SELECTING
 from d2flops.torch_utils import private
-from d2flops.torch_utils.cuda_calls import MOVES, for_the_cpu
+from d2flops.torch_utils.devices import MOVES, for_the_cpu
 from d2flops.torch_utils.operators import Operator, operator_named, operator_of
 
 # Operators whose lowered form loses their name or their cost, or varies with the backend.

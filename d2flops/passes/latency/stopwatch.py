@@ -15,8 +15,7 @@ from d2flops.guard.interception import intercept_modules
 from d2flops.guard.model_guard import ModelGuard
 from d2flops.guard.snapshot import Snapshot
 from d2flops.torch_utils.call import Call, first_float_weight
-from d2flops.torch_utils.cuda_calls import cuda_on_cpu
-from d2flops.torch_utils.devices import allocator_of, synchronize
+from d2flops.torch_utils.devices import allocator_of, cuda_on_cpu, synchronize
 from d2flops.torch_utils.interrupts import safe_point
 from d2flops.torch_utils.objects import map_tensors, memory_of, private_copy, tensors_in
 
