@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from d2flops.guard.randomness import FirstStates, Generators, same_randomness_after
+from d2flops.guard.randomness import Generators, same_randomness_after
 from d2flops.guard.sharding import has_other_ranks, refuse_if_sharded
 from d2flops.guard.shared_caches import SharedCaches
 from d2flops.guard.snapshot import Snapshot, WriteWatch
@@ -45,11 +45,10 @@ class ModelGuard:
         self.caches = SharedCaches(model)
         #: The random generators that the model may use. They are not reset between runs.
         self.generators = Generators([*self.snapshot.held_objects, *self.caches.held_objects])
-        self._first_states = FirstStates()
-        self._first_states.remember(self.generators.own)
+        self.generators.remember(self.generators.own)
 
     def restore(self) -> None:
-        self._first_states.restore()
+        self.generators.restore_remembered()
         self.snapshot.restore()
 
     @contextmanager
@@ -63,7 +62,7 @@ class ModelGuard:
             stack.enter_context(SafeInterrupts())
             given = Snapshot(inputs, copy_buffers=True)
             stack.callback(given.restore)
-            self._first_states.remember(given.held_objects)
+            self.generators.remember(given.held_objects)
             stack.enter_context(self.caches.rolled_back())
             stack.enter_context(libraries())
             stack.enter_context(_plain_torch())

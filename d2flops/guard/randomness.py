@@ -53,6 +53,7 @@ class Generators:
         self.own = _generators_among(objects)
         gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         self._all = [random, np.random, torch.default_generator, *gpus, *self.own]
+        self._first_states: dict[int, tuple[Any, Any]] = {}
 
     def own_state(self) -> bytes:
         return _dump(self.own)
@@ -65,19 +66,13 @@ class Generators:
         for generator, saved in zip(self._all, pickle.loads(state), strict=True):
             _set_state(generator, saved)
 
-
-class FirstStates:
-    """The state that each generator had when first seen. Any sample may bring new generators."""
-
-    def __init__(self) -> None:
-        self._saved: dict[int, tuple[Any, Any]] = {}
-
     def remember(self, objects: Iterable[Any]) -> None:
+        """Save the state of each new generator among the objects. Any sample may bring some."""
         for generator in _generators_among(objects):
-            self._saved.setdefault(id(generator), (generator, _state_of(generator)))
+            self._first_states.setdefault(id(generator), (generator, _state_of(generator)))
 
-    def restore(self) -> None:
-        for generator, state in self._saved.values():
+    def restore_remembered(self) -> None:
+        for generator, state in self._first_states.values():
             _set_state(generator, state)
 
 

@@ -63,8 +63,8 @@ class Reachable:
         self.containers: list[Any] = []
         self.tensors: list[torch.Tensor] = []
         self.arrays: list[np.ndarray] = []
-        #: Objects that keep attributes in `__slots__`.
-        self.slotted: list[Any] = []
+        #: Each object that keeps attributes in `__slots__`, with what those hold.
+        self.slots: list[tuple[Any, dict[Any, Any]]] = []
         #: Every object that was reached, by its id.
         self.objects: dict[int, Any] = {}
         # Breadth first, so that an object is visited with the most reach that it can have.
@@ -116,5 +116,5 @@ class Reachable:
 
     def _visit_slots(self, item: Any, reach: int) -> None:
         if slots := slots_of(item):
-            self.slotted.append(item)
+            self.slots.append((item, slots))
             self._follow(slots.values(), reach)

@@ -33,11 +33,9 @@ class Snapshot:
         self.modules, self._tensors = found.modules, found.tensors
         #: All that the attributes and containers held, at any depth.
         self.held_objects = list(found.objects.values())
-        self._contents: list[Any] = [
-            ContainerContents(found.containers),
-            SlotContents(found.slotted),
-            ArrayContents(found.arrays),
-        ]
+        self._containers = _ContainerContents(found.containers)
+        self._slots = found.slots
+        self._arrays = [(array, array.copy()) for array in _smallest_arrays(found.arrays)]
         self._scripted = [
             (module, private.script_attributes(module))
             for module in self.modules
@@ -77,8 +75,12 @@ class Snapshot:
 
     def restore(self) -> None:
         with Uninterrupted(), torch.no_grad():
-            for contents in self._contents:
-                contents.restore()
+            self._containers.restore()
+            for owner, slots in self._slots:
+                _restore_slots(owner, slots)
+            for array, saved in self._arrays:
+                if array.tobytes() != saved.tobytes():
+                    array[...] = saved
             for module, values in self._scripted:
                 for name, value in values.items():
                     setattr(module, name, value)
@@ -120,12 +122,12 @@ class WriteWatch(private.DispatchMode):
 
 
 def _plain_class(container: Any) -> Any:
-    """Its built-in base. A subclass's own methods may convert values or forbid writing."""
+    """A container's built-in base. A subclass's own methods may convert values or forbid writing."""
     return next(c for c in (OrderedDict, dict, list, set, deque) if isinstance(container, c))
 
 
 def _members(container: Any) -> list[Any]:
-    """What it holds, as a flat list. A dict's keys and values alternate."""
+    """What a container holds, as a flat list. A dict's keys and values alternate."""
     cls = _plain_class(container)
     return [*chain(*cls.items(container))] if issubclass(cls, dict) else [*cls.__iter__(container)]
 
@@ -135,7 +137,7 @@ def _are_the_same(these: list[Any], those: list[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-class ContainerContents:
+class _ContainerContents:
     """What some dicts, lists, sets and deques held."""
 
     def __init__(self, containers: list[Any]) -> None:
@@ -171,37 +173,19 @@ def _refill(container: Any, members: list[Any]) -> None:
         (cls.update if cls is set else cls.extend)(container, members)
 
 
-class SlotContents:
-    """What some objects held in their `__slots__`."""
-
-    def __init__(self, objects: list[Any]) -> None:
-        self._saved = [(owner, slots_of(owner)) for owner in objects]
-
-    def restore(self) -> None:
-        for owner, saved in self._saved:
-            for slot, value in slots_of(owner).items():
-                if value is saved.get(slot, value):
-                    continue
-                if saved[slot] is EMPTY_SLOT:
-                    slot.__delete__(owner)
-                else:
-                    slot.__set__(owner, saved[slot])
+def _restore_slots(owner: Any, saved: dict[Any, Any]) -> None:
+    for slot, value in slots_of(owner).items():
+        if value is saved.get(slot, value):
+            continue
+        if saved[slot] is EMPTY_SLOT:
+            slot.__delete__(owner)
+        else:
+            slot.__set__(owner, saved[slot])
 
 
-class ArrayContents:
-    """The values of some NumPy arrays: the smallest ones, up to a total size."""
-
-    def __init__(self, arrays: list[np.ndarray]) -> None:
-        writable = (a for a in arrays if a.flags.writeable and not isinstance(a, np.memmap))
-        views = sorted((a.view(np.ndarray) for a in writable), key=lambda view: view.nbytes)
-        totals = accumulate(view.nbytes for view in views)
-        self._saved = [
-            (view, view.copy())
-            for view, total in zip(views, totals, strict=True)
-            if total <= _MOST_ARRAY_BYTES
-        ]
-
-    def restore(self) -> None:
-        for view, saved in self._saved:
-            if view.tobytes() != saved.tobytes():
-                view[...] = saved
+def _smallest_arrays(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Plain views of the smallest arrays that can be written to, up to a total size."""
+    writable = (a for a in arrays if a.flags.writeable and not isinstance(a, np.memmap))
+    views = sorted((a.view(np.ndarray) for a in writable), key=lambda view: view.nbytes)
+    totals = accumulate(view.nbytes for view in views)
+    return [view for view, total in zip(views, totals, strict=True) if total <= _MOST_ARRAY_BYTES]

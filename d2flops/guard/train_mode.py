@@ -95,7 +95,8 @@ def _is_a_plain_train(method: Any) -> bool:
         return {"super", "train"} <= _names_in(method)  # it passes `*args` to `super().train`
     # In `train(self, train, val=None)` the first is a dataset.
     is_in_doubt = bool(rest) and "mode" not in first.name and not isinstance(first.default, bool)
-    return _is_the_mode(first) and not is_in_doubt and all(map(_is_optional, rest))
+    rest_is_optional = all(_is_variadic(one) or one.default is not one.empty for one in rest)
+    return _is_the_mode(first) and not is_in_doubt and rest_is_optional
 
 
 def _is_a_plain_eval(method: Any) -> bool:
@@ -116,7 +117,3 @@ def _is_the_mode(parameter: inspect.Parameter) -> bool:
 
 def _is_variadic(parameter: inspect.Parameter) -> bool:
     return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-
-
-def _is_optional(parameter: inspect.Parameter) -> bool:
-    return _is_variadic(parameter) or parameter.default is not parameter.empty
