@@ -1,8 +1,7 @@
 """Reading the datasets in detectron2's `DatasetCatalog`, each a list of dataset dicts."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -33,7 +32,10 @@ def registered_dataset(name: str) -> Dataset:
             "A function named in `setup=` can register one."
         )
     try:
-        with _numpy_aliases():
+        with ExitStack() as stack:
+            if "str" not in vars(np):  # NumPy dropped it, but detectron2 0.6's VOC loader uses it
+                vars(np)["str"] = str
+                stack.callback(delattr, np, "str")
             dicts = DatasetCatalog.get(name)
     except (OSError, ImportError, AssertionError) as error:
         missing = getattr(error, "filename", None)
@@ -52,18 +54,6 @@ def _class_names(name: str) -> list[str]:
 
     metadata = MetadataCatalog.get(name) if name in MetadataCatalog else {}  # `get` would add it
     return category_names(metadata.get("thing_classes") or metadata.get("stuff_classes") or ())
-
-
-@contextmanager
-def _numpy_aliases() -> Iterator[None]:
-    """Defines `np.str` for a while. NumPy dropped it, but detectron2 0.6's VOC loader uses it."""
-    missing = "str" not in vars(np)
-    vars(np).setdefault("str", str)
-    try:
-        yield
-    finally:
-        if missing:
-            del vars(np)["str"]
 
 
 def dataset_from_dicts(dicts: list[dict[str, Any]], name: str) -> Dataset:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -84,9 +85,5 @@ def intercept_functions(forward: AroundFunction, backward: AroundFunction) -> It
     ]
     with ExitStack() as stack:
         for cls, name, wrapper in wrappers:
-            if name in vars(cls):
-                stack.callback(setattr, cls, name, vars(cls)[name])
-            else:
-                stack.callback(delattr, cls, name)
-            setattr(cls, name, wrapper)
+            stack.enter_context(patch.object(cls, name, wrapper))
         yield

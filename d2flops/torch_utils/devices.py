@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from d2flops.torch_utils.objects import tensors_in
 #: The methods that move a tensor. Any other function names a device only by the keyword `device`.
 MOVES = frozenset({Tensor.cuda, Tensor.to})
 # These raise where there is no GPU, and have no bearing on what is computed.
-_WITHOUT_A_GPU = {
+_WITHOUT_A_GPU: dict[str, Any] = {
     "synchronize": lambda device=None: None,
     "set_device": lambda device: None,
     "current_device": lambda: 0,
@@ -144,9 +145,7 @@ def cuda_on_cpu(adds_mode: bool = True) -> Iterator[None]:
     """
     with ExitStack() as stack:
         if not torch.cuda.is_available():
-            for name, replacement in _WITHOUT_A_GPU.items():
-                stack.callback(setattr, torch.cuda, name, getattr(torch.cuda, name))
-                setattr(torch.cuda, name, replacement)
+            stack.enter_context(patch.multiple(torch.cuda, **_WITHOUT_A_GPU))
         if adds_mode:
             stack.enter_context(_CpuMode())
         yield

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -259,10 +260,8 @@ def eager_only() -> Iterator[None]:
         if dynamo and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         elif dynamo:  # before torch 2.6: take away the switch that each of them turns on
-            switches = vars(dynamo.eval_frame)
-            for name in switches.keys() & {"set_eval_frame", "_maybe_set_eval_frame"}:
-                stack.callback(switches.__setitem__, name, switches[name])
-                switches[name] = lambda _: None
+            for name in {"set_eval_frame", "_maybe_set_eval_frame"} & set(vars(dynamo.eval_frame)):
+                stack.enter_context(patch.object(dynamo.eval_frame, name, lambda _: None))
             stack.enter_context(dynamo.config.patch(error_on_nested_jit_trace=False))
         yield
 
@@ -296,10 +295,7 @@ def cuda_autocast_on_cpu() -> Iterator[None]:
         finally:
             torch.set_autocast_enabled("cpu", before.pop())
 
-    with ExitStack() as stack:
-        for method in (__init__, __enter__, __exit__):
-            stack.callback(setattr, cls, method.__name__, getattr(cls, method.__name__))
-            setattr(cls, method.__name__, method)
+    with patch.multiple(cls, __init__=__init__, __enter__=__enter__, __exit__=__exit__):
         yield
 
 

@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -123,14 +124,9 @@ def _traceable_len() -> Iterator[None]:
 
     The built-in `len` turns a traced size into an int; `__len__` itself does not.
     """
-    heads = ("fast_rcnn", "mask_head", "keypoint_head")
-    names = [f"detectron2.modeling.roi_heads.{head}" for head in heads]
-    scopes = [vars(sys.modules[name]) for name in names if name in sys.modules]
-    scopes = [scope for scope in scopes if torch.jit.is_tracing() and "len" not in scope]
-    for scope in scopes:
-        scope["len"] = lambda sized: sized.__len__()
-    try:
+    with ExitStack() as stack:
+        for head in ("fast_rcnn", "mask_head", "keypoint_head"):
+            module = sys.modules.get(f"detectron2.modeling.roi_heads.{head}")
+            if module and torch.jit.is_tracing() and "len" not in vars(module):
+                stack.enter_context(patch.object(module, "len", lambda sized: sized.__len__()))
         yield
-    finally:
-        for scope in scopes:
-            del scope["len"]
