@@ -1,9 +1,9 @@
-"""Every private torch API that d2flops needs, each behind one small function."""
+"""Every private torch API that d2flops needs, each behind one name or small function."""
 
 import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
@@ -15,10 +15,18 @@ from d2flops.torch_utils.interrupts import safe_point
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
-
 #: The types of `torch.ops.aten.mm` and of `torch.ops.aten.mm.default`.
 OperatorPacket = torch._ops.OpOverloadPacket
 OperatorOverload = torch._ops.OpOverload
+#: Contexts that turn off the dispatch modes, and the function modes.
+no_dispatch: Any = torch._C._DisableTorchDispatch
+no_function_modes = torch._C.DisableTorchFunction
+#: A context that skips autograd, which lowers composite operators, so that a mode sees them whole.
+unlowered = torch._C._AutoDispatchBelowAutograd
+#: Returns whether a transform such as `vmap` is on, which hides a dimension above the dispatcher.
+under_vmap = torch._C._are_functorch_transforms_active
+#: Returns the number that autograd will give its next node.
+next_node_number = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
 
 
 class DispatchMode(TorchDispatchMode):
@@ -32,7 +40,7 @@ class DispatchMode(TorchDispatchMode):
             # It runs the user's functions, under function modes of its own.
             return self.dispatch(func, args, kwargs or {})
         # When the call comes from C++, a function mode is still on and would see it a second time.
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             return self.dispatch(func, args, kwargs or {})
 
     def dispatch(self, overload: Any, args: Any, kwargs: Any) -> Any:
@@ -106,19 +114,6 @@ def decompose(overload: Any, args: Any, kwargs: Any) -> Any:
     return overload._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-def unlowered() -> AbstractContextManager[Any]:
-    """Skip autograd, which is where composite operators are lowered, so a mode sees them whole."""
-    return torch._C._AutoDispatchBelowAutograd()
-
-
-def no_dispatch() -> AbstractContextManager[Any]:
-    return torch._C._DisableTorchDispatch()  # type: ignore[return-value]
-
-
-def no_function_modes() -> AbstractContextManager[Any]:
-    return torch._C.DisableTorchFunction()
-
-
 @cache
 def transparent(function: Any) -> Callable[..., Any]:
     """A copy of one of torch's Python functions that runs its body under a function mode.
@@ -142,11 +137,6 @@ def native_function(name: str) -> Any:
     return None
 
 
-def under_vmap() -> bool:
-    """Whether a transform such as `vmap` is on, which hides a dimension above the dispatcher."""
-    return torch._C._are_functorch_transforms_active()
-
-
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
     """Whether it is nested or a subclass, and so may have a kernel for a composite operator."""
     return (
@@ -162,11 +152,6 @@ def is_a_wrapper(tensor: torch.Tensor) -> bool:
         return not tensor.untyped_storage().data_ptr()
     except RuntimeError:
         return True
-
-
-def next_node_number() -> int:
-    """The number that autograd will give its next node."""
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
 def running_node_number() -> int | None:
