@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from d2flops.errors import InputError
 from d2flops.guard.randomness import Generators, same_randomness_after
-from d2flops.guard.sharding import has_other_ranks, refuse_if_sharded
 from d2flops.guard.shared_caches import SharedCaches
 from d2flops.guard.snapshot import Snapshot, WriteWatch
 from d2flops.guard.train_mode import notes_on_skipped_methods, set_mode
@@ -26,13 +26,21 @@ from d2flops.torch_utils.call import first_float_weight, require_module
 from d2flops.torch_utils.devices import cuda_on_cpu, made_current, needs_no_gpu
 from d2flops.torch_utils.interrupts import SafeInterrupts
 from d2flops.torch_utils.objects import map_tensors
-from d2flops.torch_utils.wrappers import PARALLEL_WRAPPERS, is_a_deepspeed_engine, is_compiled
+from d2flops.torch_utils.wrappers import PARALLEL_WRAPPERS, is_compiled
 
 #: Gives a context in which a run cannot reach the state that libraries keep, such as their logs.
 LibraryContext = Callable[[], AbstractContextManager[Any]]
 
 # Random generators and the wrapped autograd functions belong to the whole process.
 _ONE_AT_A_TIME = threading.RLock()
+# The kind of sharding, by the name of a class that a module or a weight derives from.
+_SHARDING = {
+    "FSDPModule": "FSDP",
+    "FullyShardedDataParallel": "FSDP",
+    "DTensor": "tensor parallelism or FSDP",
+    "ShardedTensor": "sharded tensors",
+    "ZeROOrderedDict": "ZeRO-3",
+}
 
 
 class ModelGuard:
@@ -96,7 +104,9 @@ def guarded(model: nn.Module, training: bool | None, is_eager: bool = True) -> I
             for module in model.modules():
                 if isinstance(module, PARALLEL_WRAPPERS):
                     vars(module)["forward"] = partial(_forward_alone, module)
-                elif (is_eager and is_compiled(module)) or is_a_deepspeed_engine(module):
+                elif (is_eager and is_compiled(module)) or type(
+                    module
+                ).__name__ == "DeepSpeedEngine":
                     vars(module)["forward"] = next(module.children()).__call__
             yield guard
         finally:
@@ -122,7 +132,7 @@ def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 def _without_process_group() -> Iterator[None]:
     """Hide the group, so that synchronised norms and losses take their single-process path."""
     with ExitStack() as stack:
-        if has_other_ranks():
+        if _has_other_ranks():
             stack.callback(setattr, dist.GroupMember, "WORLD", dist.GroupMember.WORLD)
             dist.GroupMember.WORLD = None
         yield
@@ -148,3 +158,39 @@ def _plain_torch() -> Iterator[None]:
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         yield
+
+
+def refuse_if_sharded(model: nn.Module) -> None:
+    """Raise if the model's weights are spread over processes.
+
+    Its wrapper keeps state of its own, which a count would spoil, and its layers wait for the other
+    ranks, which may not be counting.
+    """
+    for name, module in model.named_modules():
+        if technique := _sharding_of(module):
+            subject = f"The module {name}" if name else "The model"
+            raise InputError(
+                f"{subject} is spread over processes by {technique}, and counting it "
+                "could disturb its training. Count the model before you wrap it, or build another."
+            )
+
+
+def _sharding_of(module: nn.Module) -> str | None:
+    weights = list(module.parameters(recurse=False))
+    for kind in {type(item) for item in (module, private.parameter_slots(module), *weights)}:
+        for base in kind.__mro__:
+            if base.__name__ in _SHARDING:
+                return _SHARDING[base.__name__]
+            if base.__module__ == "torch.distributed._composable.replicate":
+                return "`replicate`"
+    if private.is_managed_by_fsdp(module):  # a part of a sharded model
+        return "FSDP"
+    # Megatron marks its weights in a single process too.
+    is_split = any(getattr(weight, "tensor_model_parallel", False) for weight in weights)
+    if is_split and _has_other_ranks():
+        return "tensor parallelism"
+    return None
+
+
+def _has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

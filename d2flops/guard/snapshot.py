@@ -122,7 +122,7 @@ class WriteWatch(private.DispatchMode):
 
 
 def _plain_class(container: Any) -> Any:
-    """A container's built-in base. A subclass's own methods may convert values or forbid writing."""
+    """A container's built-in base. A subclass's methods may convert values or forbid writing."""
     return next(c for c in (OrderedDict, dict, list, set, deque) if isinstance(container, c))
 
 

@@ -13,8 +13,7 @@ from torch import nn
 from d2flops.compat._layers import blank_input
 from d2flops.errors import Error, MissingDependencyError
 from d2flops.families.registry import isolated_libraries
-from d2flops.guard.model_guard import guarded_for_inference
-from d2flops.guard.sharding import refuse_if_sharded
+from d2flops.guard.model_guard import guarded_for_inference, refuse_if_sharded
 from d2flops.hooks._log import log_failure
 from d2flops.passes.cost_report import report_on_inputs
 from d2flops.render.tables.sentences import warnings

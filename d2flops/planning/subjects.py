@@ -10,7 +10,7 @@ from d2flops.families import registry
 from d2flops.families.family import BuildOptions
 from d2flops.families.importing.stubs import stubbed
 from d2flops.families.subject import Subject
-from d2flops.guard.sharding import refuse_if_sharded
+from d2flops.guard.model_guard import refuse_if_sharded
 from d2flops.planning.setups import run_setups
 from d2flops.settings import Model, Settings
 from d2flops.torch_utils.call import first_float_weight

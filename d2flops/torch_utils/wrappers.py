@@ -11,10 +11,6 @@ def is_compiled(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule"
 
 
-def is_a_deepspeed_engine(module: nn.Module) -> bool:
-    return type(module).__name__ == "DeepSpeedEngine"
-
-
 def wrappers_of(model: nn.Module) -> Iterator[nn.Module]:
     """The parallel and compiled wrappers around the model, outermost first."""
     while isinstance(model, PARALLEL_WRAPPERS) or is_compiled(model):
