@@ -54,7 +54,8 @@ def register_type(
 def codec_for(cls: type) -> Codec | None:
     """The codec of a container type, or None if its instances are leaves."""
     for base in cls.__mro__:
-        if codec := _REGISTERED.get(base) or _BY_NAME.get(_library_name(base)):
+        library = base.__module__.partition(".")[0]
+        if codec := _REGISTERED.get(base) or _BY_NAME.get(f"{library}.{base.__name__}"):
             return codec
     if issubclass(cls, Mapping):
         return _MAPPING
@@ -63,11 +64,6 @@ def codec_for(cls: type) -> Codec | None:
     if issubclass(cls, list | tuple):
         return _SEQUENCE
     return _DATACLASS if dataclasses.is_dataclass(cls) else None
-
-
-def _library_name(cls: type) -> str:
-    """A name such as "detectron2.Boxes", to identify a type without importing its library."""
-    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
 
 
 def _indexed(items: Sequence[Any]) -> dict[str, Any]:
@@ -163,6 +159,7 @@ _TENSOR_HOLDER = Codec(lambda value: _named(value, ["tensor"]), _wrap)
 _REGISTERED[Call] = Codec(
     lambda call: _named(call, ["args", "kwargs"]), lambda cls, c, _: cls(*c[0], **c[1])
 )
+# By name, so that their libraries need not be imported.
 _BY_NAME = {
     "detectron2.Boxes": _TENSOR_HOLDER,  # RotatedBoxes derives from it
     "detectron2.BitMasks": _TENSOR_HOLDER,

@@ -15,15 +15,7 @@ from torch import nn
 from d2flops.costs import Cost
 from d2flops.guard.model_guard import guarded_for_inference
 from d2flops.tracing.adapter import TracingAdapter
-from d2flops.tracing.graph import (
-    RULED_SCOPE,
-    SCRIPT_CALLS,
-    Trace,
-    node_kind,
-    price_node,
-    scripts_are_free,
-    trace,
-)
+from d2flops.tracing.graph import RULED_SCOPE, Trace, node_kind, price_node, trace, unpriced_calls
 
 # Where fvcore writes its own warnings, so that one setting covers both.
 _logger = logging.getLogger(JitModelAnalysis.__module__)
@@ -35,12 +27,9 @@ class _AdaptedAnalysis(JitModelAnalysis):
     """fvcore's analysis, over a `TracingAdapter` and with our formulas."""
 
     _stats: Statistics | None
+    _uses_formulas = True
 
     def __init__(self, model: nn.Module, inputs: Any) -> None:
-        self._attach(model, inputs)
-        self._uses_formulas = True
-
-    def _attach(self, model: nn.Module, inputs: Any) -> None:
         adapter = TracingAdapter(model, inputs, allow_non_tensor=True)
         JitModelAnalysis.__init__(self, adapter, adapter.flattened_inputs)
 
@@ -66,10 +55,9 @@ class _AdaptedAnalysis(JitModelAnalysis):
     ) -> Analysis:
         """A new analysis of the same class and settings, optionally of another model or inputs."""
         twin = copy.copy(self)
-        twin._attach(
-            self._model.model if new_model is None else new_model,
-            self._model.inputs if new_inputs is None else new_inputs,
-        )
+        model = self._model.model if new_model is None else new_model
+        inputs = self._model.inputs if new_inputs is None else new_inputs
+        _AdaptedAnalysis.__init__(twin, model, inputs)
         twin._op_handles, twin._ignored_ops = dict(self._op_handles), set(self._ignored_ops)
         twin.unsupported_ops_warnings(self._enable_warn_unsupported_ops)
         twin.uncalled_modules_warnings(self._enable_warn_uncalled_mods)
@@ -91,29 +79,26 @@ class _AdaptedAnalysis(JitModelAnalysis):
             self._stats = self._statistics(traced)
             self._warn_unsupported_ops(self._stats.unsupported_ops[""])
             self._warn_uncalled_mods(self._stats.uncalled_mods)
-            self._warn_of_dropped_work(traced.dropped)
+            if traced.dropped and self._enable_warn_uncalled_mods:
+                _logger.warning(
+                    "These modules ran work that reaches no output of the model. A trace drops "
+                    "such work, so it is not in the count; d2flops.analyze counts it.\n%s",
+                    ", ".join(sorted(traced.dropped)),
+                )
         return self._stats
-
-    def _warn_of_dropped_work(self, modules: set[str]) -> None:
-        if modules and self._enable_warn_uncalled_mods:
-            _logger.warning(
-                "These modules ran work that reaches no output of the model. A trace drops such "
-                "work, so it is not in the count; d2flops.analyze counts it.\n%s",
-                ", ".join(sorted(modules)),
-            )
 
     def _statistics(self, traced: Trace) -> Statistics:
         names = dict.fromkeys(self._aliases.values())
         counts: dict[str, Counter[str]] = {name: Counter() for name in names}
         unsupported: dict[str, Counter[str]] = {name: Counter() for name in names}
-        seen, free_scripts = set(traced.called), scripts_are_free(traced.graph)
+        seen, unpriced = set(traced.called), unpriced_calls(traced.graph)
         for scopes, costs in traced.ruled_calls:
             for name in self._attributed_to(scopes):
                 counts[name] += self._sum(costs)
         for node in traced.graph.nodes():
             scopes = node.scopeName().split("/")
             seen.update(scopes)
-            count = Counter() if RULED_SCOPE in scopes else self._count(node, free_scripts)
+            count = Counter() if RULED_SCOPE in scopes else self._count(node, unpriced)
             if count is None:
                 for name in self._attributed_to(scopes):
                     unsupported[name][node_kind(node)] += 1
@@ -129,7 +114,7 @@ class _AdaptedAnalysis(JitModelAnalysis):
             return {"", *scopes}
         return self._get_all_ancestors(scopes[-1])
 
-    def _count(self, node: Any, free_scripts: bool) -> Counter[str] | None:
+    def _count(self, node: Any, unpriced: set[str]) -> Counter[str] | None:
         """A node's count by operator, or None if it is unsupported."""
         kind = node_kind(node)
         if kind in self._op_handles:
@@ -139,7 +124,7 @@ class _AdaptedAnalysis(JitModelAnalysis):
             )
         if kind in self._ignored_ops:
             return Counter()
-        costs = None if kind in SCRIPT_CALLS and not free_scripts else price_node(node)
+        costs = None if kind in unpriced else price_node(node)
         return None if costs is None or (costs and not self._uses_formulas) else self._sum(costs)
 
     def _sum(self, costs: Iterable[Cost]) -> Counter[str]:

@@ -35,7 +35,6 @@ class Trace(NamedTuple):
 
 
 RULED_SCOPE = "<ruled>"
-SCRIPT_CALLS = ("prim::CallFunction", "prim::CallMethod")
 
 
 def trace(model: nn.Module, inputs: tuple[torch.Tensor, ...], given: Any) -> Trace:
@@ -146,18 +145,17 @@ def _is_free(node: Any) -> bool:
 
 def _costly_nodes(block: Any) -> int:
     """How many nodes, at any depth, may do multiply-adds."""
-    return sum(
-        sum(map(_costly_nodes, node.blocks())) + (not _is_free(node)) for node in block.nodes()
-    )
+    return sum(not _is_free(node) for node in _nested_nodes(block))
 
 
-def scripts_are_free(graph: Any) -> bool:
-    """Whether the scripted functions that a graph calls, such as NMS, do no multiply-adds.
+def unpriced_calls(graph: Any) -> set[str]:
+    """The kinds of node that call scripted functions, unless these do no multiply-adds, like NMS.
 
     A trace has no shapes inside them, nor how often their loops ran.
     """
-    calls = (node.kind() in SCRIPT_CALLS for node in graph.nodes())
-    return not any(calls) or _costly_nodes(private.inlined(graph)) == _costly_nodes(graph)
+    calls = {node.kind() for node in graph.nodes()} & {"prim::CallFunction", "prim::CallMethod"}
+    are_costly = calls and _costly_nodes(private.inlined(graph)) != _costly_nodes(graph)
+    return calls if are_costly else set()
 
 
 def price_node(node: Any) -> list[Cost] | None:
@@ -179,9 +177,7 @@ def _price_function(node: Any) -> list[Cost] | None:
         return list(formula(_record(node)))
     body = node.g("Subgraph") if node.hasAttribute("Subgraph") else None
     if body is None or not _is_traced_through(body):
-        is_empty = not any(
-            Shape(v.type().sizes() or ()).numel for v in node.outputs() if v.isCompleteTensor()
-        )
+        is_empty = all(0 in out.type().sizes() for out in node.outputs() if out.isCompleteTensor())
         return [] if is_empty or cls.__module__.startswith("torch.") else None
     priced = [price_node(inner) for inner in body.nodes()]
     return None if None in priced else [cost for costs in priced for cost in costs or ()]
