@@ -18,8 +18,7 @@ _HOMES = {
     "tracing.containers": "register_type",
     "tracing.adapter": "TracingAdapter",
     "tracing.fvcore_classes": "FlopCountAnalysis ActivationCountAnalysis flop_count_operators "
-    "activation_count_operators",
-    "tracing.parameters": "parameter_count parameter_count_table",
+    "activation_count_operators parameter_count parameter_count_table",
     "settings": "Model",
     "api": "count compare analyze analyze_dataset fit diagnose_parameters",
     "passes.unused.diagnosis": "find_unused_parameters",
@@ -46,8 +45,9 @@ if TYPE_CHECKING:
         FlopCountAnalysis,
         activation_count_operators,
         flop_count_operators,
+        parameter_count,
+        parameter_count_table,
     )
-    from d2flops.tracing.parameters import parameter_count, parameter_count_table
 
 
 def __getattr__(name: str) -> Any:

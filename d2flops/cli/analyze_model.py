@@ -152,7 +152,7 @@ def _count(
 def _run_tasks(arguments: argparse.Namespace, world: World) -> Output:
     from d2flops.planning.subjects import structure_of
     from d2flops.render.writers.text import draw, labelled_grid
-    from d2flops.tracing.parameters import parameter_count_table
+    from d2flops.tracing.fvcore_classes import parameter_count_table
 
     data, lines = None, []
     if {"flop", "activation"} & set(arguments.tasks):

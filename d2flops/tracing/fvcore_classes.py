@@ -1,4 +1,4 @@
-"""fvcore's analyses, for models with structured inputs and with d2flops' formulas."""
+"""fvcore's analyses, for structured inputs and with d2flops' formulas, and its parameter table."""
 
 import copy
 import logging
@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 import fvcore.nn
 import torch
+from fvcore.nn import parameter_count
 from fvcore.nn.jit_analysis import JitModelAnalysis, Statistics
+from tabulate import tabulate
 from torch import nn
 
 from d2flops.costs import Cost
@@ -21,6 +23,8 @@ from d2flops.tracing.graph import RULED_SCOPE, Trace, node_kind, price_node, tra
 _logger = logging.getLogger(JitModelAnalysis.__module__)
 
 Analysis = TypeVar("Analysis", bound="_AdaptedAnalysis")
+
+_INDENT = "\N{OPEN BOX}"  # in a table, since tabulate may strip real spaces
 
 
 class _AdaptedAnalysis(JitModelAnalysis):
@@ -179,3 +183,24 @@ def activation_count_operators(
     """
     analysis = ActivationCountAnalysis(model, inputs).set_op_handle(**(supported_ops or {}))
     return _in_eval_mode(analysis, model, 1e6)
+
+
+def _abbreviated(count: int) -> str:
+    for unit, size in (("G", 1e9), ("M", 1e6), ("K", 1e3)):
+        if count > size / 10:
+            return f"{count / size:.1f}{unit}"
+    return str(count)
+
+
+def parameter_count_table(model: nn.Module, max_depth: int = 3) -> str:
+    """A Markdown table of each module's parameter count and each parameter's shape."""
+    counts = parameter_count(model)
+    shapes = {name: str(tuple(weight.shape)) for name, weight in model.named_parameters()}
+    rows = [("model", _abbreviated(counts.pop("", 0)))]
+    for name, count in counts.items():  # a module comes just before what it holds
+        depth = name.count(".") + 1
+        if depth <= max_depth:
+            indent = _INDENT * depth
+            rows.append((indent + name, indent + (shapes.get(name) or _abbreviated(count))))
+    table = tabulate(rows, ["name", "#elements or shape"], "pipe", disable_numparse=True)
+    return table.replace(_INDENT, " ")
