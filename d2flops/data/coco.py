@@ -44,16 +44,13 @@ class _Ids(msgspec.Struct):
 def read_coco(path: Path, image_root: Path | None, wants_targets: bool = False) -> Dataset:
     """Reads the images in id order. Their files are in `image_root`, or else near the JSON."""
     listed, has_annotations, category_text = _read_sections(path)
-    ordered = sorted(
-        ((id_order(fields.get("id", index)), fields) for index, fields in enumerate(listed)),
-        key=lambda pair: pair[0],
-    )
+    keys = [id_order(fields.get("id", index)) for index, fields in enumerate(listed)]
+    ordered = sorted(zip(keys, listed, strict=True), key=lambda pair: pair[0])
     names = [_file_name(fields) for _, fields in ordered]
     finder = ImageFinder([image_root] if image_root else _usual_folders(path))
     spread = names[:: max(1, len(names) // _IMAGES_TO_TRY)]
     has_files = any(map(finder.find, names[:_IMAGES_TO_TRY] + spread))
-    ids_differ = len({key for key, _ in ordered}) == len(ordered)
-    annotations = _Annotations(path, category_text, ids_differ)
+    annotations = _Annotations(path, category_text, ids_differ=len(set(keys)) == len(keys))
     images = [
         ImageInfo(
             name,

@@ -20,7 +20,6 @@ _UNREAD_SUFFIXES = frozenset(
     """.heic .heif .hif .jxl .exr .hdr .psd .tga .svg .dcm .nii .raw .dng .cr2 .cr3 .crw .nef .nrw
     .arw .orf .pef .raf .rw2 .srw .mp4 .mov .avi .mkv .webm""".split()
 )
-_JPEG = (".jpg", ".jpeg")
 SPLIT = r"(train|val|test)(ing|id|idation)?\d*"
 _ONLY_EVER_LABELS = re.compile(
     rf"segmentation(class|object).*|gt(fine|coarse)|(panoptic|stuff)_(\w+_)?{SPLIT}(_pixelmaps)?"
@@ -86,7 +85,7 @@ class Folder:
             if image not in places:
                 if (ending := _LABEL_ENDING.search(image)) and image[: ending.start()] in outside:
                     labels[image] = "beside their photos"
-            elif not image.lower().endswith(_JPEG) or Path(image).stem in stems:
+            elif not image.lower().endswith((".jpg", ".jpeg")) or Path(image).stem in stems:
                 labels[image] = f"in {os.path.relpath(places[image], self.root)}"
         return labels
 

@@ -12,8 +12,6 @@ from d2flops.data.dataset import Annotation, Size
 #: What the model is run to measure: its operations, its peak memory or its time.
 Purpose = Literal["count", "memory", "time"]
 
-_LEAST_SIDE = 1.0
-
 
 @dataclass
 class Targets:
@@ -37,7 +35,7 @@ class Targets:
         kept = []
         for obj in objects:
             (left, top), (right, bottom) = points(list(obj.box)).tolist()
-            if min(right - left, bottom - top) >= _LEAST_SIDE:
+            if min(right - left, bottom - top) >= 1:
                 polygons = [points(polygon).ravel().tolist() for polygon in obj.polygons]
                 keypoints = points(obj.keypoints, 3).ravel().tolist() if obj.keypoints else []
                 kept.append(Annotation((left, top, right, bottom), obj.label, polygons, keypoints))

@@ -6,7 +6,6 @@ class number, then a box, a polygon or a box with keypoints, in fractions of the
 
 import os
 import re
-from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path, PurePosixPath
@@ -32,14 +31,13 @@ _ROW = re.compile(r"\d+(\.0*)?(\s+[-+.,\deE]+){4,}")
 _FARTHEST = 2
 
 
-@dataclass
 class _LabelReader:
     """Reads label files, given what the YAML says about classes and keypoints."""
 
-    #: From a class's number to its label. None where the classes are not listed.
-    classes: dict[int, int] | None = None
-    keypoints: int = 0
-    values_per_keypoint: int = 3
+    def __init__(self, names: dict[int, Any] | None, kpt_shape: tuple[int, int] = (0, 3)) -> None:
+        #: From a class's number to its label. None where the classes are not listed.
+        self.classes = None if names is None else {key: label for label, key in enumerate(names)}
+        self.keypoints, self.values_per_keypoint = kpt_shape
 
     def attach(self, dataset: Dataset, files: list[str | None], wants_targets: bool) -> None:
         if any(files):
@@ -114,8 +112,8 @@ def read_yolo(path: Path, wants_targets: bool) -> Dataset:
                 dataset.notes += notes
                 names = _class_names(content.get("names"))
                 dataset.read_categories = partial(category_names, list((names or {}).values()))
-                files = label_files(dataset, "labels", ".txt")
-                _label_reader(content, names, path).attach(dataset, files, wants_targets)
+                reader = _LabelReader(names, _keypoint_shape(content, path))
+                reader.attach(dataset, label_files(dataset, "labels", ".txt"), wants_targets)
                 return dataset
             absence = MissingSplit(str(path), split, missing[0])
             if len(missing) < len(places):
@@ -132,7 +130,7 @@ def attach_yolo_labels(dataset: Dataset, wants_targets: bool) -> None:
     files = label_files(dataset, "labels", ".txt")
     texts = filter(None, map(_first_line, filter(None, files)))
     if any(map(_ROW.fullmatch, islice(texts, FILES_TO_JUDGE_BY))):
-        _LabelReader().attach(dataset, files, wants_targets)
+        _LabelReader(names=None).attach(dataset, files, wants_targets)
 
 
 def _first_line(file: str) -> str:
@@ -213,15 +211,12 @@ def _class_names(names: Any) -> dict[int, Any] | None:
     return dict(enumerate(names)) if isinstance(names, list) else None
 
 
-def _label_reader(
-    content: dict[str, Any], names: dict[int, Any] | None, path: Path
-) -> _LabelReader:
-    shape = content.get("kpt_shape") or (0, 3)
+def _keypoint_shape(content: dict[str, Any], path: Path) -> tuple[int, int]:
+    """Returns how many keypoints an object has, and how many values each of them has."""
     try:
-        keypoints, values = map(int, shape)
+        keypoints, values = map(int, content.get("kpt_shape") or (0, 3))
         if keypoints < 0 or values not in (2, 3):
-            raise ValueError(shape)
+            raise ValueError
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f'"kpt_shape" in {path} must be like [17, 3] or [17, 2].') from error
-    classes = None if names is None else {number: label for label, number in enumerate(names)}
-    return _LabelReader(classes, keypoints, values)
+    return keypoints, values
