@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from fvcore.nn import flop_count_table
 from torch import nn
 
 from d2flops.compat._layers import blank_input
@@ -70,8 +71,6 @@ def profile_fvcore(
     with guarded_for_inference(model):
         totals = flops.total(), activations.total()
     if detailed:
-        from fvcore.nn import flop_count_table
-
         print(flop_count_table(flops, max_depth, activations))
     return flops, totals[0], activations, totals[1]
 

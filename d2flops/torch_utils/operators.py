@@ -48,12 +48,9 @@ class Operator:
         tags = set(getattr(overload, "tags", ()))
         #: It has no kernel of its own, and runs as other operators.
         self.is_composite = schema is not None and private.is_composite(overload)
+        is_declared_a_view = getattr(overload, "is_view", False) or torch.Tag.inplace_view in tags
         #: It touches no element: the result shares the input's memory, or is metadata.
-        self.is_view = bool(
-            getattr(overload, "is_view", False)
-            or torch.Tag.inplace_view in tags
-            or _ALIAS.fullmatch(self.name)
-        )
+        self.is_view = bool(is_declared_a_view or _ALIAS.fullmatch(self.name))
         self.is_pointwise = torch.Tag.pointwise in tags
         self.allocates = allocates(self.name)
         self.leaves_uninitialised = self.allocates and "empty" in self.name

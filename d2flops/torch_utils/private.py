@@ -86,14 +86,11 @@ def inlined(graph: Any) -> Any:
 @contextmanager
 def trace_scope(names: list[str]) -> Iterator[None]:
     """Add these names to the scope of the nodes that the tracer records in the block."""
-    state = torch._C._get_tracing_state()
-    if state:
-        state.push_scope("/".join(names))
-    try:
+    with ExitStack() as stack:
+        if state := torch._C._get_tracing_state():
+            state.push_scope("/".join(names))
+            stack.callback(state.pop_scope)
         yield
-    finally:
-        if state:
-            state.pop_scope()
 
 
 def is_dispatched(overload: Any) -> bool:

@@ -34,21 +34,18 @@ def register_rule(target: Any, rule: Rule | None = None, *, backward: Rule | Non
     `backward(call)` gives the MACs of the gradients. By default they cost as much as the call for
     each input or parameter that needs one, and at most twice as much.
     """
+    formulas: dict[Any, Formula]
     key: type | str
     if isinstance(target, type) and issubclass(target, nn.Module | torch.autograd.Function):
-        key, label = target, target.__name__
+        formulas, key, label = _BY_CLASS, target, target.__name__
     else:
-        key = _operator_name(target)
-        label = key.partition("::")[2]
+        name = _operator_name(target)
+        formulas, key, label = FORMULAS, name, name.partition("::")[2]
 
     def register(rule: Rule) -> Rule:
         if not callable(rule):
             raise InputError(f"The rule for {label} must be a function of one argument, the call.")
-        formula = _formula(label, rule, backward)
-        if isinstance(key, str):
-            FORMULAS[key] = formula
-        else:
-            _BY_CLASS[key] = formula
+        formulas[key] = _formula(label, rule, backward)
         return rule
 
     return register if rule is None else register(rule)

@@ -58,12 +58,12 @@ def codec_for(cls: type) -> Codec | None:
         if codec := _REGISTERED.get(base) or _BY_NAME.get(f"{library}.{base.__name__}"):
             return codec
     if issubclass(cls, Mapping):
-        return _MAPPING
+        return Codec(_split_mapping, _join_mapping)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return _NAMED_TUPLE
     if issubclass(cls, list | tuple):
         return _SEQUENCE
-    return _DATACLASS if dataclasses.is_dataclass(cls) else None
+    return Codec(_split_dataclass, _join_dataclass) if dataclasses.is_dataclass(cls) else None
 
 
 def _indexed(items: Sequence[Any]) -> dict[str, Any]:
@@ -153,8 +153,6 @@ def _wrap(cls: Any, children: list[Any], _: Any) -> Any:
 
 _SEQUENCE = Codec(lambda value: (_indexed(value), None), lambda cls, children, _: cls(children))
 _NAMED_TUPLE = Codec(lambda value: _named(value, value._fields), lambda cls, c, _: cls._make(c))
-_MAPPING = Codec(_split_mapping, _join_mapping)
-_DATACLASS = Codec(_split_dataclass, _join_dataclass)
 _TENSOR_HOLDER = Codec(lambda value: _named(value, ["tensor"]), _wrap)
 _REGISTERED[Call] = Codec(
     lambda call: _named(call, ["args", "kwargs"]), lambda cls, c, _: cls(*c[0], **c[1])
