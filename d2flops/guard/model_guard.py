@@ -55,10 +55,6 @@ class ModelGuard:
         self.generators = Generators([*self.snapshot.held_objects, *self.caches.held_objects])
         self.generators.remember(self.generators.own)
 
-    def restore(self) -> None:
-        self.generators.restore_remembered()
-        self.snapshot.restore()
-
     @contextmanager
     def run(self, inputs: Any, libraries: LibraryContext, adds_mode: bool = True) -> Iterator[bool]:
         """The context for one run of the model: eager, without collectives, and without logging.
@@ -102,15 +98,15 @@ def guarded(model: nn.Module, training: bool | None, is_eager: bool = True) -> I
                 with WriteWatch(guard.snapshot):  # `train()` may be overridden to merge weights
                     set_mode(model, training, guard.snapshot.modules)
             for module in model.modules():
+                is_a_deepspeed_engine = type(module).__name__ == "DeepSpeedEngine"
                 if isinstance(module, PARALLEL_WRAPPERS):
                     vars(module)["forward"] = partial(_forward_alone, module)
-                elif (is_eager and is_compiled(module)) or type(
-                    module
-                ).__name__ == "DeepSpeedEngine":
+                elif is_a_deepspeed_engine or (is_eager and is_compiled(module)):
                     vars(module)["forward"] = next(module.children()).__call__
             yield guard
         finally:
-            guard.restore()
+            guard.generators.restore_remembered()
+            guard.snapshot.restore()
 
 
 def guarded_for_inference(model: nn.Module) -> AbstractContextManager[ModelGuard]:

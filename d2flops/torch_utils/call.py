@@ -1,7 +1,7 @@
 """How a model is called: a sample as its arguments, and the names and device that it expects."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -37,12 +37,6 @@ def batch_size_of(call: Call) -> int | None:
     else:
         is_a_batch = getattr(batch, "ndim", 0) == 4
     return len(batch) if is_a_batch else None
-
-
-def common_batch_size(calls: Iterable[Call]) -> int | None:
-    """The batch size that all the calls have, or None if they differ or it is unknown."""
-    sizes = set(map(batch_size_of, calls))
-    return sizes.pop() if len(sizes) == 1 else None
 
 
 def argument_names(model: nn.Module) -> list[str]:

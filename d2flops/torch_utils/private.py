@@ -128,10 +128,8 @@ def transparent(function: Any) -> Callable[..., Any]:
 
 def native_function(name: str) -> Any:
     """The C function that Python code reaches for `aten::name`, if there is one."""
-    for owner in (torch._C._nn, torch._C._VariableFunctions, torch._C._linalg):  # type: ignore
-        if hasattr(owner, name):
-            return getattr(owner, name)
-    return None
+    owners = torch._C._nn, torch._C._VariableFunctions, torch._C._linalg  # type: ignore
+    return next((getattr(owner, name) for owner in owners if hasattr(owner, name)), None)
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:

@@ -34,17 +34,17 @@ def register_rule(target: Any, rule: Rule | None = None, *, backward: Rule | Non
     `backward(call)` gives the MACs of the gradients. By default they cost as much as the call for
     each input or parameter that needs one, and at most twice as much.
     """
-    formulas: dict[Any, Formula]
-    key: type | str
+    key: Any
     if isinstance(target, type) and issubclass(target, nn.Module | torch.autograd.Function):
-        formulas, key, label = _BY_CLASS, target, target.__name__
+        key, label = target, target.__name__
     else:
-        name = _operator_name(target)
-        formulas, key, label = FORMULAS, name, name.partition("::")[2]
+        key = _operator_name(target)
+        label = key.partition("::")[2]
 
     def register(rule: Rule) -> Rule:
         if not callable(rule):
             raise InputError(f"The rule for {label} must be a function of one argument, the call.")
+        formulas = FORMULAS if isinstance(key, str) else _BY_CLASS
         formulas[key] = _formula(label, rule, backward)
         return rule
 

@@ -22,7 +22,7 @@ from d2flops.planning.plan import Plan
 from d2flops.planning.samples import inputs_for, samples_of
 from d2flops.results.cost_data import LatencyData, ReportData
 from d2flops.results.notes import UnrealLatency
-from d2flops.torch_utils.call import Call, common_batch_size
+from d2flops.torch_utils.call import Call, batch_size_of
 from d2flops.torch_utils.devices import device_name
 from d2flops.torch_utils.objects import tensors_in
 
@@ -122,7 +122,9 @@ class _Timer:
         data, weights, is_real = self._data, self.plan.subject.weights, self.plan.dataset.has_pixels
         seconds = [time for times in self.times.values() for time in times]
         median, allocator_peak = statistics.median(seconds), self.stopwatch.allocator_peak
-        batch_size = data.batch_size or common_batch_size(self.calls())
+        batch_size = data.batch_size
+        if not batch_size and len(sizes := set(map(batch_size_of, self.calls()))) == 1:
+            batch_size = sizes.pop()
         modules, backward_ms = self._by_module()
         data.latency = LatencyData(
             median_ms=1000 * median,
