@@ -4,19 +4,20 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.costs import Cost, CountedOp
+from d2flops.costs import CountedOp
 from d2flops.families.registry import isolated_libraries
 from d2flops.guard.model_guard import guarded_for_inference
 from d2flops.recording.calls import ModuleCall
-from d2flops.recording.events import Event, EventLog, UncountedOp
+from d2flops.recording.events import Event, UncountedOp
 from d2flops.recording.recorder import Recorder
-from d2flops.recording.tracker import Observer
+from d2flops.recording.tracker import OpTracker
 from d2flops.torch_utils.call import Call, first_float_weight
 from d2flops.torch_utils.objects import tensors_in
 
@@ -28,45 +29,38 @@ class Layer(NamedTuple):
     module: Any
     args: tuple[Any, ...]
     output: Any
-    #: The contractions that it ran itself, and not through a child.
-    own: list[Cost]
+    #: The MACs and the bias additions of the contractions that it ran itself, and not in a child.
+    macs: int
+    bias: int
 
     @property
     def input(self) -> torch.Tensor:
         """The first tensor among its arguments."""
         return tensors_in(self.args)[0]
 
-    @property
-    def macs(self) -> int:
-        """The MACs of its own contractions."""
-        return sum(cost.macs for cost in self.own)
 
-    @property
-    def macs_with_bias(self) -> int:
-        """Those MACs, plus one for each bias addition."""
-        return sum(cost.macs + cost.bias for cost in self.own)
-
-
-class _Walker(Observer):
+class _Walker(OpTracker):
     """Visits each module as its call ends, with the costs that its children have not taken."""
 
-    def __init__(self, visit: Any, is_opaque: Any, watching: Any) -> None:
+    def __init__(self, visit: Any, is_opaque: Any, watching: Any, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._visit, self._is_opaque, self._watching = visit, is_opaque, watching
         self._opaque_depth = 0
 
-    def around_module(self, call: ModuleCall, run: Callable[[], Any], log: EventLog) -> Any:
-        start, opaque = len(log), self._is_opaque(call.module)
+    def _run_module(self, call: ModuleCall, forward: Any) -> Any:
+        start, opaque = len(self._log), self._is_opaque(call.module)
         self._opaque_depth += opaque
         try:
             with nullcontext() if call.name else self._watching:
-                output = run()
+                output = super()._run_module(call, forward)
         finally:
             self._opaque_depth -= opaque
         if not self._opaque_depth:
-            taken = log.take_back(start, lambda event: opaque or type(event) is not UncountedOp)
+            taken = self._log.take_back(start, lambda e: opaque or type(e) is not UncountedOp)
             own = [event.cost for event in taken if type(event) is CountedOp]
+            macs, bias = sum(cost.macs for cost in own), sum(cost.bias for cost in own)
             args = (*call.args, *call.kwargs.values())
-            self._visit(Layer(call.name, call.module, args, output, own))
+            self._visit(Layer(call.name, call.module, args, output, macs, bias))
         return output
 
 
@@ -82,13 +76,13 @@ def walk(
     Nothing is visited inside a module that `is_opaque` picks. `watching` is entered around the
     forward pass.
     """
-    observe(model, call, _Walker(visit, is_opaque, watching or nullcontext()))
+    record(model, call, partial(_Walker, visit, is_opaque, watching or nullcontext()))
 
 
-def observe(model: nn.Module, call: Call, observer: Observer) -> list[Event]:
-    """Run the model in eval mode under an observer, and warn of what stays uncounted."""
+def record(model: nn.Module, call: Call, tracker: Callable[..., OpTracker]) -> list[Event]:
+    """Run the model in eval mode under this kind of tracker, and warn of what stays uncounted."""
     with guarded_for_inference(model) as guard:
-        recorder = Recorder(guard, False, Anatomy(), isolated_libraries, observer=observer)
+        recorder = Recorder(guard, False, Anatomy(), isolated_libraries, tracker_class=tracker)
         events = recorder.record(call)
     if names := sorted({event.operator for event in events if type(event) is UncountedOp}):
         message = f"The count is a lower bound: d2flops.register_rule can price {', '.join(names)}."

@@ -63,7 +63,7 @@ def _flops(layer: Layer) -> int:
         if min(windows) > 0:
             return layer.output.numel() * math.prod(windows)
     elif isinstance(module, (nn.Linear, *_FREE)) or next(module.children(), None) is not None:
-        return layer.macs_with_bias
+        return layer.macs + layer.bias
     raise ClassyProfilerNotImplementedError(module)
 
 
@@ -114,11 +114,14 @@ def count_params(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
-def _input_shape(task: Any) -> Any:
+def _on_task(compute: Callable[..., int], task: Any) -> int:
+    """Call `compute` on a task's model, with the input that the task describes."""
+    model = task.base_model
     try:
-        return task.config["HOOKS"]["MODEL_COMPLEXITY"]["INPUT_SHAPE"]  # VISSL
+        shape = task.config["HOOKS"]["MODEL_COMPLEXITY"]["INPUT_SHAPE"]  # VISSL
     except (AttributeError, KeyError, TypeError):
-        return task.base_model.input_shape
+        shape = model.input_shape
+    return compute(model, shape, getattr(model, "input_key", None))
 
 
 class ModelComplexityHook:
@@ -133,21 +136,16 @@ class ModelComplexityHook:
         self.num_parameters: int | None = None
 
     def on_start(self, task: Any, local_variables: Any = None) -> None:
-        def attempt(count: Callable[[nn.Module], int], name: str) -> int:
+        def attempt(name: str, count: Callable[[], int]) -> int:
             try:
-                return count(task.base_model) or 0
+                return count() or 0
             except Exception as error:
                 _logger.warning("Could not compute the model's %s: %s", name, error)
                 return 0
 
-        def on_input(compute: Callable[..., int]) -> Callable[[nn.Module], int]:
-            return lambda model: compute(
-                model, _input_shape(task), getattr(model, "input_key", None)
-            )
-
-        self.num_parameters = attempt(count_params, "parameters")
-        self.num_flops = attempt(on_input(compute_flops), "FLOPs")
-        self.num_activations = attempt(on_input(compute_activations), "activations")
+        self.num_parameters = attempt("parameters", lambda: count_params(task.base_model))
+        self.num_flops = attempt("FLOPs", lambda: _on_task(compute_flops, task))
+        self.num_activations = attempt("activations", lambda: _on_task(compute_activations, task))
         _logger.info("Number of parameters in model: %d", self.num_parameters)
         _logger.info("FLOPs for forward pass: %d MFLOPs", self.num_flops // 10**6)
         _logger.info("Number of activations in model: %d", self.num_activations)

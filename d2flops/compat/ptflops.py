@@ -10,8 +10,8 @@ from typing import Any, TextIO
 from torch import nn
 
 from d2flops.anatomy import ancestors
-from d2flops.compat import _ptflops_layers, _ptflops_operators
 from d2flops.compat._layers import blank_input
+from d2flops.compat._ptflops_backends import count_layers, count_operators, is_priced
 from d2flops.errors import InputError
 from d2flops.guard.model_guard import guarded
 from d2flops.torch_utils.call import Call, require_module
@@ -81,12 +81,12 @@ def get_model_complexity_info(
     as_params = partial(params_to_string, units=param_units, precision=output_precision)
     try:
         if backend == "aten":
-            counts, free = _ptflops_operators.count(model, call, ignore_modules, hooks)
-            macs, unpriced = counts["Global"].total(), [f"{name} operation" for name in free]
+            counts, unpriced = count_operators(model, call, ignore_modules, hooks)
+            macs = counts["Global"].total()
             table = partial(_operator_table, counts, as_macs)
         else:
             functional = (backend_specific_config or {}).get("count_functional", True)
-            own, rest = _ptflops_layers.count(model, call, ignore_modules, hooks, functional)
+            own, rest = count_layers(model, call, ignore_modules, hooks, functional)
             batch = len(given) if call.args and isinstance(given, Sized) and len(given) else 1
             macs, unpriced = (own.total() + rest) // batch, _unpriced_modules(model, own, hooks)
             table = partial(_layer_table, model, own, batch, macs, as_macs, as_params)
@@ -94,7 +94,7 @@ def get_model_complexity_info(
         for stream in {ost or sys.stdout, sys.stdout}:
             print(f"Flops estimation failed: {type(error).__name__}: {error}", file=stream)
         return None, None
-    for name in unpriced if verbose else ():
+    for name in dict.fromkeys(unpriced) if verbose else ():
         say(f"Warning: {name} is treated as a zero-op.")
     if print_per_layer_stat:
         say(table())
@@ -104,12 +104,11 @@ def get_model_complexity_info(
 
 def _unpriced_modules(model: nn.Module, own: Counter[str], hooks: Mapping[Any, Any]) -> list[str]:
     quiet = (nn.Sequential, nn.ModuleList, *hooks)
-    names = (
+    return [
         f"module {type(module).__name__}"
         for name, module in model.named_modules()
-        if not (own[name] or _ptflops_layers.is_priced(module) or isinstance(module, quiet))
-    )
-    return list(dict.fromkeys(names))
+        if not (own[name] or is_priced(module) or isinstance(module, quiet))
+    ]
 
 
 def _operator_table(counts: dict[str, Counter[str]], as_macs: Any) -> str:

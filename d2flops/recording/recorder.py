@@ -16,7 +16,7 @@ from d2flops.recording.events import Event
 from d2flops.recording.executor import Executor
 from d2flops.recording.taint.pixels import PixelInputs
 from d2flops.recording.taint.weights import WeightStorages
-from d2flops.recording.tracker import Observer, OpTracker
+from d2flops.recording.tracker import OpTracker
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.wrappers import bare_names
 
@@ -49,12 +49,11 @@ class Recorder:
         anatomy: Anatomy,
         libraries: LibraryContext,
         after_run: Callable[[], None] | None = None,
-        observer: Observer | None = None,
-        tracker_class: type[OpTracker] = OpTracker,
+        tracker_class: Callable[..., OpTracker] = OpTracker,
     ) -> None:
         model = guard.model
         self._guard, self._training, self._libraries = guard, training, libraries
-        self._after_run, self._observer, self._tracker_class = after_run, observer, tracker_class
+        self._after_run, self._tracker_class = after_run, tracker_class
         #: Whether a run also lists the shapes that its modules return.
         self.lists_outputs = False
         self.pixels = PixelInputs(model, anatomy)
@@ -79,7 +78,6 @@ class Recorder:
             self._snapshot,
             self._weights,
             self._box_heads,
-            self._observer,
             self.lists_outputs,
         )
         with ExitStack() as stack:  # Ctrl-C waits for its callbacks, but not for a `finally`

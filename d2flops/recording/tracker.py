@@ -19,7 +19,7 @@ from d2flops.guard.gradients import differentiable_results
 from d2flops.guard.interception import intercept_functions, takes_context
 from d2flops.guard.snapshot import Snapshot
 from d2flops.recording.calls import KernelCall, ModuleCall
-from d2flops.recording.events import Decided, EventLog, Mergeable
+from d2flops.recording.events import Decided, Mergeable
 from d2flops.recording.executor import Executor
 from d2flops.recording.function_mode import FunctionMode
 from d2flops.recording.mergeable import MergeableBranches
@@ -34,23 +34,14 @@ from d2flops.torch_utils.objects import memory_of
 from d2flops.torch_utils.operators import Operator, flat_tensors, operator_of
 
 
-class Observer:
-    """Lets `compat/` rewrite the event log to count as another tool does. This one does nothing."""
+class OpTracker(private.DispatchMode):
+    """Follows one call of a model, and its backward pass if there is one.
+
+    The memory pass and `compat/` have subclasses, which extend the methods for each kind of call.
+    """
 
     #: Price `linear`, `einsum` and the like as written, and not as the kernels behind them.
     whole_calls = True
-
-    def around_module(self, call: ModuleCall, run: Callable[[], Any], log: EventLog) -> Any:
-        return run()
-
-    def after_kernel(
-        self, kernel: KernelCall, result: Any, log: EventLog, start: int, module: str
-    ) -> None:
-        """The kernel has run in `module`, and its events are those from `start` on."""
-
-
-class OpTracker(private.DispatchMode):
-    """Follows one call of a model, and its backward pass if there is one."""
 
     def __init__(
         self,
@@ -59,15 +50,13 @@ class OpTracker(private.DispatchMode):
         snapshot: Snapshot,
         weights: WeightStorages,
         box_heads: Collection[str],
-        observer: Observer | None,
         lists_outputs: bool,
     ) -> None:
         super().__init__()
         self._executor, self._training, self._lists_outputs = executor, training, lists_outputs
-        self._snapshot, self._weights, self._observer = snapshot, weights, observer
+        self._snapshot, self._weights = snapshot, weights
         self._log, self._modules = executor.log, executor.modules
         self._decisions = executor.decisions
-        self._whole_calls = observer is None or observer.whole_calls
         self._thread = threading.get_ident()
         self._pricing = Pricing(executor, training)
         self._hidden_work = HiddenWork(self._log, self._modules, weights)
@@ -79,7 +68,7 @@ class OpTracker(private.DispatchMode):
     def call(self, model: nn.Module, call: Call, is_on_cpu: bool) -> None:
         """Run the model. The events go into the executor's log."""
         function_mode = FunctionMode(
-            self._executor, self.whole_operator, self._exported, self._whole_calls, is_on_cpu
+            self._executor, self.whole_operator, self._exported, self.whole_calls, is_on_cpu
         )
         autograd_functions = intercept_functions(self._autograd_forward, self._autograd_backward)
         with autograd_functions, function_mode, self:
@@ -115,9 +104,6 @@ class OpTracker(private.DispatchMode):
         self._modules.append(call)
         self._pricing.module_changed()
         try:
-            if self._observer is not None:
-                run = partial(self._run_module, call, forward)
-                return self._observer.around_module(call, run, self._log)
             result = self._run_module(call, forward)
             if self._lists_outputs and is_forward:
                 self._sizes.saw_output(name, result)
@@ -180,7 +166,6 @@ class OpTracker(private.DispatchMode):
                 self._snapshot.before_write(tensor)
             if operator.is_view:
                 return kernel.run()
-        start = len(self._log) if self._observer else 0
         if self._decisions.selections.has_any(kernel.storage_ids):  # from a script or an extension
             self._decisions.decided = True
         result = self._executor.run(kernel)
@@ -192,9 +177,6 @@ class OpTracker(private.DispatchMode):
             self._pricing.count_gradients()
         if operator.formula is not None or not operator.is_free:
             self._pricing.count_kernel(kernel, result, self._scripted_owner(kernel.tensors))
-        if self._observer:
-            module = self._modules[-1].name if self._modules else ""
-            self._observer.after_kernel(kernel, result, self._log, start, module)
         return result
 
     def _inspect(self, kernel: KernelCall, result: Any, call: ModuleCall) -> None:
@@ -213,7 +195,7 @@ class OpTracker(private.DispatchMode):
         self, operator: Operator, args: Any, kwargs: Any, run: Callable[[], Any]
     ) -> Any:
         """Run and price an operator, such as `linear`, that `run` lowers to kernels."""
-        formula = operator.formula if self._whole_calls and not private.under_vmap() else None
+        formula = operator.formula if self.whole_calls and not private.under_vmap() else None
         if operator.is_composite and not operator.name.startswith("aten::"):
             formula = formula or ((lambda _: ()) if operator.is_free else None)
             return self._extension(operator.name, formula, operator.bind(args, kwargs), run, None)

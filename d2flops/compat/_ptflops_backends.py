@@ -1,9 +1,13 @@
-"""ptflops' `pytorch` backend: contractions with bias, plus its prices for other layers."""
+"""ptflops' two backends, which both count contractions with their bias.
+
+`pytorch` counts by layer, and has prices for other layers too. `aten` counts by operator.
+"""
 
 import dis
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -12,7 +16,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from d2flops.compat._layers import Layer, walk
+from d2flops.compat._layers import Layer, record, walk
+from d2flops.costs import Cost, CountedOp
+from d2flops.recording.calls import KernelCall
+from d2flops.recording.events import UncountedOp
+from d2flops.recording.tracker import OpTracker
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.objects import tensors_in
 
@@ -97,7 +105,7 @@ def _is_call(frame: FrameType) -> bool:
     return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
-def count(
+def count_layers(
     model: nn.Module,
     call: Call,
     ignored: Collection[type],
@@ -120,7 +128,49 @@ def count(
             hook(module, layer.args, layer.output)
             by_module[layer.name] += int(vars(module)["__flops__"])
         elif count_functional or is_priced(module):
-            by_module[layer.name] += layer.macs_with_bias + _extras(layer)
+            by_module[layer.name] += layer.macs + layer.bias + _extras(layer)
 
     walk(model, call, visit, lambda module: hook_for(module) is not None, functionals)
     return by_module, functionals.total if count_functional else 0
+
+
+class _ByOperator(OpTracker):
+    """Logs each kernel's cost under ptflops' name for it, from the user's hook if there is one."""
+
+    whole_calls = False
+
+    def __init__(self, ignored: Any, hooks: Any, unpriced: list[str], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ignored, self._hooks, self._unpriced = ignored, hooks, unpriced
+
+    def kernel(self, kernel: KernelCall) -> Any:
+        start, result = len(self._log), super().kernel(kernel)
+        if kernel.operator.is_view:
+            return result
+        packet = getattr(kernel.operator.overload, "overloadpacket", kernel.operator.overload)
+        is_users = packet in self._ignored or packet in self._hooks
+        taken = self._log.take_back(start, lambda event: is_users or type(event) is not UncountedOp)
+        macs = sum(event.cost.macs + event.cost.bias for event in taken if type(event) is CountedOp)
+        if packet in self._ignored:
+            macs = 0
+        elif packet in self._hooks:
+            outputs = result if isinstance(result, tuple) else (result,)
+            macs = int(self._hooks[packet](kernel.args, outputs))
+        elif not macs:
+            self._unpriced.append(f"{packet} operation")
+        if macs:
+            self._log.add(CountedOp(self._pricing.place().module, Cost(str(packet), macs)))
+        return result
+
+
+def count_operators(
+    model: nn.Module, call: Call, ignored: Collection[Any], hooks: Mapping[Any, Callable[..., int]]
+) -> tuple[dict[str, Counter[str]], list[str]]:
+    """Counts by operator for "Global" and each child, and the calls that counted nothing."""
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter, Global=Counter())
+    unpriced: list[str] = []
+    for event in record(model, call, partial(_ByOperator, ignored, hooks, unpriced)):
+        if type(event) is CountedOp and event.cost.macs:
+            for name in filter(None, ("Global", event.module.partition(".")[0])):
+                counts[name][event.cost.operator] += event.cost.macs + event.cost.bias
+    return counts, unpriced
