@@ -4,23 +4,8 @@ A formula takes a `Record` of a call and yields its `Cost`s (`record.py`). Each 
 enters them in `FORMULAS` (`table.py`) by operator name. `free.py` lists what costs nothing.
 """
 
+# ruff: noqa: F401
 # Importing a module of formulas adds them to the table.
 from d2flops.costs import attention, convolution, einsum, non_contractions, products, recurrent
 from d2flops.costs.record import Cost, CountedOp, Record, Shape, Unpriceable
 from d2flops.costs.table import FORMULAS, Formula
-
-__all__ = [
-    "FORMULAS",
-    "CountedOp",
-    "Cost",
-    "Formula",
-    "Record",
-    "Shape",
-    "Unpriceable",
-    "attention",
-    "convolution",
-    "einsum",
-    "non_contractions",
-    "products",
-    "recurrent",
-]

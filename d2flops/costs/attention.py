@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from d2flops.costs.non_contractions import layer_norm_cost
+from d2flops.costs.non_contractions import norm_cost
 from d2flops.costs.record import Cost, Record, Shape, Unpriceable, needs_grad
 from d2flops.costs.table import Formula, formula, register
 
@@ -83,7 +83,8 @@ def encoder_layer(call: Record) -> Iterator[Cost]:
     yield from _multi_head(source, source, width, heads)
     yield _projection(rows, width, hidden)
     yield _projection(rows, hidden, width)
-    yield from 2 * [layer_norm_cost(source, affine=True)]
+    yield norm_cost("layer_norm", source, affine=True)
+    yield norm_cost("layer_norm", source, affine=True)
 
 
 DEFORMABLE_ATTENTION = (

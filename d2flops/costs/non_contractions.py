@@ -12,17 +12,14 @@ NAMES = frozenset(
 )
 
 
-def _with_statistics(operator: str, x: Shape, affine: bool) -> Cost:
+def norm_cost(operator: str, x: Shape, affine: bool) -> Cost:
+    """The price of a norm that computes its own mean and variance."""
     return Cost(operator, other=x.numel * (5 if affine else 4))
-
-
-def layer_norm_cost(x: Shape, affine: bool) -> Cost:
-    return _with_statistics("layer_norm", x, affine)
 
 
 def _norm(operator: str, weight: int) -> Formula:
     def price(call: Record) -> Iterator[Cost]:
-        yield _with_statistics(operator, call.inputs[0], call.inputs[weight] is not None)
+        yield norm_cost(operator, call.inputs[0], call.inputs[weight] is not None)
 
     return price
 
@@ -42,7 +39,7 @@ def batch_norm(call: Record) -> Iterator[Cost]:
     x, affine = call.inputs[0], call.inputs[1] is not None
     training = next((flag for flag in call.inputs[3:6] if isinstance(flag, bool)), False)
     if training:
-        yield _with_statistics("batch_norm", x, affine)
+        yield norm_cost("batch_norm", x, affine)
     else:
         yield Cost("batch_norm", other=x.numel * (2 if affine else 1))
 

@@ -53,17 +53,10 @@ def _cell(gates: int) -> Formula:
     return price
 
 
-for _kind, _operator, _gates in [
-    ("lstm", "lstm", 4),
-    ("gru", "gru", 3),
-    ("rnn_tanh", "rnn", 1),
-    ("rnn_relu", "rnn", 1),
-]:
-    register(f"{_kind} quantized_{_kind}", _layers(_operator, _gates))
-    register(
-        f"{_kind}_cell quantized_{_kind}_cell quantized::quantized_{_kind}_cell_dynamic",
-        _cell(_gates),
-    )
+for _kind, _gates in {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}.items():
+    register(f"{_kind} quantized_{_kind}", _layers(_kind.partition("_")[0], _gates))
+    register(f"{_kind}_cell quantized_{_kind}_cell", _cell(_gates))
+    register(f"quantized_{_kind}_cell_dynamic", _cell(_gates), "quantized")
 register("_lstm_mps", _layers("lstm", 4))
 
 

@@ -19,13 +19,8 @@ class ModuleCall:
     kwargs: dict[str, Any]
 
 
-class ModuleStack(list[ModuleCall]):
-    """The running modules, outermost first. It is empty in most of a backward pass."""
-
-    @property
-    def innermost(self) -> ModuleCall | None:
-        """The module whose own code is running."""
-        return self[-1] if self else None
+#: The running modules, outermost first. It is empty in most of a backward pass.
+ModuleStack = list[ModuleCall]
 
 
 class KernelCall:

@@ -92,20 +92,9 @@ class WeightBranch:
     line: SourceLine
 
 
-Event = (
-    CountedOp
-    | UncountedOp
-    | InputSize
-    | BoxCount
-    | OutputShapes
-    | UnknownBranch
-    | OpenFilter
-    | Mergeable
-    | WeightBranch
-    | MemoryUse
-    | Decided
-    | TargetsDropped
-)
+_Size = InputSize | BoxCount | OutputShapes | MemoryUse
+_Caveat = UnknownBranch | WeightBranch | OpenFilter | Mergeable | Decided | TargetsDropped
+Event = CountedOp | UncountedOp | _Size | _Caveat
 
 
 def is_work(event: Event) -> bool:

@@ -218,7 +218,7 @@ class OpTracker(private.DispatchMode):
 
     def _scripted_owner(self, operands: list[torch.Tensor]) -> str:
         """In a script, whose module calls are invisible: the module whose weight is an operand."""
-        call = self._modules.innermost
+        call = self._modules[-1] if self._modules else None
         if call is None or not isinstance(call.module, torch.jit.ScriptModule):
             return ""
         inside = f"{call.name}." if call.name else ""

@@ -143,6 +143,11 @@ def describe(
     return kind, tuple((k, describe(part, of_tensor, ignored_keys, depth + 1)) for k, part in kept)
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary dense tensor, which has only a shape, strides and a dtype."""
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
 def memory_of(tensor: torch.Tensor) -> Any:
     """The tensor's storage, which it shares with its views and which lives as long as they do."""
     try:

@@ -15,7 +15,6 @@ from d2flops.passes.pipeline import Pass
 from d2flops.planning.plan import Plan
 from d2flops.planning.samples import inputs_for
 from d2flops.recording.capacity.bound.recorder import BoundedRecorder, Recording
-from d2flops.recording.capacity.signature import signature_of
 from d2flops.recording.recorder import Recorder
 from d2flops.recording.tracker import OpTracker
 from d2flops.results.cost_data import ReportData
@@ -98,7 +97,7 @@ class CostPass(Pass[ReportData]):
         """Record one run. At capacity, inputs of the same shapes as earlier ones need none."""
         if self._at_capacity is None:
             return Recording(self._recorder.record(call), is_repeatable=False)
-        signature = signature_of(call, self._recorder.pixels)
+        signature = self._recorder.pixels.signature_of(call)
         if signature in self._by_signature:
             return self._by_signature[signature]
         recording = self._at_capacity.record(call)

@@ -4,6 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -45,8 +46,8 @@ class Lifetimes:
         self._blocks: list[_Block] = []
         #: By the id of the storage, with a weak reference to it.
         self._alive: dict[int, tuple[_Block, Any]] = {}
-        self._key_of_reference: dict[int, int] = {}
-        self._freed: list[Any] = []
+        #: Its keys are the ids of the storages that were freed since the last step began.
+        self._freed: dict[int, Any] = {}
         #: The running module at each step, and whether that is in the backward pass.
         self._steps = [("", False)]
         self._reusable: _Block | None = None
@@ -63,7 +64,7 @@ class Lifetimes:
         """Start a step, and end the blocks that were freed since the last one began."""
         now = len(self._steps)
         while self._freed:
-            key = self._key_of_reference.pop(id(self._freed.pop()))
+            key, _ = self._freed.popitem()
             block = self._alive.pop(key)[0]
             self._end(block, now - 1 if block is self._reusable else now)
         self._reusable = None
@@ -85,17 +86,12 @@ class Lifetimes:
                     continue
                 # It was resized, or it died within this step and its id is in use again.
                 self._end(block, len(self._steps) - 1)
-                self._forget(reference)
+                self._freed.pop(key, None)
             block = _Block(size, self._steps[-1][0], len(self._steps) - 1, is_real)
             # The callback runs no Python code, where a Ctrl-C would be swallowed.
-            reference = weakref.ref(memory, self._freed.append)
-            self._alive[key], self._key_of_reference[id(reference)] = (block, reference), key
+            self._alive[key] = block, weakref.ref(memory, partial(self._freed.__setitem__, key))
             self._blocks.append(block)
             self.real_bytes += size if is_real else 0
-
-    def _forget(self, reference: Any) -> None:
-        del self._key_of_reference[id(reference)]
-        self._freed[:] = [other for other in self._freed if other is not reference]
 
     def _block_of(self, memory: Any) -> _Block | None:
         return self._alive.get(id(memory), (None,))[0]

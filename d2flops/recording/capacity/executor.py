@@ -18,15 +18,14 @@ from d2flops.recording.capacity.caps.open_filters import OpenFilters
 from d2flops.recording.capacity.filters import VALUE_DEPENDENT, keep_every_box
 from d2flops.recording.capacity.guesses import RAMPS, RISING, Guesses, Variation
 from d2flops.recording.capacity.meta_kernels import OUTPUT_SHAPES, most_kept_by, saved_by
-from d2flops.recording.capacity.placeholders import is_plain
 from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
 from d2flops.recording.capacity.unknowns import HAS_INFERENCES, Unknowns
 from d2flops.recording.executor import Executor, Handler
+from d2flops.recording.taint.decisions import kept_next_to_nothing
 from d2flops.recording.taint.table import Taint, TaintTable
-from d2flops.recording.uncounted.hidden_filters import kept_next_to_nothing
 from d2flops.torch_utils import private
-from d2flops.torch_utils.objects import memory_of, tensors_in
+from d2flops.torch_utils.objects import is_plain, memory_of, tensors_in
 from d2flops.torch_utils.operators import flat_tensors, is_named_like_nms, is_nms
 
 #: A real tensor of more elements, such as a dense attention mask, is not worth its memory.

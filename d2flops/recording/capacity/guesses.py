@@ -122,10 +122,10 @@ class Guesses:
     def _note(self, kind: ReadKind) -> Varied:
         """Count a read at the running site, and return what a trial would call it."""
         frames = list(islice(model_frames(), _FRAMES_OF_A_SITE))
-        call, contractions = self._modules.innermost, self._log.contractions
+        contractions = self._log.contractions
         site = Site(
             line_of(frames[0] if frames else None),
-            call.name if call else "",
+            self._modules[-1].name if self._modules else "",
             tuple((id(frame.f_code), bytecode.running_instruction(frame)) for frame in frames),
         )
         if site not in self.reads:

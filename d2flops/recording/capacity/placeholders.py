@@ -25,11 +25,6 @@ class Spec(NamedTuple):
     nbytes: int
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether it is an ordinary dense tensor, which a `Spec` describes in full."""
-    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-
-
 def spec_of(tensor: Tensor) -> Spec:
     shape, stride, numel = tuple(tensor.shape), tensor.stride(), tensor.numel()
     span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))

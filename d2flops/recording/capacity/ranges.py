@@ -6,7 +6,7 @@ range, but a CUDA kernel fails an assertion, after which the process cannot use 
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -15,15 +15,8 @@ from d2flops.recording.capacity.operator_table import OperatorTable
 from d2flops.recording.taint.decisions import MASK_TYPES
 from d2flops.torch_utils.operators import Operator
 
-
-class _Range(NamedTuple):
-    """The values that a tensor may hold, with both ends included."""
-
-    tensor: Tensor
-    least: float
-    most: float
-
-
+#: A tensor, with the least and the most that its values may be.
+_Range = tuple[Tensor, float, float]
 #: Each function takes an operator's arguments by name. It serves for the in-place form too.
 _RANGES = OperatorTable()
 
@@ -51,26 +44,26 @@ def _advanced_indexing(given: dict[str, Any]) -> Iterator[_Range]:
             dim += index.ndim
             continue
         length = _length(given["self"], dim)
-        yield _Range(index, -length, length - 1)
+        yield index, -length, length - 1
         dim += 1
 
 
 @_RANGES.handles("gather scatter scatter_add scatter_reduce")
 @_RANGES.handles("index_add index_copy index_reduce index_select")
 def _along_a_dimension(given: dict[str, Any]) -> Iterator[_Range]:
-    yield _Range(given["index"], 0, _length(given["self"], given["dim"]) - 1)
+    yield given["index"], 0, _length(given["self"], given["dim"]) - 1
 
 
 @_RANGES.handles("index_fill take put")
 def _from_either_end(given: dict[str, Any]) -> Iterator[_Range]:
     source = given["self"]
     length = _length(source, given["dim"]) if "dim" in given else source.numel()
-    yield _Range(given["index"], -length, length - 1)
+    yield given["index"], -length, length - 1
 
 
 @_RANGES.handles("embedding embedding_renorm _embedding_bag _embedding_bag_forward_only")
 def _rows_of_a_table(given: dict[str, Any]) -> Iterator[_Range]:
-    yield _Range(given["indices"], 0, len(given["weight" if "weight" in given else "self"]) - 1)
+    yield given["indices"], 0, len(given["weight" if "weight" in given else "self"]) - 1
 
 
 @_RANGES.handles("nll_loss_forward nll_loss2d_forward multi_margin_loss")
@@ -78,29 +71,29 @@ def _classes(given: dict[str, Any]) -> Iterator[_Range]:
     scores, target = given["self"], given["target"]
     if "ignore_index" in given and not target.is_meta:
         target = target[target != given["ignore_index"]]
-    yield _Range(target, 0, _length(scores, min(1, scores.ndim - 1)) - 1)
+    yield target, 0, _length(scores, min(1, scores.ndim - 1)) - 1
 
 
 @_RANGES.handles("max_unpool2d max_unpool3d")
 def _places_in_the_output(given: dict[str, Any]) -> Iterator[_Range]:
-    yield _Range(given["indices"], 0, math.prod(given["output_size"]) - 1)
+    yield given["indices"], 0, math.prod(given["output_size"]) - 1
 
 
 @_RANGES.handles("repeat_interleave multinomial poisson")
 def _amounts(given: dict[str, Any]) -> Iterator[_Range]:
-    yield _Range(given["repeats" if "repeats" in given else "self"], 0, math.inf)
+    yield given["repeats" if "repeats" in given else "self"], 0, math.inf
 
 
 @_RANGES.handles("binary_cross_entropy")
 def _probabilities(given: dict[str, Any]) -> Iterator[_Range]:
-    yield from (_Range(given[name], 0, 1) for name in ("self", "target"))
+    yield from ((given[name], 0, 1) for name in ("self", "target"))
 
 
 @_RANGES.handles("bernoulli")
 def _chances(given: dict[str, Any]) -> Iterator[_Range]:
-    yield _Range(given.get("p", given["self"]), 0, 1)
+    yield given.get("p", given["self"]), 0, 1
 
 
 @_RANGES.handles("_assert_async")
 def _assertion(given: dict[str, Any]) -> Iterator[_Range]:
-    yield _Range(given["self"].bool(), True, True)
+    yield given["self"].bool(), True, True

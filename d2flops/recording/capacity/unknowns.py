@@ -4,7 +4,6 @@ An unknown tensor is one that the model computes from the pixels. It has a shape
 untouched zeros. Where a kernel or Python code must have its values, it gets made-up ones.
 """
 
-import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,14 +16,14 @@ from d2flops.recording.capacity import placeholders
 from d2flops.recording.capacity.caps import columns, masks, samplers, thresholds
 from d2flops.recording.capacity.caps.facts import Cap, Facts
 from d2flops.recording.capacity.guesses import Guesses, Site, cannot_go_on
-from d2flops.recording.capacity.placeholders import Spec, dense_spec, is_plain
+from d2flops.recording.capacity.placeholders import Spec, dense_spec
 from d2flops.recording.capacity.ranges import check_ranges
 from d2flops.recording.capacity.shapes import ShapeInference, map_arguments
 from d2flops.recording.executor import Executor
-from d2flops.recording.taint.table import Taint
-from d2flops.recording.uncounted.hidden_filters import kept_next_to_nothing
+from d2flops.recording.taint.decisions import kept_next_to_nothing
+from d2flops.recording.taint.table import StorageTable, Taint
 from d2flops.torch_utils import private
-from d2flops.torch_utils.objects import memory_of
+from d2flops.torch_utils.objects import is_plain
 from d2flops.torch_utils.operators import flat_tensors
 from d2flops.torch_utils.source_lines import running_line
 
@@ -55,16 +54,13 @@ class Unknowns:
         #: Each k-th best score that Python has read, by the value that it was given.
         self._thresholds: dict[float, tuple[thresholds.Ranked, Site]] = {}
         self._shapes, self._placeholders = shapes, placeholders.Placeholders()
-        #: Real memory that this run tainted, in place of writing to it. The references are weak,
-        #: so that it is freed when a real run would free it.
-        self._overwritten: list[weakref.ref[Any]] = []
+        #: Real memory that this run tainted, in place of writing to it.
+        self._overwritten = StorageTable[bool]()
 
     def end(self) -> None:
         """Make the memory real again that the run pretended to overwrite."""
-        for reference in self._overwritten:
-            if (memory := reference()) is not None:
-                self.taints.forget(id(memory))
-        self._overwritten.clear()
+        for storage_id in list(self._overwritten.by_id):
+            self.taints.forget(storage_id)
 
     def _new(self, spec: Spec, device: torch.device, taint: Taint = Taint.UNKNOWN) -> Tensor:
         tensor = self._placeholders.new(spec, device)
@@ -81,7 +77,7 @@ class Unknowns:
     def pretend_written(self, tensor: Tensor, taint: Taint = Taint.UNKNOWN) -> None:
         """Make a tensor unknown until the run ends, and leave its memory as it is."""
         if self.taints.of(tensor) is None:
-            self._overwritten.append(weakref.ref(memory_of(tensor)))
+            self._overwritten.set(tensor, True)
         self.taints.set(tensor, taint)
 
     def is_mask(self, tensor: Tensor) -> bool:

@@ -1,13 +1,17 @@
-"""Tells the inputs that are image content from sizes, padding masks and ground truth."""
+"""Tells the inputs that are image content from sizes, padding masks and ground truth.
+
+Samples that differ only in their pixels cost the same in capacity mode, so only one is run.
+"""
 
 import re
+from collections.abc import Hashable
 
 import torch
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.torch_utils.call import argument_names
-from d2flops.torch_utils.objects import Path
+from d2flops.torch_utils.call import Call, argument_names
+from d2flops.torch_utils.objects import Indescribable, Path, describe, is_plain, map_tensors
 from d2flops.torch_utils.wrappers import unwrapped
 
 _DESCRIBES_THE_INPUT = re.compile(
@@ -15,6 +19,8 @@ _DESCRIBES_THE_INPUT = re.compile(
 )
 _GROUND_TRUTH = re.compile(r"targets?|(.*_)?labels?|gt_.*|annotations")
 _LEAST_SIDE = 8
+# They say which image a sample is, and have no bearing on its cost.
+_IDENTIFIERS = frozenset({"file_name", "image_id"})
 
 
 class PixelInputs:
@@ -37,6 +43,22 @@ class PixelInputs:
             return False
         least_dimensions = 2 if tensor.dtype is torch.uint8 else 3
         return tensor.is_floating_point() or tensor.is_complex() or tensor.ndim >= least_dimensions
+
+    def signature_of(self, call: Call) -> Hashable:
+        """A key that samples share if only their pixels and names differ. None if unsure."""
+        try:
+            inputs = map_tensors((call.args, call.kwargs), self._without_pixels)
+            return describe(inputs, id, _IDENTIFIERS)
+        except (Indescribable, TypeError, RuntimeError):
+            return None
+
+    def _without_pixels(self, tensor: torch.Tensor, path: Path) -> Hashable:
+        if not is_plain(tensor):  # the cost of a sparse tensor follows from what it stores
+            raise Indescribable
+        layout = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+        if self.holds_pixels(tensor, path):
+            return layout
+        return layout, hash(tensor.detach().cpu().contiguous().numpy().tobytes())
 
 
 def _is_an_image(tensor: torch.Tensor, is_named_mask: bool) -> bool:

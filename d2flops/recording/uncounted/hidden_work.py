@@ -130,10 +130,9 @@ class HiddenWork:
 
     def saw_export(self, tensor: torch.Tensor, is_from_weights: bool) -> None:
         """Note that a tensor goes to NumPy, to a list or to a raw pointer."""
-        call = self._modules.innermost
         is_a_weight = is_from_weights or id(memory_of(tensor)) in self._weights.owners
-        if call and is_a_weight and is_matrix(tensor):
-            self._exporters.add(call)
+        if self._modules and is_a_weight and is_matrix(tensor):
+            self._exporters.add(self._modules[-1])
         if self._extensions and tensor.is_floating_point() and is_matrix(tensor):
             self._extensions[-1].hid_work = True
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from d2flops.recording.capacity.placeholders import is_plain
 from d2flops.recording.taint.table import StorageTable, Taint, TaintTable
-from d2flops.torch_utils.objects import memory_of
+from d2flops.torch_utils.objects import is_plain, memory_of
 
 Fact = TypeVar("Fact")
 

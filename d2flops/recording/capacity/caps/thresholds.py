@@ -33,44 +33,40 @@ class Ranked(NamedTuple):
         return self._replace(ranks=self.ranks[column : column + 1]) if self.in_order else self
 
 
-def _picked(facts: Facts, scores: Tensor, dim: int | None, ranks: Any) -> Iterator[Ranked]:
-    """The fact for a pick along `dim`, or from all if None. `ranks(row_length)` gives its ranks."""
+def _all_ranks(facts: Facts, scores: Tensor, dim: int | None, descending: bool) -> Iterator[Ranked]:
+    """The fact for scores sorted along `dim`, if that is the last, or all together if None."""
     if scores.ndim and scores.numel() and dim in (None, -1, scores.ndim - 1):
         length = scores.numel() if dim is None else scores.shape[-1]
-        yield Ranked(facts.identity(scores), scores.numel() // length, length, ranks(length))
-
-
-def _from_the_smallest(k: int, length: int) -> range:
-    return range(length - k + 1, length - k + 2)
-
-
-@INFERENCES.handles("kthvalue")
-def _kth(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
-    return _picked(facts, args[0], args[2], lambda length: _from_the_smallest(args[1], length))
-
-
-@INFERENCES.handles("median")
-def _median(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
-    dim = args[1] if len(args) > 1 else None
-    return _picked(facts, args[0], dim, lambda n: _from_the_smallest((n + 1) // 2, n))
-
-
-def _in_order(length: int, descending: bool) -> range:
-    return range(1, length + 1) if descending else range(length, 0, -1)
-
-
-@INFERENCES.handles("topk")
-def _top(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
-    scores, k, dim, largest, is_sorted = args[:5]
-    for fact in _picked(facts, scores, dim, lambda length: _in_order(length, largest)[:k]):
-        yield fact._replace(in_order=is_sorted)
+        ranks = range(1, length + 1) if descending else range(length, 0, -1)
+        yield Ranked(facts.identity(scores), scores.numel() // length, length, ranks)
 
 
 @INFERENCES.handles("sort")
 def _sorted(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
     dim, descending = args[-2:]  # the stable overload has one more argument before them
     if len(args) <= 4:
-        yield from _picked(facts, args[0], dim, lambda length: _in_order(length, descending))
+        yield from _all_ranks(facts, args[0], dim, descending)
+
+
+@INFERENCES.handles("topk")
+def _top(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
+    scores, k, dim, largest, is_sorted = args[:5]
+    for fact in _all_ranks(facts, scores, dim, largest):
+        yield fact._replace(ranks=fact.ranks[:k], in_order=is_sorted)
+
+
+@INFERENCES.handles("kthvalue")
+def _kth_smallest(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
+    scores, k, dim = args[:3]
+    for fact in _all_ranks(facts, scores, dim, descending=False):
+        yield fact._replace(ranks=fact.ranks[k - 1 : k])
+
+
+@INFERENCES.handles("median")
+def _median(facts: Facts, name: str, args: list[Any]) -> Iterator[Ranked]:
+    for fact in _all_ranks(facts, args[0], args[1] if len(args) > 1 else None, descending=False):
+        k = (fact.row_length + 1) // 2
+        yield fact._replace(ranks=fact.ranks[k - 1 : k])
 
 
 @INFERENCES.handles("min max")
