@@ -66,10 +66,6 @@ def contraction(
     operator: str, macs: int, outputs: int, left: Any, right: Any, bias: Any = None
 ) -> Cost:
     """The cost of a product of two operands. The gradient of either costs as much again."""
-    return Cost(
-        operator,
-        macs,
-        activations=outputs,
-        bias=outputs if isinstance(bias, Shape) else 0,
-        backward=macs * (needs_grad(left) + needs_grad(right)),
-    )
+    additions = outputs if isinstance(bias, Shape) else 0
+    gradients = needs_grad(left) + needs_grad(right)
+    return Cost(operator, macs, activations=outputs, bias=additions, backward=macs * gradients)

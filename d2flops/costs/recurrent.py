@@ -1,11 +1,11 @@
 """Recurrent layers: the gate and projection products, for the time steps that really run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any
 
-from d2flops.costs.record import Cost, Record, Shape, contraction, needs_grad
-from d2flops.costs.table import Formula, formula, register
+from d2flops.costs.record import Cost, Record, contraction, needs_grad
+from d2flops.costs.table import Formula, register
 
 
 def _layers(operator: str, gates: int) -> Formula:
@@ -60,18 +60,15 @@ for _kind, _gates in {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}.items()
 register("_lstm_mps", _layers("lstm", 4))
 
 
-def _matrices(operator: str, x: Shape, weights: list[Any]) -> Iterator[Cost]:
-    rows = prod(x[:-1])  # each matrix meets each step of each sequence once
-    for weight in weights:
-        if len(weight) == 2:
-            yield contraction(operator, rows * weight.numel, rows * weight[0], weight, weight)
+def _fused(operator: str, weights_among: Callable[[tuple[Any, ...]], Any]) -> Formula:
+    def price(call: Record) -> Iterator[Cost]:
+        rows = prod(call.inputs[0][:-1])  # each matrix meets each step of each sequence once
+        for weight in weights_among(call.inputs):
+            if len(weight) == 2:
+                yield contraction(operator, rows * weight.numel, rows * weight[0], weight, weight)
+
+    return price
 
 
-@formula("mkldnn_rnn_layer")
-def onednn_layer(call: Record) -> Iterator[Cost]:
-    yield from _matrices("lstm", call.inputs[0], list(call.inputs[1:3]))
-
-
-@formula("_cudnn_rnn miopen_rnn")
-def gpu_layers(call: Record) -> Iterator[Cost]:
-    yield from _matrices("rnn", call.inputs[0], call.inputs[1])
+register("mkldnn_rnn_layer", _fused("lstm", lambda inputs: inputs[1:3]))
+register("_cudnn_rnn miopen_rnn", _fused("rnn", lambda inputs: inputs[1]))

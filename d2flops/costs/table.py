@@ -1,4 +1,4 @@
-"""The one table of formulas, keyed by operator name."""
+"""Tables of functions by operator name, and the one table of formulas."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,8 +7,23 @@ from d2flops.costs.record import Cost, Record, Shape
 
 Formula = Callable[[Record], Iterable[Cost]]
 
-#: Keys are `namespace::name`. Autograd functions go by `autograd::ClassName`.
-FORMULAS: dict[str, Formula] = {}
+
+class OperatorTable(dict[str, Callable[..., Any]]):
+    """Keys are `namespace::name`. Autograd functions go by `autograd::ClassName`."""
+
+    def enter(self, names: str, function: Callable[..., Any], namespace: str = "aten") -> None:
+        """Enter `function` under each of the space-separated `names`."""
+        for name in names.split():
+            self[name if "::" in name else f"{namespace}::{name}"] = function
+
+    def handles(self, names: str, namespace: str = "aten") -> Callable[[Any], Any]:
+        """`enter` as a decorator."""
+
+        def decorate(function: Any) -> Any:
+            self.enter(names, function, namespace)
+            return function
+
+        return decorate
 
 
 def _is_complex(value: Any) -> bool:
@@ -17,30 +32,18 @@ def _is_complex(value: Any) -> bool:
     return isinstance(value, Shape) and value.is_complex
 
 
-def _for_complex_too(function: Formula) -> Formula:
-    """Wrap a formula so that a complex multiply-add counts as four real ones."""
+class _Formulas(OperatorTable):
+    """Wraps each formula that is entered, so that a complex multiply-add counts as four."""
 
-    def price(call: Record) -> Iterable[Cost]:
-        if not any(map(_is_complex, call.inputs)):
-            return function(call)
-        return [
-            cost._replace(macs=4 * cost.macs, backward=4 * cost.backward) for cost in function(call)
-        ]
+    def enter(self, names: str, function: Formula, namespace: str = "aten") -> None:
+        def price(call: Record) -> Iterable[Cost]:
+            costs = function(call)
+            if not any(map(_is_complex, call.inputs)):
+                return costs
+            return [cost._replace(macs=4 * cost.macs, backward=4 * cost.backward) for cost in costs]
 
-    return price
-
-
-def register(names: str, function: Formula, namespace: str = "aten") -> None:
-    """Price each of the space-separated `names` with `function`."""
-    for name in names.split():
-        FORMULAS[name if "::" in name else f"{namespace}::{name}"] = _for_complex_too(function)
+        super().enter(names, price, namespace)
 
 
-def formula(names: str, namespace: str = "aten") -> Callable[[Formula], Formula]:
-    """`register` as a decorator."""
-
-    def decorate(function: Formula) -> Formula:
-        register(names, function, namespace)
-        return function
-
-    return decorate
+FORMULAS = _Formulas()
+register, formula = FORMULAS.enter, FORMULAS.handles

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from d2flops.recording.calls import KernelCall, ModuleStack
 from d2flops.recording.events import EventLog
-from d2flops.recording.taint.decisions import INDEXING, MASK_TYPES, Decisions, may_be_filtered
-from d2flops.recording.taint.infinities import Infinities
+from d2flops.recording.taint.decisions import INDEXING, Decisions, Infinities, may_be_filtered
 from d2flops.recording.taint.pixels import PixelInputs
 from d2flops.recording.taint.table import Taint, TaintTable
 from d2flops.recording.taint.weights import WeightStorages
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.objects import Path, map_tensors, memory_of, private_copy, tensors_in
-from d2flops.torch_utils.operators import flat_tensors, is_named_like_nms
+from d2flops.torch_utils.operators import MASK_TYPES, flat_tensors, is_named_like_nms
 
 #: Called as `handler(function, args, kwargs)`, in place of a torch function.
 Handler = Callable[[Any, Any, Any], Any]

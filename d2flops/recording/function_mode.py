@@ -5,7 +5,7 @@ and `tolist` not at all. This mode catches the calls for which that matters.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +25,9 @@ _PRICED_WHOLE = """
     scaled_dot_product_attention lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell
     rnn_relu_cell adaptive_avg_pool2d instance_norm
 """.split()
+_WHOLE = {private.native_function(name): f"aten::{name}" for name in _PRICED_WHOLE}
+_WHOLE |= dict.fromkeys((Tensor.matmul, Tensor.__matmul__), "aten::matmul")
+_WHOLE[Tensor.inner] = "aten::inner"
 # Priced whole if complex: torch lowers that to three real ones, a trick no other product gets.
 _CONVOLUTIONS = {
     getattr(torch, name): f"aten::{name}"
@@ -44,13 +47,6 @@ _EXPORTS = {Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.data_ptr, Tens
 _OPERATOR_TYPES = (private.OperatorPacket, private.OperatorOverload)
 
 
-@cache
-def _whole_functions() -> dict[Any, Operator | None]:
-    functions = {private.native_function(name): name for name in _PRICED_WHOLE}
-    functions |= {Tensor.matmul: "matmul", Tensor.__matmul__: "matmul", Tensor.inner: "inner"}
-    return {function: operator_named(f"aten::{name}") for function, name in functions.items()}
-
-
 def _operator_to_see_whole(function: Any, args: Any, kwargs: Any) -> Operator | None:
     """The operator behind one of the functions above, or behind a call through `torch.ops`."""
     if function in _CONVOLUTIONS:
@@ -61,7 +57,7 @@ def _operator_to_see_whole(function: Any, args: Any, kwargs: Any) -> Operator | 
     if isinstance(function, private.OperatorPacket):
         name = private.packet_name(function)
         return None if name.startswith("quantized::") else operator_named(name)  # overloads differ
-    return _whole_functions()[function]
+    return operator_named(_WHOLE[function])
 
 
 class FunctionMode(TorchFunctionMode):
@@ -83,7 +79,7 @@ class FunctionMode(TorchFunctionMode):
         self._decisions, self._handlers = executor.decisions, executor.handlers()
         self._caught = set(self._handlers)
         if whole_calls:
-            self._caught.update(_whole_functions(), _CONVOLUTIONS, _LOOKED_INTO)
+            self._caught.update(_WHOLE, _CONVOLUTIONS, _LOOKED_INTO)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (func in MOVES or (kwargs and "device" in kwargs)) and self._is_on_cpu:

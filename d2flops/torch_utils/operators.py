@@ -12,6 +12,8 @@ from d2flops.costs.free import is_free, is_free_composite
 from d2flops.torch_utils import private
 from d2flops.torch_utils.objects import SCALARS, tensors_in
 
+#: An index of one of these types is a mask, and not a list of positions.
+MASK_TYPES = (torch.bool, torch.uint8)
 _FREE_TAGS = {
     getattr(torch.Tag, tag, None) for tag in ("pointwise", "reduction", "inplace_view", "view_copy")
 }

@@ -13,8 +13,6 @@ import torch
 from d2flops.recording.events import MemoryUse
 from d2flops.torch_utils.objects import memory_of, stored_tensors
 
-_STILL_ALIVE = -1
-
 
 @dataclass(slots=True)
 class _Block:
@@ -26,7 +24,7 @@ class _Block:
     start: int
     #: This process really holds it, unlike the tensors of which capacity mode has only shapes.
     is_real: bool
-    end: int = _STILL_ALIVE
+    end: int = -1  # until it is freed, or the run ends
     is_a_gradient: bool = False
 
 

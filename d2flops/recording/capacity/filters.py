@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from d2flops.costs.table import OperatorTable
 from d2flops.recording.calls import KernelCall
 from d2flops.recording.capacity.guesses import ReadKind
-from d2flops.recording.capacity.operator_table import OperatorTable
 from d2flops.recording.capacity.shapes import map_arguments
 from d2flops.recording.capacity.unknowns import Unknowns
-from d2flops.recording.taint.decisions import MASK_TYPES
 from d2flops.recording.taint.table import Taint
+from d2flops.torch_utils.operators import MASK_TYPES
 
 #: Each function returns the operator's result, or NotImplemented to have it run as any other.
 VALUE_DEPENDENT = OperatorTable()

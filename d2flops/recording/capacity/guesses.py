@@ -4,20 +4,23 @@ Capacity mode does not know such values, so `if scores.max() > 0.9` gets a "gues
 noted with its "site", the place in the code, so that a "trial" can rerun the model with another.
 """
 
+import dis
 import enum
 import linecache
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
+from types import CodeType, FrameType
 from typing import NamedTuple, cast
 
 from torch import Tensor
 
 from d2flops.errors import CapacityError
 from d2flops.recording.calls import ModuleStack
-from d2flops.recording.capacity import bytecode
 from d2flops.recording.events import EventLog
 from d2flops.recording.taint.table import StorageTable
 from d2flops.torch_utils.source_lines import SourceLine, line_of, model_frames
@@ -93,15 +96,14 @@ EVERY_FILTER = Varied(None)
 RAMPS = RISING, FALLING = math.inf, -math.inf
 
 
-@dataclass(frozen=True)
-class Variation:
+class Variation(NamedTuple):
     """How one run's guesses differ from the default ones."""
 
     #: Conditions that read the other way, because the default way leads to an exception.
     negated: frozenset[Site] = frozenset()
     #: A trial's values. A condition is flipped whatever its value. A filter keeps that share of
     #: its elements for a value below 1, and else that many.
-    changes: Mapping[Varied, float] = field(default_factory=dict)
+    changes: Mapping[Varied, float] = {}
     #: Masks keep all their elements, even if a cap such as a top-k is known to limit them.
     ignores_caps: bool = False
 
@@ -126,10 +128,10 @@ class Guesses:
         site = Site(
             line_of(frames[0] if frames else None),
             self._modules[-1].name if self._modules else "",
-            tuple((id(frame.f_code), bytecode.running_instruction(frame)) for frame in frames),
+            tuple((id(frame.f_code), _running_instruction(frame)) for frame in frames),
         )
         if site not in self.reads:
-            numbers = bytecode.numbers_in(frames[0].f_code) if frames else []
+            numbers = _numbers_in(frames[0].f_code) if frames else []
             self.reads[site] = Reads(kind, numbers, contractions, contractions)
         reads = self.reads[site]
         if reads.kind is ReadKind.DERIVED:  # a helper may be given a count once and pixels later
@@ -165,7 +167,7 @@ class Guesses:
     def number(self, value: float, is_returned: bool = False) -> float:
         """`value`, unless a trial changes it. `is_returned` if it is what `item` returns."""
         frame = next(model_frames(), None) if is_returned else None
-        is_compared = frame is not None and bytecode.result_is_only_compared(frame)
+        is_compared = frame is not None and _result_is_only_compared(frame)
         changed = self._change(self._note(ReadKind.COMPARED if is_compared else ReadKind.NUMBER))
         return value if changed is None or math.isinf(changed) else type(value)(changed)
 
@@ -213,3 +215,39 @@ def _stop_an_endless_loop(line: SourceLine, reads: Reads) -> None:
         is_endless |= linecache.getline(line.file, line.number).lstrip().startswith("while ")
     if is_endless:
         raise cannot_go_on(line, "this loop ends on a value computed from the pixels")
+
+
+# ---- the model's bytecode, which tells where it reads a value and what for
+
+_LOADS = {
+    f"LOAD_{source}"
+    for source in "CONST SMALL_INT FAST FAST_BORROW FAST_CHECK DEREF GLOBAL NAME".split()
+}
+
+
+@lru_cache(maxsize=256)
+def _instructions(code: CodeType) -> tuple[list[int], list[dis.Instruction]]:
+    instructions = list(dis.get_instructions(code))
+    return [instruction.offset for instruction in instructions], instructions
+
+
+def _running_instruction(frame: FrameType) -> int:
+    """The index of the running instruction. Unlike `f_lasti`, it stays as Python optimises code."""
+    offsets, instructions = _instructions(frame.f_code)
+    index = bisect_right(offsets, frame.f_lasti) - 1
+    return index + 1 if instructions[index].opname == "PRECALL" else index  # 3.11 calls from either
+
+
+def _result_is_only_compared(frame: FrameType) -> bool:
+    """Whether the running call's result goes straight into one `<`, `<=`, `>` or `>=`."""
+    following = iter(_instructions(frame.f_code)[1][_running_instruction(frame) + 1 :])
+    step = next(following, None)
+    if step and step.opname in _LOADS:  # the other operand, such as `0.5` or `self.threshold`
+        step = next((later for later in following if later.opname != "LOAD_ATTR"), None)
+    return step is not None and step.opname == "COMPARE_OP" and step.argval[0] in "<>"
+
+
+def _numbers_in(code: CodeType) -> list[float]:
+    """The numbers that are written in a function, in rising order."""
+    written = (value for value in code.co_consts if type(value) in (int, float))
+    return sorted(set(filter(math.isfinite, written)))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from d2flops.costs.attention import DEFORMABLE_ATTENTION
-from d2flops.recording.capacity.operator_table import OperatorTable
+from d2flops.costs.table import OperatorTable
 from d2flops.recording.capacity.shapes import convolved_sides
 
 #: Each function takes the inputs of `forward`, and returns the shape of its only output.
@@ -38,10 +38,8 @@ def _deformable(features: Tensor, _offsets: Tensor, weight: Tensor, *rest: Any) 
 
 
 @OUTPUT_SHAPES.handles("_ModulatedDeformConv ModulatedDeformConv2dFunction", "autograd")
-def _modulated(
-    features: Tensor, _offsets: Tensor, _mask: Tensor, weight: Tensor, *bias_and_rest: Any
-) -> tuple[int, ...]:
-    return _convolved(features, weight, *bias_and_rest[1:])
+def _modulated(features: Tensor, _offsets: Tensor, _mask: Tensor, *rest: Any) -> tuple[int, ...]:
+    return _convolved(features, rest[0], *rest[2:])  # the bias follows the weight
 
 
 @OUTPUT_SHAPES.handles(DEFORMABLE_ATTENTION, "autograd")

@@ -10,10 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from d2flops.costs.table import OperatorTable
 from d2flops.recording.calls import KernelCall
-from d2flops.recording.capacity.operator_table import OperatorTable
-from d2flops.recording.taint.decisions import MASK_TYPES
-from d2flops.torch_utils.operators import Operator
+from d2flops.torch_utils.operators import MASK_TYPES, Operator
 
 #: A tensor, with the least and the most that its values may be.
 _Range = tuple[Tensor, float, float]

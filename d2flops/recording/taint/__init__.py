@@ -2,5 +2,5 @@
 
 `pixels.py` says which inputs start out tainted, and `table.py` holds the taints, which the executor
 passes from operands to results. `decisions.py` notes when a tainted value first sets a shape or a
-branch, and `infinities.py` tells it from a mere check for NaN. `weights.py` follows the weights.
+branch, which a mere check for NaN does not. `weights.py` follows the weights.
 """

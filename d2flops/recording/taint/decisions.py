@@ -5,6 +5,8 @@ Writing through a mask's indices, as in `x[mask.nonzero()] = 0`, is not value-de
 no shape, however many elements the mask selects.
 """
 
+import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from d2flops.recording.calls import KernelCall
 from d2flops.recording.events import EventLog
-from d2flops.recording.taint.table import StorageTable
+from d2flops.recording.taint.table import StorageTable, TaintTable
+from d2flops.torch_utils import private
 from d2flops.torch_utils.objects import memory_of, tensors_in
-from d2flops.torch_utils.operators import flat_tensors
+from d2flops.torch_utils.operators import MASK_TYPES, flat_tensors
 
-MASK_TYPES = (torch.bool, torch.uint8)
 INDEXING = (Tensor.__getitem__, Tensor.__setitem__, functional.one_hot)
 #: The functions that may select elements by a mask.
 SELECTING = {Tensor.__getitem__, torch.where} | {
@@ -30,6 +33,12 @@ _WRITES_THROUGH_INDICES = {Tensor.__setitem__, torch.index_put} | {
     for name in "index_put index_fill index_add index_copy scatter masked_scatter".split()
     for suffix in ("", "_")
 }
+_MASKS_OUT = {
+    f"aten::{name}{suffix}"
+    for name in ("masked_fill", "index_fill", "index_put", "scatter", "where")
+    for suffix in ("", "_")
+}
+_MAKES_FINITE = re.compile(r"aten::\w*(softmax|sigmoid|exp|tanh|clamp|nan_to_num)\w*")
 
 
 class Decisions:
@@ -127,3 +136,33 @@ def may_be_filtered(result: Tensor, inputs: Any) -> bool:
 def kept_next_to_nothing(result: Any, inputs: Any) -> bool:
     """Whether at most one item is left. Of made-up values, a filter keeps none, one or all."""
     return any(length <= 1 for length in _shortened_lengths(result, inputs))
+
+
+class Infinities:
+    """The tainted tensors that may hold an infinity that the model wrote, to mask scores out.
+
+    A test of any other tensor for infinity or NaN is a check for divergence, and decides nothing.
+    """
+
+    def __init__(self, taints: TaintTable) -> None:
+        self._taints, self._holders = taints, StorageTable[bool]()
+
+    def are_in(self, tensor: Tensor) -> bool:
+        return bool(self._holders.of(tensor))
+
+    def saw_kernel(self, kernel: KernelCall, result: Any) -> None:
+        operator = kernel.operator
+        if self._holders.has_any(kernel.storage_ids):
+            holds_one = operator.formula is None and not _MAKES_FINITE.fullmatch(operator.name)
+        else:
+            holds_one = operator.name in _MASKS_OUT and any(map(self._is_infinite, kernel.args[1:]))
+        for output in flat_tensors([result]) if holds_one else ():
+            if output.is_floating_point() and self._taints.of(output):
+                self._holders.set(output, True)
+
+    def _is_infinite(self, value: Any) -> bool:
+        is_a_scalar_tensor = isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu
+        if is_a_scalar_tensor and not self._taints.of(value):
+            with private.no_dispatch():
+                value = None if private.under_vmap() else value.item()
+        return type(value) is float and not math.isfinite(value)

@@ -6,10 +6,9 @@ from torch import Tensor, nn
 
 from d2flops.recording.calls import KernelCall
 from d2flops.recording.events import EventLog, WeightBranch
-from d2flops.recording.taint.decisions import MASK_TYPES
 from d2flops.recording.taint.table import StorageTable, TaintTable
 from d2flops.torch_utils.objects import memory_of
-from d2flops.torch_utils.operators import flat_tensors
+from d2flops.torch_utils.operators import MASK_TYPES, flat_tensors
 from d2flops.torch_utils.source_lines import running_line
 
 
@@ -38,11 +37,8 @@ class WeightStorages:
         }
         self.matrix_parameter_ids = {id(memory_of(w)) for w in model.parameters() if is_matrix(w)}
         self.parameter_ids = {id(memory_of(weight)) for weight in model.parameters()}
-        self._by_module = {id(module): _own_matrices(module) for module in model.modules()}
-
-    def matrices_of(self, module: nn.Module) -> list[Tensor]:
-        """The matrices that a module's own code is expected to use."""
-        return self._by_module[id(module)]
+        #: By the id of each module, the matrices that its own code is expected to use.
+        self.own_matrices = {id(module): _own_matrices(module) for module in model.modules()}
 
 
 class WeightValues:

@@ -149,7 +149,7 @@ class HiddenWork:
 
     def saw_other_thread(self, name: str, module: nn.Module) -> None:
         """Log a layer as uncounted that runs in another thread, which torch's modes miss."""
-        if self._weights.matrices_of(module):
+        if self._weights.own_matrices[id(module)]:
             self._log.add(UncountedOp(name, type(module).__name__))
 
     def run_extension(self, inputs: list[Any], run: Callable[[], Any]) -> tuple[Any, bool]:
@@ -188,7 +188,7 @@ class HiddenWork:
     def run_module(self, call: ModuleCall, run: Callable[[], Any]) -> tuple[Any, bool]:
         """The result of a module, and whether it hid work."""
         start = len(self._log)
-        watches = [self._watches.start(weight) for weight in self._weights.matrices_of(call.module)]
+        watches = list(map(self._watches.start, self._weights.own_matrices[id(call.module)]))
         try:
             result = run()
         finally:

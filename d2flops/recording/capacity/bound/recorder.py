@@ -2,7 +2,6 @@
 
 import gc
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import NamedTuple
 
 from d2flops.errors import CapacityError, Error, StubError, first_line
@@ -73,7 +72,7 @@ class BoundedRecorder:
                 is_about_shapes = isinstance(error, RuntimeError | IndexError | AssertionError)
                 if site and run.guesses.last_was_a_condition and site not in usual.negated:
                     # `if bad.any(): raise` must read as false, which shows only by trying.
-                    usual = replace(usual, negated=usual.negated | {site})
+                    usual = usual._replace(negated=usual.negated | {site})
                 elif run.used_a_cap:
                     # One use of a mask kept its cap and another lost it, so their lengths differ.
                     usual = Variation(ignores_caps=True)
@@ -91,7 +90,7 @@ class BoundedRecorder:
 
         def trial(changes: Changes) -> RunSummary:
             self._generators.restore(rng)  # so that only the changes can make a difference
-            variation = replace(usual, changes=changes)
+            variation = usual._replace(changes=changes)
             varied = CapacityExecutor(self._taints, self._shapes, variation, longest)
             try:
                 self._recorder.record(call, varied)
@@ -110,7 +109,7 @@ class BoundedRecorder:
     def finish(self) -> list[Note]:
         """Notes for the report, once every sample has run."""
         if self._taints.by_id:
-            gc.collect()
+            gc.collect()  # only a reference cycle may be holding them
         return [LeakedTensors()] if self._taints.by_id else []
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from d2flops.costs.table import OperatorTable
 from d2flops.recording.capacity.caps.facts import Facts
-from d2flops.recording.capacity.operator_table import OperatorTable
 
 INFERENCES = OperatorTable()
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from d2flops.costs.table import OperatorTable
 from d2flops.recording.capacity.caps.facts import Cap, CopyOf, Facts, is_whole
-from d2flops.recording.capacity.operator_table import OperatorTable
-from d2flops.recording.taint.decisions import MASK_TYPES
+from d2flops.torch_utils.operators import MASK_TYPES
 
 INFERENCES = OperatorTable()
 _LARGEST_MASK = 1 << 22  # a real one's elements have to be counted
@@ -42,9 +42,9 @@ def alike_masks(name: str, args: list[Any]) -> list[Tensor]:
     return masks if is_whole(masks[0]) or not name.endswith("_") else []
 
 
-@INFERENCES.handles("bitwise_or logical_or bitwise_or_ logical_or_")
-def _either(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
-    masks = alike_masks(name, args)
+@INFERENCES.handles("bitwise_or logical_or bitwise_or_ logical_or_ cat stack")
+def _union(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
+    masks = args[0] if name in ("aten::cat", "aten::stack") else alike_masks(name, args)
     if any(facts.get(mask, Cap) for mask in masks):
         yield Cap(sum(map(facts.most_true, masks)))
 
@@ -52,12 +52,6 @@ def _either(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
 @INFERENCES.handles("bitwise_and logical_and bitwise_and_ logical_and_ mul")
 def _both(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
     yield from filter(None, (facts.get(mask, Cap) for mask in alike_masks(name, args)))
-
-
-@INFERENCES.handles("cat stack")
-def _joined(facts: Facts, name: str, args: list[Any]) -> Iterator[Cap]:
-    if any(facts.get(mask, Cap) for mask in args[0]):
-        yield Cap(sum(map(facts.most_true, args[0])))
 
 
 def keeps_its_values(name: str, args: list[Any]) -> bool:

@@ -8,10 +8,10 @@ import operator
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+from d2flops.costs.table import OperatorTable
 from d2flops.recording.capacity.caps.facts import Cap, Facts, is_whole
 from d2flops.recording.capacity.caps.masks import alike_masks, keeps_its_values, positions_written
-from d2flops.recording.capacity.operator_table import OperatorTable
-from d2flops.recording.taint.decisions import MASK_TYPES
+from d2flops.torch_utils.operators import MASK_TYPES
 
 INFERENCES = OperatorTable()
 

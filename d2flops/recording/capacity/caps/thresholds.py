@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from d2flops.costs.table import OperatorTable
 from d2flops.recording.capacity.caps.facts import Cap, Facts, is_whole
 from d2flops.recording.capacity.caps.masks import keeps_its_values
-from d2flops.recording.capacity.operator_table import OperatorTable
 
 INFERENCES = OperatorTable()
 
