@@ -134,6 +134,8 @@ def test_ptflops_arguments(capsys):
     capsys.readouterr()
     macs(model, (4,), verbose=True)
     assert capsys.readouterr().out == "Warning: module Tanh is treated as a zero-op.\n"
+    macs(nn.Sequential(nn.Tanh(), nn.Tanh()), (4,), verbose=True, backend="aten")
+    assert capsys.readouterr().out == "Warning: aten.tanh operation is treated as a zero-op.\n"
     assert ptflops.get_model_complexity_info(model, (9,)) == (None, None)
     assert "cannot be multiplied" in capsys.readouterr().out
 

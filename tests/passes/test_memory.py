@@ -66,8 +66,9 @@ def memory_of(model, mode, inputs=None, **settings):
         (lambda layers, x: layers[0](x).relu().exp().sin(), 3),
         (lambda layers, x: torch.cat([layers[0](x)] * 3), 5),
         (lambda layers, x: layers[0](torch.zeros_like(x).copy_(x)).relu().exp(), 3),
+        (lambda layers, x: torch.mm(x, layers[0].weight, out=x.new_empty(0)).relu(), 3),
     ],
-    ids="layer views in-place new bias chain cat overwritten".split(),
+    ids="layer views in-place new bias chain cat overwritten resized".split(),
 )
 def test_inference_holds_the_input_and_what_is_alive(mode, function, tensors):
     memory = memory_of(Steps(function), mode)

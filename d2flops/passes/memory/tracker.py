@@ -37,8 +37,7 @@ class MemoryTracker(OpTracker):
         self._largest_convolution, self._in_linear = 0, False
         self._saw(tensors_in((call.args, call.kwargs)))
         super().call(model, call, is_on_cpu)
-        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-        gradients = gradients if self._training else []
+        gradients = [w.grad for w in model.parameters() if self._training and w.grad is not None]
         self._log.add(self._lifetimes.peak(gradients, self._largest_convolution))
         if isinstance(self._executor, CapacityExecutor) and self.warns_of_dropped_targets:
             if self._executor.has_spared_memory:

@@ -222,8 +222,7 @@ class Unknowns:
         if is_a_filter or not (operator.formula or operator.is_free):
             self.decisions.decided |= is_a_filter
             self.guesses.unverifiable()  # the shapes may have followed from the made-up values
-        for output in flat_tensors([result]):
-            self.taints.set(output, Taint.ASSUMED if operator.decides else Taint.UNKNOWN)
+        self.taints.set_all(result, Taint.ASSUMED if operator.decides else Taint.UNKNOWN)
         return result
 
     def _run_on_made_up_values(self, kernel: KernelCall) -> Any:

@@ -79,8 +79,7 @@ class Decisions:
             dense = {id(memory_of(tensor)) for tensor in given if not self.selections.of(tensor)}
             if dense.isdisjoint(id(memory_of(output)) for output in outputs):
                 self.decided = False
-                for output in outputs:
-                    self.selections.set(output, True)
+                self.selections.set_all(result, True)
         return result
 
     def passed_to_hidden_code(self, value: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from d2flops.torch_utils.objects import memory_of
+from d2flops.torch_utils.operators import flat_tensors
 
 Value = TypeVar("Value")
 
@@ -31,6 +32,10 @@ class StorageTable(Generic[Value]):
             # with the reference, which serves as `pop`'s default.
             self._references[key] = weakref.ref(memory, partial(self.by_id.pop, key))
         self.by_id[key] = value
+
+    def set_all(self, result: Any, value: Value) -> None:
+        for tensor in flat_tensors([result]):
+            self.set(tensor, value)
 
     def forget(self, storage_id: int) -> None:
         self.by_id.pop(storage_id, None)

@@ -8,7 +8,7 @@ from d2flops.recording.calls import KernelCall
 from d2flops.recording.events import EventLog, WeightBranch
 from d2flops.recording.taint.table import StorageTable, TaintTable
 from d2flops.torch_utils.objects import memory_of
-from d2flops.torch_utils.operators import MASK_TYPES, flat_tensors
+from d2flops.torch_utils.operators import MASK_TYPES
 from d2flops.torch_utils.source_lines import running_line
 
 
@@ -69,8 +69,7 @@ class WeightValues:
         elif kernel.operator.decides:
             self.note_decision_by(kernel.tensors)
         if not kernel.operator.allocates and not self._taints.has_any(kernel.storage_ids):
-            for output in flat_tensors([result]):
-                self._derived.set(output, True)
+            self._derived.set_all(result, True)
 
     def note_decision_by(self, deciding: list[Tensor]) -> None:
         """Log the running line, if any of these tensors holds weight values."""

@@ -121,9 +121,8 @@ def _summary(run: CapacityExecutor) -> RunSummary:
 def _read_just_before_the_end(run: CapacityExecutor) -> Site | None:
     """Where the model last read a made-up value, unless counted work has followed it."""
     site = run.guesses.last_read
-    if site and run.guesses.reads[site].contractions_at_last == run.log.contractions:
-        return site
-    return None
+    is_last = site and run.guesses.reads[site].contractions_at_last == run.log.contractions
+    return site if is_last else None
 
 
 def _fails_on_made_up_values(error: Exception, site: Site | None) -> CapacityError:

@@ -44,9 +44,8 @@ def _joined(facts: Facts, name: str, args: list[Any]) -> Iterator[FirstColumn]:
     columns = [_first_column(facts, m) for m in (matrices[:1] if is_side_by_side else matrices)]
     known = [column for column in columns if column is not None]
     if len(known) == len(columns):
-        values = torch.cat(known)
         width = sum(m.shape[1] for m in matrices) if is_side_by_side else matrices[0].shape[1]
-        yield FirstColumn(width, values)
+        yield FirstColumn(width, torch.cat(known))
 
 
 def known_column(facts: Facts, matrix: Tensor, index: Any) -> Tensor | None:

@@ -11,7 +11,6 @@ from torch import Tensor
 from d2flops.recording.calls import KernelCall
 from d2flops.recording.events import OpenFilter
 from d2flops.recording.taint.table import StorageTable
-from d2flops.torch_utils.operators import flat_tensors
 from d2flops.torch_utils.source_lines import running_line
 
 _CAPPED: Literal["capped"] = "capped"
@@ -30,12 +29,12 @@ class OpenFilters:
     def saw_filter(self, ids: list[int], result: Any, kept: int, is_capped: bool) -> None:
         """Start to follow a filter's result. One that filters another's has that one's origin."""
         origin = _CAPPED if is_capped else self._inherited(ids)
-        self._set(result, origin or OpenFilter(running_line(), kept))
+        self._origins.set_all(result, origin or OpenFilter(running_line(), kept))
 
     def saw_kernel(self, kernel: KernelCall, result: Any) -> None:
         operator, ids = kernel.operator, kernel.storage_ids
         if operator.name == "aten::topk":
-            self._set(result, _CAPPED)
+            self._origins.set_all(result, _CAPPED)
             return
         if not self._origins.has_any(ids):
             return
@@ -44,7 +43,7 @@ class OpenFilters:
             operands = zip(ids, kernel.tensors, strict=True)
             ids = [key for key, tensor in operands if tensor.numel() >= result.numel()]
         if origin := self._inherited(ids):
-            self._set(result, origin)
+            self._origins.set_all(result, origin)
             if origin != _CAPPED and operator.formula is not None:
                 self.before_work.add(origin)
 
@@ -61,7 +60,3 @@ class OpenFilters:
     def _inherited(self, ids: list[int]) -> _Origin | None:
         origins = self._origins.among(ids)
         return _CAPPED if _CAPPED in origins else next(iter(origins), None)
-
-    def _set(self, result: Any, origin: _Origin) -> None:
-        for tensor in flat_tensors([result]):
-            self._origins.set(tensor, origin)
