@@ -6,7 +6,8 @@ A message names a setting as a Python caller writes it, in backticks: `data=`, `
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -72,6 +73,19 @@ def first_line(error: BaseException) -> str:
     """The first line of another library's exception, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+@contextmanager
+def explained(
+    failure: str, advice: str = "", only: Any = Exception, cause_of: Callable[..., str] = first_line
+) -> Iterator[None]:
+    """Raise another library's exception, of a class in `only`, as "failure: cause. advice"."""
+    try:
+        yield
+    except Error:
+        raise
+    except only as error:
+        raise InputError(f"{failure}: {cause_of(error).rstrip('.')}. {advice}".strip()) from error
 
 
 def require(package: str, purpose: str, install: str) -> ModuleType:

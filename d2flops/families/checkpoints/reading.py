@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from d2flops.errors import InputError, first_line
+from d2flops.errors import InputError, explained
 from d2flops.families.checkpoints.unpickling import PickledArray, unpickle
 
 Tensors = dict[str, torch.Tensor]
@@ -63,14 +63,10 @@ def checkpoint_file(location: Path) -> Path:
 def read_checkpoint(location: Path, trusted: bool) -> Checkpoint:
     """Read a file and find its state dicts. Unless it is `trusted`, no code in it is run."""
     path, or_trust = checkpoint_file(location), "" if trusted else f" {_OR_TRUST}"
-    try:
+    advice = f"Check that the file is whole.{or_trust}"
+    with explained(f"Cannot read the checkpoint {path}", advice):
         content = _read(path, trusted)
         state_dicts = list(_state_dicts(content, "", {}))
-    except Exception as error:
-        raise InputError(
-            f"Cannot read the checkpoint {path}: {first_line(error)}. Check that the file is "
-            f"whole.{or_trust}"
-        ) from error
     if not state_dicts:
         raise InputError(
             f"The checkpoint {path} holds no state dict. Save model.state_dict() in it.{or_trust}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from d2flops.errors import InputError, first_line
+from d2flops.errors import InputError, explained
 from d2flops.families.building import no_published_weights
 from d2flops.families.checkpoints.keys import Converter
 from d2flops.families.checkpoints.reading import Checkpoint, Tensors, split_query
@@ -53,12 +53,8 @@ def _downloaded(url: str) -> Path:
     from detectron2.utils.file_io import PathManager
 
     address, _, query = url.partition("?")
-    try:
+    with explained(f"Cannot download {url}", "Fetch it, and pass `weights=`."):
         local = PathManager.get_local_path(address)
-    except Exception as error:
-        raise InputError(
-            f"Cannot download {url}: {first_line(error)}. Fetch it, and pass `weights=`."
-        ) from error
     return Path(f"{local}?{query}" if query.startswith("matching_heuristics=") else local)
 
 

@@ -12,7 +12,7 @@ import torch
 import yaml
 from torch import nn
 
-from d2flops.errors import Error, InputError, first_line, require
+from d2flops.errors import explained, first_line, require
 from d2flops.families.building import building
 from d2flops.families.checkpoints.reading import read_checkpoint
 from d2flops.families.detectron2.checkpoints import own_checkpoint, weights_not_loaded
@@ -95,29 +95,25 @@ class _BuiltFromConfig(Detectron2Subject):
 
 
 def _build_model(path: Path, config: Config, device: torch.device) -> nn.Module:
-    try:
+    advice = _advice_on_a_dump(path) if isinstance(config, LazyConfigFile) else ""
+    with explained(f"Cannot build the model of {path}", advice, cause_of=_cause_in_a_build):
         with kept_on(device):
             return config.build_model(str(device)).to(device)
-    except Error:
-        raise
-    except Exception as error:
-        cause = import_failure(error) if isinstance(error, ImportError) else first_line(error)
-        hint = " A function named in `setup=` can register it." if "registry" in str(error) else ""
-        if isinstance(config, LazyConfigFile):
-            hint += _advice_on_a_dump(path)
-        raise InputError(f"Cannot build the model of {path}: {cause.rstrip('.')}.{hint}") from error
+
+
+def _cause_in_a_build(error: Exception) -> str:
+    cause = import_failure(error) if isinstance(error, ImportError) else first_line(error)
+    hint = " A function named in `setup=` can register it." if "registry" in str(error) else ""
+    return f"{cause.rstrip('.')}.{hint}"
 
 
 def _load_config(path: Path, options: BuildOptions) -> Config:
-    is_lazy = False
-    try:
-        is_lazy = _is_lazy(path)
-        return LazyConfigFile(path, options) if is_lazy else YacsConfig(path, options)
-    except Error:
-        raise
-    except Exception as error:
-        hint = _advice_on_a_dump(path) if is_lazy else ""
-        raise InputError(f"Cannot load the config {path}: {_cause_of(error)}.{hint}") from error
+    failure = f"Cannot load the config {path}"
+    with explained(failure, cause_of=_cause_of):
+        if not _is_lazy(path):
+            return YacsConfig(path, options)
+    with explained(failure, _advice_on_a_dump(path), cause_of=_cause_of):
+        return LazyConfigFile(path, options)
 
 
 def _is_lazy(path: Path) -> bool:
@@ -136,7 +132,7 @@ def _advice_on_a_dump(path: Path) -> str:
     if path.suffix.lower() == ".py":
         return ""
     return (
-        " It is a dumped LazyConfig, and a dump cannot hold every Python object. "
+        "It is a dumped LazyConfig, and a dump cannot hold every Python object. "
         "Name the .py config that it came from, which is in the run's log.txt."
     )
 
@@ -145,7 +141,7 @@ def _cause_of(error: Exception) -> str:
     """Why a config did not load, with advice for the common causes."""
     cause = error.__cause__ if isinstance(error.__cause__, SyntaxError) else error
     if isinstance(cause, ImportError):
-        return import_failure(cause).rstrip(".")
+        return import_failure(cause)
     if isinstance(cause, yaml.reader.ReaderError):
         return f"the encoding of {cause.name} is not one that YAML allows. Save it as UTF-8"
     text = " ".join(str(cause).split()) if isinstance(cause, yaml.YAMLError) else first_line(cause)

@@ -48,8 +48,8 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def import_file_or_module(place: str) -> ModuleType:
-    """Import a `.py` file by its path, or a module by its dotted name."""
+def import_file_or_module(place: str, hint: str = "") -> ModuleType:
+    """Import a `.py` file, or a dotted name. `hint` ends the error if there is no such module."""
     import_from_working_folder()
     # PointRend and DeepLab import OpenCV, which only a colour augmentation for training uses.
     lacks_opencv = place.startswith("detectron2.projects") and not importlib.util.find_spec("cv2")
@@ -60,7 +60,6 @@ def import_file_or_module(place: str) -> ModuleType:
             return importlib.import_module(place)
     except ImportError as error:
         if isinstance(error, ModuleNotFoundError) and error.name in ancestors(place):
-            hint = " If it is meant as a family's prefix, check its spelling."
             raise InputError(
                 f"Cannot import {place}: there is no module {error.name}. Install it, or run from "
                 "the folder that holds it, or name its .py file."
@@ -91,12 +90,12 @@ def _missing_module(error: BaseException | None) -> str | None:
     return None
 
 
-def find_function(reference: str) -> Callable[..., Any]:
+def find_function(reference: str, hint: str = "") -> Callable[..., Any]:
     """Import and return the callable that `FILE.py:NAME` or `MODULE:NAME` refers to."""
     place, _, path = reference.rpartition(":")
     if not place:
         raise InputError(f"{reference!r} names no function. Write MODULE:NAME or FILE.py:NAME.")
-    found: Any = import_file_or_module(place)
+    found: Any = import_file_or_module(place, hint)
     for name in path.split("."):
         owner, found = found, getattr(found, name, None)
         if found is None:

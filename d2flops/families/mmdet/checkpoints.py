@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from d2flops.errors import InputError, first_line
+from d2flops.errors import explained
 from d2flops.families.building import no_published_weights
 from d2flops.families.family import BuildOptions
 from d2flops.families.mmdet.config import class_name, mappings_in
@@ -93,12 +93,8 @@ def published_weights(path: Path, options: BuildOptions) -> Path | None:
     if (url := published_url(path)) is None:
         raise no_published_weights(str(path))
     file = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])  # where mmengine looks
-    try:
+    with explained(f"Cannot download {url}", "Fetch it, and pass `weights=`.", only=OSError):
         if not file.is_file():
             file.parent.mkdir(parents=True, exist_ok=True)
             torch.hub.download_url_to_file(url, str(file))
-    except OSError as error:
-        raise InputError(
-            f"Cannot download {url}: {first_line(error)}. Fetch it, and pass `weights=`."
-        ) from error
     return file

@@ -4,20 +4,19 @@ Overrides are applied as mmdetection's own tools do, except that an unknown key 
 """
 
 import importlib.util
-import inspect
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from d2flops.errors import Error, InputError, UnknownNameError, first_line, suggestion
+from d2flops.errors import InputError, UnknownNameError, explained, first_line, suggestion
 from d2flops.families.family import BuildOptions
 from d2flops.families.importing.user_code import (
     import_failure,
     import_file_or_module,
     import_from_working_folder,
-    parameters_of,
+    keywords_of,
 )
 from d2flops.families.mmdet.global_state import own_state
 from d2flops.families.mmdet.zoo import package_folder
@@ -35,7 +34,7 @@ def read_config(path: Path, options: BuildOptions) -> Any:
     from mmengine import Config
 
     import_from_working_folder()
-    try:
+    with explained(f"Cannot load the config {path}", cause_of=cause_of):
         with _finding_packages():
             cfg = Config.fromfile(str(path), import_custom_modules=False)
         _require_a_model(cfg, path)
@@ -47,10 +46,6 @@ def read_config(path: Path, options: BuildOptions) -> Any:
             for key, value in options.keywords().items():
                 _apply_override(cfg, key, value)
         _import_custom_modules(cfg)  # a hook or an override may have named more
-    except Error:
-        raise
-    except Exception as error:
-        raise InputError(f"Cannot load the config {path}: {cause_of(error)}.") from error
     return cfg
 
 
@@ -85,7 +80,7 @@ def registered(registry: Any, name: str, scope: str | None = None) -> Any:
 def cause_of(error: Exception) -> str:
     """An exception from mmdetection or a project's code, as the end of one of our messages."""
     if isinstance(error, ImportError):
-        return import_failure(error).rstrip(".")
+        return import_failure(error)
     if isinstance(error, KeyError) and " is not in the " in str(error):
         name = str(error.args[0]).partition(" is not in the ")[0]
         return (
@@ -94,7 +89,7 @@ def cause_of(error: Exception) -> str:
         )
     if not str(error):  # mmdetection checks many values with a bare `assert`
         return f"{type(error).__name__} at {failing_line(error)}"
-    return first_line(error).rstrip(".")
+    return first_line(error)
 
 
 def _require_a_model(cfg: Any, path: Path) -> None:
@@ -120,20 +115,12 @@ def _import_custom_modules(cfg: Any) -> None:
         try:
             import_file_or_module(name)
         except InputError as error:
-            if wanted.get("allow_failed_imports"):
-                continue
-            cause, missing = str(error), error.__cause__
-            # `import_file_or_module` would add that the name may be a family's prefix, mistyped.
-            if isinstance(missing, ModuleNotFoundError) and missing.name == name:
-                cause = (
-                    f"Cannot import {name}: there is no module {name}. Install it, or run from the "
-                    "folder that holds it, or name its .py file."
-                )
-            raise InputError(f"Cannot load the config's custom_imports. {cause}") from error
+            if not wanted.get("allow_failed_imports"):
+                raise InputError(f"Cannot load the config's custom_imports. {error}") from error
 
 
 def _finding_packages() -> AbstractContextManager[Any]:
-    """Let mmengine find a base such as `mmdet::...` where setuptools has no `pkg_resources`."""
+    """Find a base such as `mmdet::...` without `pkg_resources`, which mmengine alone would need."""
     if importlib.util.find_spec("pkg_resources"):
         return nullcontext()
     return patch.multiple(
@@ -204,8 +191,7 @@ def _arguments_of(kind: Any) -> set[str]:
     if isinstance(kind, str):
         registries = (registry.MODELS, registry.TASK_UTILS, registry.TRANSFORMS, registry.DATASETS)
         kind = next(filter(None, (registered(one, kind) for one in registries)), None)
-    functions = [vars(c).get("__init__") for c in kind.__mro__] if inspect.isclass(kind) else [kind]
-    return {p.name for one in filter(inspect.isfunction, functions) for p in parameters_of(one)}
+    return keywords_of(kind)
 
 
 def notes_on_overrides(keys: Iterable[str]) -> list[str]:

@@ -8,12 +8,13 @@ import re
 import sys
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from d2flops.errors import Error, InputError, MissingDependencyError, first_line, require
+from d2flops.errors import InputError, MissingDependencyError, explained, first_line, require
 from d2flops.families.building import building
 from d2flops.families.checkpoints.reading import read_checkpoint
 from d2flops.families.family import BuildOptions, Family
@@ -102,7 +103,7 @@ class MMDetection(Family):
 def _build_model(path: Path, cfg: Any, options: BuildOptions) -> nn.Module:
     from mmdet.registry import MODELS
 
-    try:
+    with explained(f"Cannot build the model of {path}", cause_of=partial(_cause_in_a_build, cfg)):
         model_cfg = copy.deepcopy(cfg.model)
         if "data_preprocessor" in cfg:  # as mmengine's runner does
             model_cfg.setdefault("data_preprocessor", cfg.data_preprocessor)
@@ -118,21 +119,16 @@ def _build_model(path: Path, cfg: Any, options: BuildOptions) -> nn.Module:
             model = MODELS.build(model_cfg)
             if options.expects_to_be_measured() and hasattr(model, "init_weights"):
                 checkpoints.initialise(model, pretrained)
-    except Error:
-        raise
-    except Exception as error:
-        cause = _missing_language_files(cfg, error) or config.cause_of(error)
-        raise InputError(f"Cannot build the model of {path}: {cause}.") from error
     if not hasattr(model, "test_step"):
         raise InputError(f"The model of {path} is a {type(model).__name__}, and not a detector.")
     return model
 
 
-def _missing_language_files(cfg: Any, error: Exception) -> str:
-    """Advice, if `error` is about a text encoder's files. transformers would blame the network."""
+def _cause_in_a_build(cfg: Any, error: Exception) -> str:
+    """Why a build failed. For a text encoder's files, transformers would blame the network."""
     name = (cfg.model.get("language_model") or {}).get("name")
     if not name or not isinstance(error, OSError) or str(name) not in str(error):
-        return ""
+        return config.cause_of(error)
     return (
         f"its text encoder's config and tokenizer are not on this machine. Run `hf download {name} "
         "config.json tokenizer.json tokenizer_config.json`, or name a folder that holds them"

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from d2flops.data.dataset import Size
-from d2flops.errors import Error, InputError
+from d2flops.errors import InputError, explained
 from d2flops.families.mmdet.config import cause_of, default_scope, registered
 from d2flops.families.mmdet.datasets import TEST_LOADERS, nested_datasets
 from d2flops.families.mmdet.global_state import own_state
@@ -91,14 +91,9 @@ class Preprocessing:
         threads = cv2.getNumThreads()
         cv2.setNumThreads(0)  # workers are forked later, and would wait for its threads
         try:
-            with own_state(self._scope):
-                yield
-        except Error:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"Cannot run the config's test pipeline: {cause_of(error)}. {_OTHER_WAYS}"
-            ) from error
+            with explained("Cannot run the config's test pipeline", _OTHER_WAYS, cause_of=cause_of):
+                with own_state(self._scope):
+                    yield
         finally:
             cv2.setNumThreads(threads)
 

@@ -4,7 +4,7 @@ import inspect
 
 from torch import nn
 
-from d2flops.errors import InputError
+from d2flops.errors import InputError, explained
 from d2flops.families.building import no_published_weights
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.importing.user_code import find_function
@@ -23,15 +23,12 @@ class Functions(Family):
     def build(self, name: str, options: BuildOptions) -> nn.Module:
         if options.pretrained:
             raise no_published_weights(name)
-        function, keywords = find_function(name), options.keywords()
+        hint = " If it is meant as a family's prefix, check its spelling."
+        function, keywords = find_function(name, hint), options.keywords()
         if isinstance(function, nn.Module):
             raise InputError(f"{name} is a model. Name a function that returns it.")
-        try:
+        with explained(f"Cannot call {name}", "`overrides=` gives arguments.", only=TypeError):
             inspect.signature(function).bind(**keywords)
-        except TypeError as error:
-            raise InputError(
-                f"Cannot call {name}: {error}. `overrides=` gives arguments."
-            ) from error
         with kept_on(options.device()):
             model = function(**keywords)
         if not isinstance(model, nn.Module):

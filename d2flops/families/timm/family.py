@@ -4,7 +4,7 @@ import sys
 
 from torch import nn
 
-from d2flops.errors import InputError, UnknownNameError, first_line, require, suggestion
+from d2flops.errors import UnknownNameError, explained, require, suggestion
 from d2flops.families.building import building
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.subject import Subject
@@ -23,11 +23,9 @@ class Timm(Family):
         if not timm.is_model(name):
             hint = suggestion(name, timm.list_models()) or " timm.list_models() has the names."
             raise UnknownNameError(f"timm has no model {name!r}.{hint}")
-        try:
-            with building(options):
-                model = timm.create_model(name, pretrained=options.pretrained, **options.keywords())
-        except (TypeError, ValueError, RuntimeError, OSError) as error:
-            raise InputError(f"Cannot build timm's {name}: {first_line(error)}.") from error
+        errors = (TypeError, ValueError, RuntimeError, OSError)
+        with explained(f"Cannot build timm's {name}", only=errors), building(options):
+            model = timm.create_model(name, pretrained=options.pretrained, **options.keywords())
         subject = TimmSubject(model)
         if options.pretrained:
             subject.weights = Weights(f"timm's published weights for {name}", trained=True)

@@ -4,7 +4,7 @@ import inspect
 
 from torch import nn
 
-from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
+from d2flops.errors import UnknownNameError, explained, suggestion
 from d2flops.families.building import building
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.importing.user_code import keywords_of
@@ -38,11 +38,9 @@ class Torchvision(Family):
         keywords = {"weights": weights if options.pretrained else None}
         if "weights_backbone" in inspect.signature(builder).parameters:
             keywords["weights_backbone"] = None
-        try:
+        with explained(f"Cannot build torchvision's {name}", only=(TypeError, ValueError, OSError)):
             with building(options), as_trained(builder, options.keywords()):
                 model = builder(**{**keywords, **options.keywords()})
-        except (TypeError, ValueError, OSError) as error:
-            raise InputError(f"Cannot build torchvision's {name}: {first_line(error)}.") from error
         taken = keywords_of(builder) | keywords_of(type(model))
         for key in options.overrides:
             if key not in taken:  # a detector swallows keywords that it does not know

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from d2flops.errors import InputError, UnknownNameError, first_line, suggestion
+from d2flops.errors import InputError, UnknownNameError, explained, suggestion
 from d2flops.families.transformers.hub import hub_closed
 
 # A config makes its `backbone_config` of these as it is read, and then never looks at them again.
@@ -13,14 +13,10 @@ _BACKBONE_KEYS = ("backbone", "backbone_kwargs", "dilation", "use_timm_backbone"
 def read_config(source: str, overrides: dict[str, Any]) -> Any:
     """Read the config of a folder or a repository, and apply `overrides`, by dotted keys."""
     early = {key: value for key, value in overrides.items() if key in _BACKBONE_KEYS}
-    try:
+    with explained(f"Cannot load hf:{source}"):  # each version has its own errors for bad values
         config = _read(source, early)
         for key in early:
             _require_an_effect(source, config, early, key)
-    except InputError:
-        raise
-    except Exception as error:  # each version checks a config's values with errors of its own
-        raise InputError(f"Cannot load hf:{source}: {first_line(error)}") from error
     for key, value in overrides.items():
         if key not in early:
             _override(config, key, value)

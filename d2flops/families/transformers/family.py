@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from d2flops.errors import InputError, first_line, require
+from d2flops.errors import InputError, explained, first_line, require
 from d2flops.families.building import building
 from d2flops.families.checkpoints.loading import weights_after_loading
 from d2flops.families.family import BuildOptions, Family
@@ -59,11 +59,9 @@ class Transformers(Family):
         if not has_weights or options.weights or not needs_weights:
             subject = _subject(_from_config(cls, config, source, options), repository)
         else:
-            try:
+            errors = (OSError, ValueError, RuntimeError)
+            with explained(f"Cannot load the weights of hf:{source}", only=errors):
                 model, missing, left_over = pretrained(cls, source, config)
-            except (OSError, ValueError, RuntimeError) as error:
-                cause = first_line(error)
-                raise InputError(f"Cannot load the weights of hf:{source}: {cause}") from error
             subject = _subject(model, repository)
             subject.weights = weights_after_loading(model, source, missing, left_over)
         if config.architectures and cls.__name__ not in config.architectures:

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from d2flops.errors import InputError, first_line
+from d2flops.errors import InputError, explained, first_line
 from d2flops.families.building import no_published_weights
 from d2flops.families.ultralytics.offline import environment_with
 
@@ -66,7 +66,5 @@ def download(name: str) -> Path:
     files = [file for file in names if file in downloads.GITHUB_ASSETS_NAMES]
     if not files or Path(name).exists() or Path(name).name != name:
         raise no_published_weights(name)
-    try:
+    with explained(f"Cannot download {files[0]}", only=OSError):
         return Path(downloads.attempt_download_asset(Path(SETTINGS["weights_dir"], files[0])))
-    except OSError as error:
-        raise InputError(f"Cannot download {files[0]}: {first_line(error)}") from error

@@ -7,7 +7,7 @@ training needs are dropped. Its published figures are those of the fused network
 import copy
 from typing import Any
 
-from d2flops.errors import InputError, first_line
+from d2flops.errors import explained
 
 
 def _copy_of(network: Any) -> Any:
@@ -17,13 +17,9 @@ def _copy_of(network: Any) -> Any:
 
 def as_deployed(network: Any, freeze: int | list[int]) -> Any:
     """A fused copy in eval mode, as Ultralytics' predictor runs it."""
-    try:
+    advice = "Override fuse=False to count it as it is."
+    with explained("Ultralytics cannot fuse this model", advice):
         return _unfreeze(_copy_of(network).eval().fuse(verbose=False), freeze)
-    except Exception as error:
-        raise InputError(
-            f"Ultralytics cannot fuse this model: {first_line(error).rstrip('.')}. "
-            "Override fuse=False to count it as it is."
-        ) from error
 
 
 def is_fused(network: Any) -> bool:
