@@ -7,15 +7,18 @@ a hook, a replaced method or a rule of the user's could make the cost depend on 
 import sys
 import sysconfig
 from abc import ABCMeta
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
+from d2flops.data.dataset import Size
+from d2flops.families.subject import Subject
+from d2flops.recording.events import Event, InputSize
 from d2flops.torch_utils import private, rules
 from d2flops.torch_utils.objects import SCALARS
 
@@ -96,7 +99,24 @@ def _is_from(folders: tuple[str, ...], function: FunctionType) -> bool:
     return was_generated or file.startswith(folders)
 
 
-def treats_sides_alike(model: nn.Module) -> bool:
-    """Whether a stock model costs the same on an image and on its transpose."""
-    settings = (vars(module).get(name) for module in model.modules() for name in _PER_SIDE)
-    return all(len(set(value)) <= 1 for value in settings if isinstance(value, tuple | list))
+class PaddingDetector(Subject):
+    """A detector that pads its images. If it is stock, sizes that are padded alike share a run."""
+
+    def _padded(self, original: Size) -> Size | None:
+        """The size after resizing and padding, or None unless that alone decides the cost."""
+        raise NotImplementedError
+
+    @cached_property
+    def _treats_sides_alike(self) -> bool:
+        """Whether stock layers cost the same on an image and on its transpose."""
+        settings = (vars(module).get(name) for module in self.model.modules() for name in _PER_SIDE)
+        return all(len(set(value)) <= 1 for value in settings if isinstance(value, tuple | list))
+
+    def cost_key(self, original: Size) -> Hashable:
+        if (size := self._padded(original)) is None:
+            return original
+        return tuple(sorted(size)) if self._treats_sides_alike else size
+
+    def size_events(self, original: Size) -> tuple[Event, ...]:
+        size = self._padded(original)
+        return () if size is None else (InputSize(*size),)

@@ -7,12 +7,11 @@ from pathlib import Path
 from torch import nn
 
 from d2flops.errors import InputError, explained
-from d2flops.families.building import no_published_weights
 from d2flops.families.checkpoints.keys import Converter
 from d2flops.families.checkpoints.reading import Checkpoint, Tensors, split_query
 from d2flops.families.detectron2.config import Config
 from d2flops.families.detectron2.zoo import published_checkpoint
-from d2flops.families.family import BuildOptions
+from d2flops.families.family import BuildOptions, no_published_weights
 from d2flops.results.method import Weights
 
 

@@ -13,7 +13,6 @@ import yaml
 from torch import nn
 
 from d2flops.errors import explained, first_line, require
-from d2flops.families.building import building
 from d2flops.families.checkpoints.reading import read_checkpoint
 from d2flops.families.detectron2.checkpoints import own_checkpoint, weights_not_loaded
 from d2flops.families.detectron2.config import Config
@@ -22,7 +21,7 @@ from d2flops.families.detectron2.lazy_config import LazyConfigFile
 from d2flops.families.detectron2.subject import Detectron2Subject
 from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.detectron2.zoo import INSTALL, config_path
-from d2flops.families.family import BuildOptions, Family
+from d2flops.families.family import BuildOptions, Family, building
 from d2flops.families.importing.user_code import import_failure
 from d2flops.families.subject import Subject
 from d2flops.guard.randomness import seed_everything

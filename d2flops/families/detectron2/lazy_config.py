@@ -1,12 +1,12 @@
 """Loading a LazyConfig, and reading its model, its resizing and its dataset."""
 
-import builtins
 import re
-import types
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 from torch import nn
 
@@ -18,6 +18,7 @@ from d2flops.families.detectron2.recipe import lazy_recipe
 from d2flops.families.detectron2.zoo import import_model_zoo
 from d2flops.families.family import BuildOptions
 from d2flops.families.importing.user_code import import_from_working_folder, keywords_of
+from d2flops.families.proposals import DEFAULT_PROPOSALS
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 from d2flops.results.method import DataKind, DataSource
@@ -50,17 +51,22 @@ class LazyConfigFile(Config):
         self.weights = self._get("train.init_checkpoint") or ""
         self.device, seed = self._get("train.device"), self._get("train.seed")
         self.seed = seed if isinstance(seed, int) and seed >= 0 else None
-        self.image_format = self._get("dataloader.test.mapper.image_format") or "BGR"
-        self.proposals = self._get("dataloader.test.mapper.precomputed_proposal_topk") or 1000
-        self.has_masks = bool(self._get("dataloader.train.mapper.use_instance_mask"))
-        self.has_polygon_masks = (
-            self._get("dataloader.train.mapper.instance_mask_format") != "bitmask"
-        )
+        mapper, train_mapper = "dataloader.test.mapper", "dataloader.train.mapper"
+        self.image_format = self._get(f"{mapper}.image_format") or "BGR"
+        self.proposals = self._get(f"{mapper}.precomputed_proposal_topk") or DEFAULT_PROPOSALS
+        self.has_masks = bool(self._get(f"{train_mapper}.use_instance_mask"))
+        self.has_polygon_masks = self._get(f"{train_mapper}.instance_mask_format") != "bitmask"
 
     def _get(self, key: str) -> Any:
         from omegaconf import OmegaConf
 
         return OmegaConf.select(self._cfg, key, default=None, throw_on_resolution_failure=False)
+
+    def _built(self, key: str) -> Any:
+        """What the config has at a key, with its calls made. None if it has nothing there."""
+        from detectron2.config import instantiate
+
+        return instantiate(self._get(key))
 
     def _check_key(self, key: str) -> None:
         """Raise unless the key exists, or is an argument that its parent's `_target_` takes."""
@@ -84,29 +90,23 @@ class LazyConfigFile(Config):
             raise unknown_key(key, [f"{parent_key}.{other}".lstrip(".") for other in known])
 
     def build_model(self, device: str) -> nn.Module:
-        from detectron2.config import instantiate
-
         for node in (self._get("train"), self._cfg.model):
             _set_every_device(node, device)
-        return instantiate(self._cfg.model)
+        return self._built("model")
 
-    def augmentations(self) -> list[Any]:
-        from detectron2.config import instantiate
-
-        mapper = "dataloader.test.mapper"
-        listed = self._get(f"{mapper}.augmentations") or self._get(f"{mapper}.augmentation")
-        return list(instantiate(listed or []))
+    def augmentations(self, loader: str = "test") -> list[Any]:
+        key = f"dataloader.{loader}.mapper.augmentation"
+        return list(self._built(f"{key}s") or self._built(key) or [])
 
     def recipe(self) -> Recipe:
-        return lazy_recipe(self._get)
+        crops = self._built("dataloader.train.mapper.augmentation_with_crop")  # as in DETR's mapper
+        return lazy_recipe(self._get, self.augmentations("train"), crops or [])
 
     def for_project(self) -> ProjectConfig:
         name = self._get("dataloader.test.dataset.names")
         return ProjectConfig(self._cfg, name if isinstance(name, str) else None, self._instantiated)
 
     def _instantiated(self, key: str) -> Any:
-        from detectron2.config import instantiate
-
         if self._target_of(key) is None:
             raise InputError(
                 f"The config has no call at {key}. Name one, such as dataloader.test.mapper, or "
@@ -114,7 +114,7 @@ class LazyConfigFile(Config):
             )
         if "num_workers" in self._get(key):
             self._get(key).num_workers = 0
-        return instantiate(self._get(key))
+        return self._built(key)
 
     def resizing_notes(self) -> list[str]:
         if (mapper := self._target_of("dataloader.test.mapper")) in (None, "DatasetMapper"):
@@ -130,8 +130,6 @@ class LazyConfigFile(Config):
         return target and getattr(target, "__name__", str(target)).rpartition(".")[2]
 
     def dataset(self, training: bool, as_images: bool) -> Dataset | None:
-        from detectron2.config import instantiate
-
         if self._get("dataloader.test") is None:
             return None
         names = self._get("dataloader.test.dataset.names")
@@ -141,7 +139,7 @@ class LazyConfigFile(Config):
         key = "dataloader.train" if training else "dataloader.test"
         try:
             if is_plain:
-                records = instantiate(self._get("dataloader.test.dataset"))
+                records = self._built("dataloader.test.dataset")
                 return dataset_from_dicts(list(records), "dataloader.test")
             if self._target_of(key) is None:
                 return None
@@ -191,12 +189,8 @@ def _reading_bytes() -> Iterator[None]:
     """Make LazyConfig read files as bytes, in which Python and YAML accept a byte-order mark."""
     from detectron2.config import lazy
 
-    manager, original_import = lazy.PathManager, builtins.__import__
-    lazy.PathManager = types.SimpleNamespace(
-        open=lambda name, *_: manager.open(name, "rb"), isfile=manager.isfile
-    )
-    try:
-        yield
-    finally:
-        lazy.PathManager = manager
-        builtins.__import__ = original_import  # LazyConfig leaves its own there after an error
+    files = lazy.PathManager
+    as_bytes = SimpleNamespace(open=lambda name, *_: files.open(name, "rb"), isfile=files.isfile)
+    with patch.object(lazy, "PathManager", as_bytes):
+        with patch("builtins.__import__", __import__):  # after an error it leaves its own there
+            yield

@@ -31,15 +31,9 @@ def _crops_last(cfg: Any) -> bool:
     return "SINGLE_CATEGORY_MAX_AREA" in cfg.INPUT.CROP
 
 
-def lazy_recipe(get: Callable[[str], Any]) -> Recipe:
-    """The recipe of a LazyConfig. `get` returns the value at a dotted key, or None."""
-    from detectron2.config import instantiate
-
-    mapper = "dataloader.train.mapper"
-    listed = get(f"{mapper}.augmentations") or get(f"{mapper}.augmentation")
-    crops = instantiate(get(f"{mapper}.augmentation_with_crop") or [])  # as DETR's mappers have it
+def lazy_recipe(get: Callable[[str], Any], steps: list[Any], crops: Iterable[Any]) -> Recipe:
+    """A LazyConfig's recipe. `get` reads a key. `crops` augment some images in place of `steps`."""
     is_grouped = get("dataloader.train.aspect_ratio_grouping") is not False
-    steps = list(instantiate(listed or []))
     return Recipe(
         size=_largest_size(steps),
         mixes_orientations=not is_grouped or any(map(_may_turn_an_image, [*steps, *crops])),

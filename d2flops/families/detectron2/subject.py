@@ -1,7 +1,7 @@
-"""Feeding a detectron2 model: its resizing, its list of dicts and its ground truth."""
+"""Feeding a detectron2 model: its resizing, its list of dicts, and capacity mode's shortcuts."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,23 +10,31 @@ from PIL import Image
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.data.dataset import Dataset, Size
+from d2flops.data.dataset import Dataset, Size, padded
 from d2flops.data.targets import Targets
 from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint
-from d2flops.families.detectron2.anatomy import GROUND_TRUTH, LAYOUTS
 from d2flops.families.detectron2.checkpoints import converter
 from d2flops.families.detectron2.config import Config
-from d2flops.families.detectron2.shortcuts import Detectron2Shortcuts
 from d2flops.families.detectron2.targets import instances_of, label_ranges_of, masks_of
 from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.family import BuildOptions
-from d2flops.families.layouts import anatomy_by_names
+from d2flops.families.layouts import Layout, anatomy_by_names
 from d2flops.families.proposals import DEFAULT_PROPOSALS, made_up_boxes, note_on_proposals
 from d2flops.families.recipes import Recipe
+from d2flops.families.stock import Library, PaddingDetector
 from d2flops.families.subject import LabelRanges, ProjectConfig
 from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call, first_float_weight
+
+# The feature pyramid is built around the backbone, and takes its name.
+LAYOUTS = [Layout(backbone=r"backbone\.(bottom_up|net|body)", neck="backbone")]
+#: The keys of an input dict that hold no pixels.
+GROUND_TRUTH = ("instances", "sem_seg")
+_STOCK = Library(
+    "detectron2.modeling", "detectron2.layers", "detectron2.structures", "torchvision.ops"
+)
+_DETECTORS = ("GeneralizedRCNN", "ProposalNetwork", "RetinaNet", "FCOS")
 
 _PASTED_OFF_CPU = (
     "On this device detectron2 pastes each mask over the whole image, and on a CPU only within its "
@@ -39,7 +47,7 @@ _WITHOUT_TTA = (
 )
 
 
-class Detectron2Subject(Detectron2Shortcuts):
+class Detectron2Subject(PaddingDetector):
     """A model that takes `batched_inputs`. Without a config, detectron2's defaults apply."""
 
     pixel_type = torch.uint8
@@ -166,6 +174,40 @@ class Detectron2Subject(Detectron2Shortcuts):
         if not self._has_a_config:  # the defaults say nothing of how this model is trained
             return self._config.recipe()._replace(precision=None, optimizer=None)
         return self._config.recipe()
+
+    # ---- shortcuts for a stock model, which is detectron2's unchanged code
+
+    @cached_property
+    def _is_a_stock_detector(self) -> bool:
+        """If so, it uses an image's original size only to rescale the final boxes and masks."""
+        return type(self.model).__name__ in _DETECTORS and _STOCK.made(self.model)
+
+    @cached_property
+    def capacity_is_a_bound(self) -> bool:
+        """True if the whole model is stock."""
+        return _STOCK.made_all_of(self.model)
+
+    def _padded(self, original: Size) -> Size | None:
+        """In stock layers, the size before padding only clips the boxes."""
+        if not (self._is_a_stock_detector and self.capacity_is_a_bound):
+            return None
+        backbone: Any = self.model.backbone
+        constraints = getattr(backbone, "padding_constraints", {})
+        side = constraints.get("square_size", 0)
+        size = (side, side) if side > 0 else self.input_size(original)
+        return padded(size, constraints.get("size_divisibility", backbone.size_divisibility))
+
+    def cost_key(self, original: Size) -> Hashable:
+        if self._is_a_stock_detector and not self.capacity_is_a_bound:
+            return self.input_size(original)
+        return super().cost_key(original)
+
+    def adjust(self, mode: str, shape: Size | None) -> None:
+        """At capacity a stock R-CNN pastes no masks: that has no MACs, and needs boxes' sizes."""
+        model: Any = self.model
+        is_stock = self._is_a_stock_detector  # asked now, before the model is wrapped
+        if mode == "capacity" and is_stock and hasattr(model, "roi_heads"):
+            vars(model)["inference"] = partial(model.inference, do_postprocess=False)
 
 
 def _blank(size: Size) -> np.ndarray:

@@ -47,6 +47,8 @@ class YacsConfig(Config):
         self.image_format = cfg.INPUT.FORMAT
         self.proposals = cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
         self.augments_at_test_time = cfg.TEST.AUG.ENABLED
+        names = cfg.DATASETS.TEST or ()
+        self._test_dataset = names if isinstance(names, str) else next(iter(names), None)
         self.has_masks = cfg.MODEL.MASK_ON
         self.has_polygon_masks = cfg.INPUT.MASK_FORMAT == "polygon"
 
@@ -79,13 +81,9 @@ class YacsConfig(Config):
         return yacs_recipe(self._cfg)
 
     def for_project(self) -> ProjectConfig:
-        cfg, names = self._cfg.clone(), self._test_datasets()
+        cfg = self._cfg.clone()
         cfg.DATALOADER.NUM_WORKERS = 0  # processes of its own would not follow the seed
-        return ProjectConfig(cfg, next(iter(names), None))
-
-    def _test_datasets(self) -> list[str]:
-        names = self._cfg.DATASETS.TEST or ()
-        return [names] if isinstance(names, str) else list(names)
+        return ProjectConfig(cfg, self._test_dataset)
 
     def resizing_notes(self) -> list[str]:
         stock = set(_keys(stock_defaults().INPUT))
@@ -99,8 +97,7 @@ class YacsConfig(Config):
         ]
 
     def dataset(self, training: bool, as_images: bool) -> Dataset | None:
-        names = self._test_datasets()
-        return registered_dataset(names[0]) if names else None
+        return registered_dataset(self._test_dataset) if self._test_dataset else None
 
 
 def _keys(node: Any, prefix: str = "") -> Iterator[str]:

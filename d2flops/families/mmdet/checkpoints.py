@@ -16,8 +16,7 @@ import torch
 from torch import nn
 
 from d2flops.errors import explained
-from d2flops.families.building import no_published_weights
-from d2flops.families.family import BuildOptions
+from d2flops.families.family import BuildOptions, no_published_weights
 from d2flops.families.mmdet.config import class_name, mappings_in
 from d2flops.families.mmdet.zoo import published_url
 from d2flops.families.transformers.hub import hub_closed

@@ -15,9 +15,8 @@ from typing import Any
 from torch import nn
 
 from d2flops.errors import InputError, MissingDependencyError, explained, first_line, require
-from d2flops.families.building import building
 from d2flops.families.checkpoints.reading import read_checkpoint
-from d2flops.families.family import BuildOptions, Family
+from d2flops.families.family import BuildOptions, Family, building
 from d2flops.families.mmdet import checkpoints, config
 from d2flops.families.mmdet.global_state import own_state, scope_of
 from d2flops.families.mmdet.subject import Detector

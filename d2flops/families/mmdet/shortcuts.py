@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from d2flops.families.stock import Library, treats_sides_alike
+from d2flops.families.stock import Library
 
 _STOCK = Library("mmdet", "mmcv", "mmengine")
 # Research on mmdetection is often done by editing it, so a class's package proves nothing. This is
@@ -47,8 +47,6 @@ class Shortcuts(NamedTuple):
     sees_only_the_padded_size: bool = False
     #: As in a DETR, a mask of the padding is resized, if there is any padding.
     masks_the_padding: bool = False
-    #: An image costs the same as its transpose.
-    treats_sides_alike: bool = False
 
 
 def shortcuts_for(model: nn.Module) -> Shortcuts:
@@ -59,7 +57,6 @@ def shortcuts_for(model: nn.Module) -> Shortcuts:
         capacity_is_a_bound=classes.isdisjoint(_OPEN_FILTERS),
         sees_only_the_padded_size=classes.isdisjoint(_SEGMENTERS),
         masks_the_padding="DetectionTransformer" in classes,
-        treats_sides_alike=treats_sides_alike(model),
     )
 
 

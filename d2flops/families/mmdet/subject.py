@@ -5,6 +5,7 @@ goes through its data preprocessor, and then through `forward` in "predict" or "
 """
 
 import copy
+import re
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -17,8 +18,8 @@ from d2flops.anatomy import Anatomy
 from d2flops.data.dataset import Dataset, Size, padded
 from d2flops.data.targets import Targets
 from d2flops.errors import InputError
+from d2flops.families.layouts import anatomy_by_names
 from d2flops.families.mmdet import shortcuts
-from d2flops.families.mmdet.anatomy import anatomy_of
 from d2flops.families.mmdet.config import default_scope
 from d2flops.families.mmdet.datasets import instantiate, named_dataset
 from d2flops.families.mmdet.global_state import own_state
@@ -27,16 +28,19 @@ from d2flops.families.mmdet.recipe import recipe_of
 from d2flops.families.mmdet.targets import data_sample, label_ranges_of, set_ground_truth
 from d2flops.families.proposals import DEFAULT_PROPOSALS, made_up_boxes, note_on_proposals
 from d2flops.families.recipes import Recipe
-from d2flops.families.subject import LabelRanges, ProjectConfig, Subject
-from d2flops.recording.events import Event, InputSize
+from d2flops.families.stock import PaddingDetector
+from d2flops.families.subject import LabelRanges, ProjectConfig
 from d2flops.torch_utils.call import Call
+
+_BOX_HEAD = re.compile(r"(.*\.)?roi_head(\.\d+)?\.(bbox|mask|mask_iou|grid)_head(\.\d+)?")
+_TEXT_ENCODER = re.compile(r"(.*\.)?(language_model|text_feat_map)")
 
 
 class MadeBatch(dict[str, Any]):
     """A batch that d2flops made, at its final size. The preprocessor must not augment it."""
 
 
-class Detector(Subject):
+class Detector(PaddingDetector):
     """A model that takes `inputs` and `data_samples`.
 
     `cfg` is None if it came without a config. `only_predicts` says that no loss will be counted.
@@ -57,8 +61,21 @@ class Detector(Subject):
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        """The model's parts. A DETR's encoder is in the neck, and an RPN in the head."""
-        return anatomy_of(self.model)
+        """Parts by their usual names. The rest of a detector, such as an RPN, is its head."""
+        modules = dict(self.model.named_modules())
+        parts = {part: list(names) for part, names in anatomy_by_names(self.model).parts.items()}
+        for name in parts.get("backbone", ()):
+            detector = name.rpartition(".")[0]
+            if type(modules[detector]).__module__.startswith("mmdet."):
+                parts["head"].append(detector)
+        if text := list(filter(_TEXT_ENCODER.fullmatch, modules)):
+            parts["text_encoder"] = text
+        box_heads = [
+            name
+            for name, module in modules.items()
+            if _BOX_HEAD.fullmatch(name) and not isinstance(module, nn.ModuleList)
+        ]
+        return Anatomy(parts, box_heads, known_inputs=["data_samples"])
 
     @cached_property
     def label_ranges(self) -> LabelRanges:  # type: ignore[override]
@@ -177,21 +194,18 @@ class Detector(Subject):
         """True for most of mmdetection's unchanged models, but not with training's samplers."""
         return self._only_predicts and self._shortcuts.capacity_is_a_bound
 
-    def _padded(self, original: Size) -> Size:
+    def _padded(self, original: Size) -> Size | None:
+        if not self._shortcuts.sees_only_the_padded_size:
+            return None
         multiple = getattr(self.model.data_preprocessor, "pad_size_divisor", 1)
         return padded(self.input_size(original), multiple)
 
     def cost_key(self, original: Size) -> Hashable:
-        if not self._shortcuts.sees_only_the_padded_size:
-            return original
-        size, metainfo = self._padded(original), self._preprocessing.prepared(original).metainfo
-        has_no_padding = tuple(metainfo.get("img_shape", ())) == size
-        sides = tuple(sorted(size)) if self._shortcuts.treats_sides_alike else size
-        return sides, has_no_padding and self._shortcuts.masks_the_padding
-
-    def size_events(self, original: Size) -> tuple[Event, ...]:
-        shares_runs = self._shortcuts.sees_only_the_padded_size
-        return (InputSize(*self._padded(original)),) if shares_runs else ()
+        if not self._shortcuts.masks_the_padding:
+            return super().cost_key(original)
+        content = self._preprocessing.prepared(original).metainfo.get("img_shape", ())
+        has_no_padding = tuple(content) == self._padded(original)
+        return super().cost_key(original), has_no_padding
 
 
 def _accept_batches(model: Any, scope: str) -> None:

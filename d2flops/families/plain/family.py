@@ -5,8 +5,7 @@ import inspect
 from torch import nn
 
 from d2flops.errors import InputError, explained
-from d2flops.families.building import no_published_weights
-from d2flops.families.family import BuildOptions, Family
+from d2flops.families.family import BuildOptions, Family, no_published_weights
 from d2flops.families.importing.user_code import find_function
 from d2flops.torch_utils.devices import kept_on
 

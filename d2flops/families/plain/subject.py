@@ -4,13 +4,11 @@ from functools import cached_property
 
 from d2flops.anatomy import Anatomy
 from d2flops.data.dataset import Size
-from d2flops.families.detectron2.anatomy import GROUND_TRUTH
-from d2flops.families.detectron2.anatomy import LAYOUTS as DETECTRON2_LAYOUTS
+from d2flops.families.detectron2 import subject as detectron2
 from d2flops.families.layouts import anatomy_by_names
 from d2flops.families.subject import Subject
-from d2flops.families.torchvision.anatomy import LAYOUTS as TORCHVISION_LAYOUTS
-from d2flops.families.transformers.anatomy import LAYOUTS as TRANSFORMERS_LAYOUTS
-from d2flops.families.transformers.anatomy import with_inner_detectors
+from d2flops.families.torchvision import subject as torchvision
+from d2flops.families.transformers import anatomy as transformers
 
 
 class PlainSubject(Subject):
@@ -21,8 +19,9 @@ class PlainSubject(Subject):
     @cached_property
     def anatomy(self) -> Anatomy:
         """Guessed from the names that detectron2, torchvision and transformers use, in turn."""
-        layouts = [*DETECTRON2_LAYOUTS, *TORCHVISION_LAYOUTS, *TRANSFORMERS_LAYOUTS]
-        return with_inner_detectors(anatomy_by_names(self.model, layouts, GROUND_TRUTH), self.model)
+        layouts = [*detectron2.LAYOUTS, *torchvision.LAYOUTS, *transformers.LAYOUTS]
+        anatomy = anatomy_by_names(self.model, layouts, detectron2.GROUND_TRUTH)
+        return transformers.with_inner_detectors(anatomy, self.model)
 
     def input_size(self, original: Size) -> Size:
         return original

@@ -5,8 +5,7 @@ import sys
 from torch import nn
 
 from d2flops.errors import UnknownNameError, explained, require, suggestion
-from d2flops.families.building import building
-from d2flops.families.family import BuildOptions, Family
+from d2flops.families.family import BuildOptions, Family, building
 from d2flops.families.subject import Subject
 from d2flops.families.timm.subject import TimmSubject
 from d2flops.results.method import Weights

@@ -5,8 +5,7 @@ import inspect
 from torch import nn
 
 from d2flops.errors import UnknownNameError, explained, suggestion
-from d2flops.families.building import building
-from d2flops.families.family import BuildOptions, Family
+from d2flops.families.family import BuildOptions, Family, building
 from d2flops.families.importing.user_code import keywords_of
 from d2flops.families.subject import Subject
 from d2flops.families.torchvision.recipe import as_trained, notes_on_freezing

@@ -1,12 +1,18 @@
-"""How torchvision's own scripts train its detectors: sizes, optimizer and frozen layers."""
+"""How torchvision's own scripts train its detectors: sizes, optimizer and frozen layers.
+
+Most freeze batch norm and the backbone's first stages. `retinanet_resnet50_fpn_v2` freezes only the
+stem and first stage, SSD its first stage, and those in `_FROM_SCRATCH` nothing. Fine-tuning a v2
+model's published weights trains 3 stages, as the override `trainable_backbone_layers=3` does.
+"""
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 from torch import nn
 
@@ -41,8 +47,7 @@ def as_trained(
     return _as_if_pretrained(builder)
 
 
-@contextmanager
-def _as_if_pretrained(builder: Callable[..., Any]) -> Iterator[None]:
+def _as_if_pretrained(builder: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Make a detector's builder believe that its backbone has weights: only then does it freeze.
 
     In the builder's module, the check of `weights_backbone=None` is patched to give a value that is
@@ -50,18 +55,13 @@ def _as_if_pretrained(builder: Callable[..., Any]) -> Iterator[None]:
     """
     from torchvision import models
 
-    names = vars(sys.modules[builder.__module__])
+    module = sys.modules[builder.__module__]
     patches: dict[str, Any] = {}
-    for backbone in names.keys() & models.list_models(models):
-        patches[backbone] = partial(_without_weights, names[backbone])
+    for backbone in vars(module).keys() & models.list_models(models):
+        patches[backbone] = partial(_without_weights, getattr(module, backbone))
         weights = models.get_model_weights(backbone).__name__
         patches[weights] = SimpleNamespace(verify=lambda _: False)
-    originals = {name: names[name] for name in patches.keys() & names}
-    names.update({name: patches[name] for name in originals})
-    try:
-        yield
-    finally:
-        names.update(originals)
+    return patch.multiple(module, create=True, **patches)
 
 
 def _without_weights(backbone: Callable[..., nn.Module], **keywords: Any) -> nn.Module:

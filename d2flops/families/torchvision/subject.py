@@ -10,23 +10,32 @@ from PIL import Image
 from torch import nn
 
 from d2flops.anatomy import Anatomy
-from d2flops.data.dataset import Size
+from d2flops.costs import FORMULAS, CountedOp, Record, Shape
+from d2flops.data.dataset import Size, padded
 from d2flops.data.targets import Targets
 from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint, Tensors
-from d2flops.families.layouts import anatomy_by_names
+from d2flops.families.layouts import Layout, anatomy_by_names
 from d2flops.families.recipes import Recipe
+from d2flops.families.stock import Library, PaddingDetector
 from d2flops.families.subject import Subject
-from d2flops.families.torchvision.anatomy import LAYOUTS
 from d2flops.families.torchvision.recipe import detector_recipe
-from d2flops.families.torchvision.shortcuts import TorchvisionShortcuts
+from d2flops.recording.events import Event
 from d2flops.torch_utils.call import Call
 
+LAYOUTS = [
+    # The feature pyramid is built around the backbone, and takes its name.
+    Layout(backbone=r"backbone\.body", neck="backbone"),
+    Layout(backbone=r"backbone\.features", neck=r"backbone\.extra"),  # SSD
+]
+_STOCK = Library("torchvision.models", "torchvision.ops")
 
-class TorchvisionDetector(TorchvisionShortcuts):
+
+class TorchvisionDetector(PaddingDetector):
     """A detector, which takes a list of images and resizes and pads them itself."""
 
     takes_targets = True
+    model: Any
 
     @cached_property
     def anatomy(self) -> Anatomy:
@@ -39,7 +48,7 @@ class TorchvisionDetector(TorchvisionShortcuts):
     def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
         if targets is None:
             return Call([image])
-        modules: dict[str, Any] = dict(self.model.named_modules())
+        modules = dict(self.model.named_modules())
         if "roi_heads.box_predictor.cls_score" in modules:
             classes = modules["roi_heads.box_predictor.cls_score"].out_features
         else:
@@ -68,6 +77,52 @@ class TorchvisionDetector(TorchvisionShortcuts):
             return call
         (image,), targets = call.args
         return Call([image, image.flip(-1)], targets * 2)
+
+    # ---- shortcuts for a stock model, which is torchvision's unchanged code
+
+    @cached_property
+    def capacity_is_a_bound(self) -> bool:
+        """True if the whole model is stock."""
+        return _STOCK.made_all_of(self.model)
+
+    def _resized(self, original: Size) -> Size:
+        """The size that the model's stock transform resizes an image to, before it pads."""
+        transform = self.model.transform
+        if transform.fixed_size is not None:
+            return transform.fixed_size[1], transform.fixed_size[0]
+        scale = min(transform.min_size[-1] / min(original), transform.max_size / max(original))
+        return int(original[0] * scale), int(original[1] * scale)
+
+    def _padded(self, original: Size) -> Size | None:
+        if not self.capacity_is_a_bound:
+            return None
+        return padded(self._resized(original), self.model.transform.size_divisible)
+
+    def size_events(self, original: Size) -> tuple[Event, ...]:
+        """The padded size, and the resizing itself, which the fvcore metric prices."""
+        if not self.capacity_is_a_bound:
+            return ()
+        resized = Record((), (Shape((self.channels, *self._resized(original))),))
+        (cost,) = FORMULAS["aten::upsample_bilinear2d"](resized)
+        return *super().size_events(original), CountedOp("transform", cost)
+
+    def adjust(self, mode: str, shape: Size | None) -> None:
+        """Fix the size to `shape`. At capacity, also skip two stock steps that have no MACs.
+
+        Pasting masks takes the boxes' sizes, which are unknown. Frozen batch norm is written as
+        a dozen free operators, which would be half of all that a ResNet runs.
+        """
+        from torchvision.ops import FrozenBatchNorm2d
+
+        if mode == "capacity" and self.capacity_is_a_bound:
+            for module in self.model.modules():
+                if type(module) is FrozenBatchNorm2d:
+                    vars(module)["forward"] = lambda features: features
+        transform = self.model.transform
+        if mode == "capacity" and _STOCK.made(self.model) and _STOCK.made(transform):
+            vars(transform)["postprocess"] = lambda detections, *_: detections
+        if shape is not None:
+            vars(transform)["fixed_size"] = shape[::-1]
 
 
 class WithPreset(Subject):

@@ -41,15 +41,9 @@ def detector_anatomy(model: nn.Module) -> Anatomy:
     }
     head = [""] if _is_from_transformers(model) else _heads_of_a_subclass(model, modules)
     named = {name for names in parts.values() for name in names}
-    return Anatomy(
-        {
-            "backbone": parts["backbone"],
-            "neck": parts["neck"],
-            "head": [name for name in head if named.isdisjoint(ancestors(name))],
-            "text_encoder": parts["text_encoder"],
-        },
-        known_inputs=KNOWN_INPUTS,
-    )
+    parts["head"] = [name for name in head if named.isdisjoint(ancestors(name))]
+    in_order = {part: parts[part] for part in ("backbone", "neck", "head", "text_encoder")}
+    return Anatomy(in_order, known_inputs=KNOWN_INPUTS)
 
 
 def with_inner_detectors(anatomy: Anatomy, wrapper: nn.Module) -> Anatomy:

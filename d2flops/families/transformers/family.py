@@ -7,9 +7,8 @@ from typing import Any
 from torch import nn
 
 from d2flops.errors import InputError, explained, first_line, require
-from d2flops.families.building import building
 from d2flops.families.checkpoints.loading import weights_after_loading
-from d2flops.families.family import BuildOptions, Family
+from d2flops.families.family import BuildOptions, Family, building
 from d2flops.families.subject import Subject
 from d2flops.families.transformers import segmenters, text_models
 from d2flops.families.transformers.architectures import library_class, model_class

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from d2flops.errors import InputError, explained, first_line
-from d2flops.families.building import no_published_weights
+from d2flops.families.family import no_published_weights
 from d2flops.families.ultralytics.offline import environment_with
 
 _START_OF_THE_PICKLE = 1 << 20

@@ -42,6 +42,7 @@ class RunSettings:
     #: Fold batch norm in and drop training-only branches, for inference.
     fuse: bool = True
     #: The image size. None is the size that it was trained at, or else the default one.
+    #: Ultralytics publishes its figures for oriented boxes at 1024.
     imgsz: int | list[int] | None = None
     #: Pad an image only to the next multiple of the stride.
     rect: bool = True

@@ -13,8 +13,7 @@ from torch import nn
 
 from d2flops.data.parsers import read_yaml
 from d2flops.errors import InputError, require
-from d2flops.families.building import building
-from d2flops.families.family import BuildOptions, Family
+from d2flops.families.family import BuildOptions, Family, building
 from d2flops.families.importing.user_code import import_file_or_module
 from d2flops.families.subject import Subject
 from d2flops.families.ultralytics import checkpoints, config

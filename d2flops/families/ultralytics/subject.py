@@ -14,7 +14,6 @@ from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import Subject
-from d2flops.families.ultralytics.anatomy import anatomy_of
 from d2flops.families.ultralytics.config import CLASS_OF_TASK, RunSettings, as_list
 from d2flops.families.ultralytics.fusing import as_deployed, as_trained, is_fused
 from d2flops.families.ultralytics.preprocessing import Letterbox, pad_evenly, source_of
@@ -25,6 +24,9 @@ from d2flops.results.cost_data import ReportData
 from d2flops.torch_utils.call import Call, first_float_weight
 
 _LEAST_STRIDE = 32
+# The keys of a training batch that hold no pixels.
+_NOT_PIXELS = """batch_idx cls bboxes resized_shape keypoints masks sem_masks semantic_mask depth
+    txt_feats""".split()
 
 _FUSED = (
     "Counted fused, as Ultralytics publishes and deploys it: batch norm is folded in, and "
@@ -83,8 +85,14 @@ class YoloSubject(Subject):
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        """The model's parts, by the sections of its YAML."""
-        return anatomy_of(self.model)
+        """As in the YAML, whose `head` section is the neck but for its last layer, the head."""
+        *layers, last = (f"model.{name}" for name, _ in self.model.model.named_children())
+        description = getattr(self.model, "yaml", {})
+        depth = len(description.get("backbone", ()))
+        if depth + len(description.get("head", ())) != len(layers) + 1:  # it has been changed
+            return Anatomy({"head": [last]}, known_inputs=_NOT_PIXELS)
+        parts = {"backbone": layers[:depth], "neck": layers[depth:], "head": [last, ""]}
+        return Anatomy(parts, known_inputs=_NOT_PIXELS)
 
     # ---- images
 

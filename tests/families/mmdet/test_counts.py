@@ -104,11 +104,9 @@ def test_the_boxes_of_each_head(tmp_path):
 
 def test_the_boxes_of_a_listed_roi_head():
     """Co-DETR holds its ROI heads in a list."""
-    from d2flops.families.mmdet.anatomy import anatomy_of
-
     head = torch.nn.ModuleDict({"bbox_head": torch.nn.Linear(1, 1)})
     model = torch.nn.ModuleDict({"roi_head": torch.nn.ModuleList([head])})
-    assert list(anatomy_of(model).box_heads) == ["roi_head.0.bbox_head"]
+    assert list(Detector(model, None).anatomy.box_heads) == ["roi_head.0.bbox_head"]
 
 
 def test_a_sampler_gives_the_mask_head_a_quarter_of_its_boxes(tmp_path):
