@@ -10,8 +10,6 @@ from d2flops.errors import UnknownNameError, suggestion
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 
-SUFFIXES = (".yaml", ".yml", ".py")
-
 
 class Config(Protocol):
     """A loaded config, with the user's overrides applied. Most members serve a `Subject` hook."""

@@ -1,4 +1,4 @@
-"""Feeding a detectron2 model: its resizing, its list of dicts, and capacity mode's shortcuts."""
+"""Feeding a detectron2 model: its resizing, inputs and ground truth, and its shortcuts."""
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
@@ -16,7 +16,6 @@ from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint
 from d2flops.families.detectron2.checkpoints import converter
 from d2flops.families.detectron2.config import Config
-from d2flops.families.detectron2.targets import instances_of, label_ranges_of, masks_of
 from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.family import BuildOptions
 from d2flops.families.layouts import Layout, anatomy_by_names
@@ -35,6 +34,9 @@ _STOCK = Library(
     "detectron2.modeling", "detectron2.layers", "detectron2.structures", "torchvision.ops"
 )
 _DETECTORS = ("GeneralizedRCNN", "ProposalNetwork", "RetinaNet", "FCOS")
+
+# A tiny polygon. None takes tensor memory, and a large one is slow to draw into a made-up box.
+_SPECK = [1.0, 1.0, 1.1, 1.0, 1.0, 1.1]
 
 _PASTED_OFF_CPU = (
     "On this device detectron2 pastes each mask over the whole image, and on a CPU only within its "
@@ -155,20 +157,58 @@ class Detectron2Subject(PaddingDetector):
         if self._proposals:
             sample["proposals"] = _proposals((image.shape[1], image.shape[2]), self._proposals)
         if targets is not None:
-            modules = dict(self.model.named_modules())
-            instances = sample["instances"] = instances_of(targets, modules, self.label_ranges)
-            # A stock detector without a mask head reads no masks. Any other model might.
-            if "roi_heads.mask_head" in modules or not self._is_a_stock_detector:
-                if (masks := masks_of(targets, modules, self._config)) is not None:
-                    instances.gt_masks = masks
+            sample["instances"] = self._instances(targets)
             if self.label_ranges.pixel_classes:
                 sample["sem_seg"] = targets.label_map(self.label_ranges.pixel_classes)
         return Call([sample])
 
+    # ---- training
+
     @cached_property
     def label_ranges(self) -> LabelRanges:  # type: ignore[override]
-        """As the model's heads state them."""
-        return label_ranges_of(dict(self.model.named_modules()))
+        """Read from the attributes that detectron2's heads have, and that projects copy."""
+        modules = dict(self.model.named_modules())
+        stated = (getattr(module, "num_classes", None) for module in modules.values())
+        classes = min((count for count in stated if isinstance(count, int)), default=1)
+        keypoints = getattr(modules.get("roi_heads.keypoint_head"), "num_keypoints", 0)
+        pixel_classes = getattr(modules.get("sem_seg_head.predictor"), "out_channels", 1)
+        return LabelRanges(classes, keypoints, pixel_classes if "sem_seg_head" in modules else 0)
+
+    def _instances(self, targets: Targets) -> Any:
+        """An `Instances` with the classes, boxes, keypoints and masks that the model takes."""
+        from detectron2 import structures
+
+        modules, ranges = dict(self.model.named_modules()), self.label_ranges
+        instances = structures.Instances(targets.size)
+        instances.gt_classes = targets.labels(ranges.classes)
+        if any(getattr(module, "box_dim", 4) == 5 for module in modules.values()):
+            upright = nn.functional.pad(targets.centred_boxes(), (0, 1))
+            instances.gt_boxes = structures.RotatedBoxes(upright)
+        else:
+            instances.gt_boxes = structures.Boxes(targets.boxes())
+        if ranges.keypoints:
+            instances.gt_keypoints = structures.Keypoints(targets.keypoints(ranges.keypoints))
+        # A stock detector without a mask head reads no masks. Any other model might.
+        if "roi_heads.mask_head" in modules or not self._is_a_stock_detector:
+            if (masks := self._masks(targets, modules)) is not None:
+                instances.gt_masks = masks
+        return instances
+
+    def _masks(self, targets: Targets, modules: dict[str, nn.Module]) -> Any:
+        """Bitmaps for a count. Memory and time need the form that training uses, or None."""
+        from detectron2.modeling import BaseMaskRCNNHead
+        from detectron2.structures import BitMasks, PolygonMasks
+
+        if targets.purpose == "count":
+            return BitMasks(targets.masks())
+        head = modules.get("roi_heads.mask_head")
+        if isinstance(head, BaseMaskRCNNHead) and self._config.has_polygon_masks:
+            is_timed = targets.purpose == "time"
+            return PolygonMasks(
+                targets.outlines() if is_timed else [[_SPECK]] * len(targets.objects)
+            )
+        has_masks = self._config.has_masks or any("mask" in name for name in modules)
+        return BitMasks(targets.masks()) if has_masks else None
 
     def recipe(self) -> Recipe:
         if not self._has_a_config:  # the defaults say nothing of how this model is trained

@@ -6,8 +6,8 @@ import types
 from pathlib import Path
 
 from d2flops.errors import InputError, suggestion
-from d2flops.families.detectron2.config import SUFFIXES
 
+_SUFFIXES = (".yaml", ".yml", ".py")
 INSTALL = "It is not on PyPI: use environment.yml, or `conda install -c conda-forge detectron2`."
 
 
@@ -38,24 +38,26 @@ def config_path(name: str) -> Path:
     """The file itself, or the config that has this name in the zoo."""
     path, zoo = Path(name).expanduser(), zoo_folder()
     if path.is_file():
-        if path.suffix.lower() not in SUFFIXES:
+        if path.suffix.lower() not in _SUFFIXES:
             raise InputError(
                 f"{name} is not a config: a model is named by a .yaml or .py file. A checkpoint "
                 "goes in `weights=`."
             )
         return path
     if zoo is None:
-        hint = "" if path.suffix.lower() in SUFFIXES else f" A zoo name needs detectron2. {INSTALL}"
+        hint = (
+            "" if path.suffix.lower() in _SUFFIXES else f" A zoo name needs detectron2. {INSTALL}"
+        )
         raise InputError(f"There is no config file {name}. Check the path.{hint}")
-    for suffix in ("", *SUFFIXES):
+    for suffix in ("", *_SUFFIXES):
         if (zoo / (name + suffix)).is_file():
             return zoo / (name + suffix)
     names = {
         config.relative_to(zoo).with_suffix("").as_posix()
         for config in zoo.rglob("*")
-        if config.suffix in SUFFIXES
+        if config.suffix in _SUFFIXES
     }
-    hint = suggestion(name, names) if path.suffix.lower() not in SUFFIXES else ""
+    hint = suggestion(name, names) if path.suffix.lower() not in _SUFFIXES else ""
     raise InputError(
         f"There is no config file or zoo model {name}."
         + (hint or " Check the path. Other libraries' models have a prefix, as in timm:resnet18.")

@@ -60,19 +60,17 @@ def shortcuts_for(model: nn.Module) -> Shortcuts:
     )
 
 
-def has_stock_heads(model: nn.Module) -> bool:
-    """Whether all of the model is stock, apart from its backbone and its neck."""
-    rest = (child for name, child in model.named_children() if name not in ("backbone", "neck"))
-    return _is_the_release() and _STOCK.made(model) and _STOCK.made_all_of(nn.ModuleList(rest))
-
-
 def skip_mask_resampling(model: nn.Module) -> None:
     """Keep stock mask heads from pasting masks into the image, and from cropping their targets.
 
     Neither has any MACs, and both read the boxes' corners, which capacity mode does not know.
+    All of the model must be stock, apart from its backbone and its neck.
     """
     from mmdet.models.roi_heads import FCNMaskHead
 
+    rest = (child for name, child in model.named_children() if name not in ("backbone", "neck"))
+    if not (_is_the_release() and _STOCK.made(model) and _STOCK.made_all_of(nn.ModuleList(rest))):
+        return
     for head in model.modules():
         if isinstance(head, FCNMaskHead):
             vars(head).update(_predict_by_feat_single=_blank_masks, get_targets=_blank_targets)

@@ -181,7 +181,7 @@ class Detector(PaddingDetector):
 
     def adjust(self, mode: str, shape: Size | None) -> None:
         self._has_a_fixed_shape = shape is not None
-        if mode == "capacity" and shortcuts.has_stock_heads(self.model):
+        if mode == "capacity":
             shortcuts.skip_mask_resampling(self.model)
         _accept_batches(self.model, default_scope(self._cfg))
 

@@ -1,5 +1,10 @@
-"""Feeding an Ultralytics network as its predictor or its trainer would."""
+"""Feeding an Ultralytics network as its predictor or its trainer would.
 
+Its predictor fuses a network: batch norm is folded into the convolutions, and branches that only
+training needs are dropped. Its published figures are those of the fused network.
+"""
+
+import copy
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,12 +15,12 @@ from PIL import Image
 from d2flops.anatomy import Anatomy
 from d2flops.data.dataset import Size, padded
 from d2flops.data.targets import Targets
+from d2flops.errors import explained
 from d2flops.families.checkpoints.loading import load_checkpoint
 from d2flops.families.checkpoints.reading import Checkpoint
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import Subject
 from d2flops.families.ultralytics.config import CLASS_OF_TASK, RunSettings, as_list
-from d2flops.families.ultralytics.fusing import as_deployed, as_trained, is_fused
 from d2flops.families.ultralytics.preprocessing import Letterbox, pad_evenly, source_of
 from d2flops.families.ultralytics.recipe import arguments_of, recipe_of
 from d2flops.families.ultralytics.targets import labels_for
@@ -75,8 +80,13 @@ class YoloSubject(Subject):
     def _model_to_count(self) -> Any:
         if self._as_given:
             return self._network
-        is_deployed = self._settings.fuse and not self._training
-        return (as_deployed if is_deployed else as_trained)(self._network, self._settings.freeze)
+        # YOLO-World may keep a CLIP model, which no image reaches. The copy does without it.
+        model = copy.deepcopy(self._network, {id(getattr(self._network, "clip_model", None)): None})
+        if self._training or not self._settings.fuse:
+            return _unfreeze(model.train(), self._settings.freeze)
+        advice = "Override fuse=False to count it as it is."
+        with explained("Ultralytics cannot fuse this model", advice):
+            return _unfreeze(model.eval().fuse(verbose=False), self._settings.freeze)
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Load into the unfused network, whose keys a checkpoint has, and then copy it again."""
@@ -188,9 +198,24 @@ class YoloSubject(Subject):
     def notes_on(self, data: ReportData) -> list[str]:
         on_text = [_NO_TEXT_ENCODER] if self.takes_prompt else []
         if data.training:
-            return [_FUSED_IN_TRAINING, *on_text] if is_fused(self.model) else on_text
+            return [_FUSED_IN_TRAINING, *on_text] if _is_fused(self.model) else on_text
         head = self.model.model[-1]
         has_both_heads = all(getattr(head, name, None) for name in ("cv2", "one2one_cv2"))
         if_fused = _HALF_FUSED if has_both_heads else _FUSED
         on_masks = [_NO_MASKS] if self._task == "segment" else []
-        return [if_fused if is_fused(self.model) else _UNFUSED, *on_masks, *on_text]
+        return [if_fused if _is_fused(self.model) else _UNFUSED, *on_masks, *on_text]
+
+
+def _is_fused(network: Any) -> bool:
+    """Whether batch norm is folded in. Older versions' own test is misled by unfoldable norms."""
+    return not any(hasattr(m, "bn") and hasattr(m, "forward_fuse") for m in network.modules())
+
+
+def _unfreeze(network: Any, freeze: int | list[int]) -> Any:
+    """Make all layers but `freeze` trainable, as the trainer does. Saving or fusing froze them."""
+    layers = range(freeze) if isinstance(freeze, int) else freeze
+    frozen = tuple(f"model.{layer}." for layer in layers)
+    for name, parameter in network.named_parameters():
+        is_fixed = ".dfl" in name or not parameter.is_floating_point()
+        parameter.requires_grad_(not (is_fixed or name.startswith(frozen)))
+    return network
