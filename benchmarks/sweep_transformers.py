@@ -10,7 +10,7 @@ import transformers
 from sweeping import Case, sweep
 
 import d2flops
-from d2flops.families.transformers.architectures import detectors
+from d2flops.families.transformers.config import detectors
 from d2flops.families.transformers.hub import hub_closed
 
 _OCR_BLOCK = {"reduce_channel": [1, 1, 0], "return_channel": [1, 1, 0]} | {

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from d2flops.errors import InputError
+from d2flops.errors import InputError, UnknownNameError
 from d2flops.families.subject import Subject
 from d2flops.torch_utils.devices import DeviceChoice
 
@@ -69,6 +69,10 @@ def _literal(text: str) -> Any:
         return ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(text, text))
     except (ValueError, SyntaxError):
         return text
+
+
+def unknown_key(key: str, hint: str) -> UnknownNameError:
+    return UnknownNameError(f"The config has no key {key}.{hint or ' Check its spelling.'}")
 
 
 def no_published_weights(name: str) -> InputError:

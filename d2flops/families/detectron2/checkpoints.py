@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from d2flops.errors import InputError, explained
-from d2flops.families.checkpoints.keys import Converter
+from d2flops.families.checkpoints.loading import Converter
 from d2flops.families.checkpoints.reading import Checkpoint, Tensors, split_query
 from d2flops.families.detectron2.config import Config
 from d2flops.families.detectron2.zoo import published_checkpoint

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 from torch import nn
 
 from d2flops.data.dataset import Dataset
-from d2flops.errors import UnknownNameError, suggestion
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 
@@ -36,9 +35,3 @@ class Config(Protocol):
     def for_project(self) -> ProjectConfig: ...
     def resizing_notes(self) -> list[str]: ...
     def dataset(self, training: bool, as_images: bool) -> Dataset | None: ...
-
-
-def unknown_key(key: str, known: Any) -> UnknownNameError:
-    return UnknownNameError(
-        f"The config has no key {key}.{suggestion(key, known) or ' Check its spelling.'}"
-    )

@@ -95,15 +95,9 @@ class _BuiltFromConfig(Detectron2Subject):
 
 def _build_model(path: Path, config: Config, device: torch.device) -> nn.Module:
     advice = _advice_on_a_dump(path) if isinstance(config, LazyConfigFile) else ""
-    with explained(f"Cannot build the model of {path}", advice, cause_of=_cause_in_a_build):
+    with explained(f"Cannot build the model of {path}", advice, cause_of=_cause_of):
         with kept_on(device):
             return config.build_model(str(device)).to(device)
-
-
-def _cause_in_a_build(error: Exception) -> str:
-    cause = import_failure(error) if isinstance(error, ImportError) else first_line(error)
-    hint = " A function named in `setup=` can register it." if "registry" in str(error) else ""
-    return f"{cause.rstrip('.')}.{hint}"
 
 
 def _load_config(path: Path, options: BuildOptions) -> Config:
@@ -137,7 +131,7 @@ def _advice_on_a_dump(path: Path) -> str:
 
 
 def _cause_of(error: Exception) -> str:
-    """Why a config did not load, with advice for the common causes."""
+    """Why a config did not load or build, with advice for the common causes."""
     cause = error.__cause__ if isinstance(error.__cause__, SyntaxError) else error
     if isinstance(cause, ImportError):
         return import_failure(cause)
@@ -146,6 +140,8 @@ def _cause_of(error: Exception) -> str:
     text = " ".join(str(cause).split()) if isinstance(cause, yaml.YAMLError) else first_line(cause)
     if isinstance(cause, SyntaxError) and re.search("utf-8|null bytes", text, re.IGNORECASE):
         return f"its encoding is not one that Python allows ({text}). Save it as UTF-8"
+    if "registry!" in text:  # fvcore's error for a name that is not registered
+        return f"{text.rstrip('.')}. A function named in `setup=` can register it"
     if "Non-existent config key" in text:
         key = text.strip("'").rpartition(" ")[2]
         if key in ("rows", "columns", "caption", "data"):

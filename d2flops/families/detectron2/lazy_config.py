@@ -12,11 +12,11 @@ from torch import nn
 
 from d2flops.data.catalog import DatasetNotHere, dataset_from_dicts, registered_dataset
 from d2flops.data.dataset import Dataset
-from d2flops.errors import InputError, first_line
-from d2flops.families.detectron2.config import Config, unknown_key
+from d2flops.errors import InputError, first_line, suggestion
+from d2flops.families.detectron2.config import Config
 from d2flops.families.detectron2.recipe import lazy_recipe
 from d2flops.families.detectron2.zoo import import_model_zoo
-from d2flops.families.family import BuildOptions
+from d2flops.families.family import BuildOptions, unknown_key
 from d2flops.families.importing.user_code import import_from_working_folder, keywords_of
 from d2flops.families.proposals import DEFAULT_PROPOSALS
 from d2flops.families.recipes import Recipe
@@ -87,7 +87,8 @@ class LazyConfigFile(Config):
         elif parent is None:
             self._check_key(parent_key)
         if name not in known:
-            raise unknown_key(key, [f"{parent_key}.{other}".lstrip(".") for other in known])
+            siblings = [f"{parent_key}.{other}".lstrip(".") for other in known]
+            raise unknown_key(key, suggestion(key, siblings))
 
     def build_model(self, device: str) -> nn.Module:
         for node in (self._get("train"), self._cfg.model):

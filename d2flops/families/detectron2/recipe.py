@@ -13,9 +13,11 @@ def yacs_recipe(cfg: Any) -> Recipe:
     """Also reads two keys that projects add: SOLVER.OPTIMIZER, and INPUT.IMAGE_SIZE for a crop."""
     size = size_after_resize(int(np.max(cfg.INPUT.MIN_SIZE_TRAIN)), cfg.INPUT.MAX_SIZE_TRAIN)
     crop = cfg.INPUT.CROP.TYPE if cfg.INPUT.CROP.ENABLED else ""
+    # Cropping follows resizing for semantic segmentation, which adds this key, but not by default.
+    crops_last = "SINGLE_CATEGORY_MAX_AREA" in cfg.INPUT.CROP
     if "lsj" in str(cfg.INPUT.get("DATASET_MAPPER_NAME")) and "IMAGE_SIZE" in cfg.INPUT:
         size = (cfg.INPUT.IMAGE_SIZE, cfg.INPUT.IMAGE_SIZE)
-    elif crop == "absolute" and _crops_last(cfg):
+    elif crop == "absolute" and crops_last:
         size = (cfg.INPUT.CROP.SIZE[0], cfg.INPUT.CROP.SIZE[1])
     return Recipe(
         size=size if size[0] else None,
@@ -26,26 +28,18 @@ def yacs_recipe(cfg: Any) -> Recipe:
     )
 
 
-def _crops_last(cfg: Any) -> bool:
-    """Whether cropping follows resizing, as for semantic segmentation but not by default."""
-    return "SINGLE_CATEGORY_MAX_AREA" in cfg.INPUT.CROP
-
-
 def lazy_recipe(get: Callable[[str], Any], steps: list[Any], crops: Iterable[Any]) -> Recipe:
     """A LazyConfig's recipe. `get` reads a key. `crops` augment some images in place of `steps`."""
     is_grouped = get("dataloader.train.aspect_ratio_grouping") is not False
+    # Such a crop can make a wide image tall, after batches were grouped by their proportions.
+    may_turn = any(getattr(step, "crop_type", "") == "absolute_range" for step in [*steps, *crops])
     return Recipe(
         size=_largest_size(steps),
-        mixes_orientations=not is_grouped or any(map(_may_turn_an_image, [*steps, *crops])),
+        mixes_orientations=not is_grouped or may_turn,
         precision="fp16" if get("train.amp.enabled") else "fp32",
         optimizer=optimizer_kind(get("optimizer._target_")),
         keeps_an_average=bool(get("train.model_ema.enabled")),
     )
-
-
-def _may_turn_an_image(step: Any) -> bool:
-    """Whether it can make a wide image tall, after batches were grouped by their proportions."""
-    return getattr(step, "crop_type", "") == "absolute_range"
 
 
 def _largest_size(augmentations: Iterable[Any]) -> Size | None:

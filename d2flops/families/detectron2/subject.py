@@ -30,12 +30,12 @@ from d2flops.torch_utils.call import Call, first_float_weight
 LAYOUTS = [Layout(backbone=r"backbone\.(bottom_up|net|body)", neck="backbone")]
 #: The keys of an input dict that hold no pixels.
 GROUND_TRUTH = ("instances", "sem_seg")
+
 _STOCK = Library(
     "detectron2.modeling", "detectron2.layers", "detectron2.structures", "torchvision.ops"
 )
 _DETECTORS = ("GeneralizedRCNN", "ProposalNetwork", "RetinaNet", "FCOS")
-
-# A tiny polygon. None takes tensor memory, and a large one is slow to draw into a made-up box.
+# A tiny polygon: one of any size takes no tensor memory, but a large one is slow to draw.
 _SPECK = [1.0, 1.0, 1.1, 1.0, 1.0, 1.1]
 
 _PASTED_OFF_CPU = (

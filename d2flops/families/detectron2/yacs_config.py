@@ -8,11 +8,11 @@ from torch import nn
 
 from d2flops.data.catalog import registered_dataset
 from d2flops.data.dataset import Dataset
-from d2flops.errors import InputError
-from d2flops.families.detectron2.config import Config, unknown_key
+from d2flops.errors import InputError, suggestion
+from d2flops.families.detectron2.config import Config
 from d2flops.families.detectron2.defaults import apply_edits, edits_between, stock_defaults
 from d2flops.families.detectron2.recipe import yacs_recipe
-from d2flops.families.family import BuildOptions
+from d2flops.families.family import BuildOptions, unknown_key
 from d2flops.families.recipes import Recipe
 from d2flops.families.subject import ProjectConfig
 
@@ -54,7 +54,7 @@ class YacsConfig(Config):
 
     def _override(self, key: str, text: str) -> None:
         if key not in set(_keys(self._cfg)):
-            raise unknown_key(key, _keys(self._cfg))
+            raise unknown_key(key, suggestion(key, _keys(self._cfg)))
         present = _value_at(self._cfg, key.split("."))
         value: Any = {"true": "True", "false": "False"}.get(text, text)
         if isinstance(present, float) and text.lstrip("-").isdigit():

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from d2flops.errors import InputError, UnknownNameError, explained, first_line, suggestion
-from d2flops.families.family import BuildOptions
+from d2flops.errors import InputError, explained, first_line, suggestion
+from d2flops.families.family import BuildOptions, unknown_key
 from d2flops.families.importing.user_code import (
     import_failure,
     import_file_or_module,
@@ -179,9 +179,7 @@ def _check_name(node: Any, name: str, path: list[str], is_last: bool) -> None:
     else:
         known = set()
     if name not in known:
-        key = ".".join([*path, name])
-        hint = suggestion(name, known) + advice
-        raise UnknownNameError(f"The config has no key {key}.{hint or ' Check its spelling.'}")
+        raise unknown_key(".".join([*path, name]), suggestion(name, known) + advice)
 
 
 def _arguments_of(kind: Any) -> set[str]:

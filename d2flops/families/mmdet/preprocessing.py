@@ -63,17 +63,14 @@ class Preprocessing:
         datasets = (nested_datasets(cfg, loader)[0] for loader in TEST_LOADERS)
         #: The steps as the config lists them. If it has none, mmdetection's usual ones are run.
         self.listed: list[Any] = next(filter(None, (one.get("pipeline") for one in datasets)), [])
+        #: Whether the config reads images with one channel.
+        self.is_grey = "grayscale" in str(self._reader_setting("color_type"))
         self._by_size: dict[Size, Prepared] = {}
 
     def _reader_setting(self, name: str) -> Any:
         """An argument of the first step, which reads the image's file."""
         first = self.listed[0] if self.listed else None
         return first.get(name) if isinstance(first, Mapping) else None
-
-    @property
-    def is_grey(self) -> bool:
-        """Whether the config reads images with one channel."""
-        return "grayscale" in str(self._reader_setting("color_type"))
 
     @cached_property
     def _steps(self) -> list[Any]:

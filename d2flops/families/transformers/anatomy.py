@@ -6,7 +6,7 @@ from torch import nn
 
 from d2flops.anatomy import Anatomy, ancestors
 from d2flops.families.layouts import Layout, anatomy_by_names
-from d2flops.families.transformers.architectures import is_a_detector
+from d2flops.families.transformers.config import is_a_detector
 from d2flops.torch_utils.wrappers import bare_names
 
 #: The backbone and the neck of models like Mask2Former. Those like DETR have the usual names.

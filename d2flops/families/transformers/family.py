@@ -11,8 +11,7 @@ from d2flops.families.checkpoints.loading import weights_after_loading
 from d2flops.families.family import BuildOptions, Family, building
 from d2flops.families.subject import Subject
 from d2flops.families.transformers import segmenters, text_models
-from d2flops.families.transformers.architectures import library_class, model_class
-from d2flops.families.transformers.config import read_config
+from d2flops.families.transformers.config import library_class, model_class, read_config
 from d2flops.families.transformers.hub import Repository, hub_closed, pretrained
 from d2flops.families.transformers.subject import TransformersSubject, arguments_of
 

@@ -98,6 +98,8 @@ class ImageProcessing:
         elif self._processor is not None and own_processor is None:
             name = type(self._processor).__name__.removesuffix("Pil").removesuffix("Fast")
             self.assumed = f"by {name}'s defaults, as the model has no processor"
+        #: False if images keep their own size.
+        self.resizes = self._processor is not None or self._forced is not None
 
     def _suits(self, wanted: ConfigSize) -> bool:
         """Whether the processor gives sizes that the model can run at."""
@@ -108,11 +110,6 @@ class ImageProcessing:
             size == (wanted.size if wanted.is_fixed else padded(size, wanted.multiple))
             for size in sizes
         )
-
-    @property
-    def resizes(self) -> bool:
-        """False if images keep their own size."""
-        return self._processor is not None or self._forced is not None
 
     def prepare(self, image: Image.Image, resize: bool) -> torch.Tensor:
         if resize and self._forced:

@@ -28,9 +28,6 @@ class SamSubject(TransformersSubject):
             "input_labels": torch.ones(1, 1, 1, dtype=torch.int64),
         }
 
-    def trainable_batch(self, call: Call) -> Call:
-        return call  # the point belongs to one image
-
 
 class OneFormerSubject(TextSubject):
     """OneFormer, prompted with its task. With `is_training` it also reads a text for each query."""

@@ -20,8 +20,7 @@ from d2flops.families.layouts import anatomy_by_names
 from d2flops.families.stock import Library
 from d2flops.families.subject import Subject
 from d2flops.families.transformers.anatomy import KNOWN_INPUTS, LAYOUTS, detector_anatomy
-from d2flops.families.transformers.architectures import is_a_detector, library_class
-from d2flops.families.transformers.config import fetch_no_backbone
+from d2flops.families.transformers.config import fetch_no_backbone, is_a_detector, library_class
 from d2flops.families.transformers.hub import Repository, pretrained
 from d2flops.families.transformers.preprocessing import ConfigSize, ImageProcessing, config_size
 from d2flops.families.transformers.strides import LAST_STRIDE, FineStrides
@@ -151,6 +150,10 @@ class TransformersSubject(Subject):
         if len(sizes) > 1 and "pixel_mask" in self._arguments:
             calls = list(map(_with_a_pixel_mask, calls))
         return super().batch(calls)
+
+    def trainable_batch(self, call: Call) -> Call:
+        is_prompted = self.takes_prompt or self.fixed_prompt  # a text or a point is for one image
+        return call if is_prompted else super().trainable_batch(call)
 
     def _image_inputs(self, image: torch.Tensor) -> dict[str, Any]:
         inputs = self._inputs_for_size((image.shape[-2], image.shape[-1]))

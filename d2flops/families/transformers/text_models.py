@@ -45,9 +45,6 @@ class TextSubject(TransformersSubject):
     def _prompt_inputs(self, image: torch.Tensor) -> dict[str, Any]:
         return dict(self._text_inputs)
 
-    def trainable_batch(self, call: Call) -> Call:
-        return call  # the text belongs to one image
-
     def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
         """Add the prompt's tokens, unless the user's mapper gave a text of its own."""
         if isinstance(mapped, Mapping) and set(mapped) == {"pixel_values"}:
