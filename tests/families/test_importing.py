@@ -293,3 +293,17 @@ def test_a_configs_encoding(cli, tmp_path, suffix):
         assert macs(config) == macs(base)
     config.write_text(text, "cp1252")
     assert cli("analyze", config).is_refusal("encoding", "UTF-8")
+
+
+def test_only_a_models_name_may_be_a_mistyped_prefix():
+    with pytest.raises(d2flops.Error, match="no module torchvison.*a family's prefix"):
+        d2flops.count("torchvison:resnet18", shape=(8, 8))
+    with pytest.raises(d2flops.Error, match=r"no module torchvison.*\.py file\.$"):
+        d2flops.count(Model(TINY, setup=["torchvison:register"]), shape=(8, 8))
+
+
+@pytest.mark.detectron2
+def test_a_name_that_is_not_registered():
+    model = Model(RETINANET, overrides={"MODEL.BACKBONE.NAME": "ours"})
+    with pytest.raises(d2flops.Error, match=r"Cannot build.*'ours'.*`setup=` can register it\.$"):
+        d2flops.count(model, shape=(64, 64))
