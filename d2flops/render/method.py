@@ -19,7 +19,7 @@ from d2flops.results.method import (
 
 _MOST_PROMPTS = 5
 _LONGEST_PROMPT = 60
-_DATA_KINDS = {
+_DATA_KINDS: dict[str, str] = {
     DataKind.LOADER: "the loader {}",
     DataKind.SCENES: "the built-in synthetic scenes ({})",
     DataKind.ONE_SCENE: "one synthetic scene",
@@ -82,7 +82,7 @@ def overrides_text(overrides: Mapping[str, Any]) -> str:
 
 def data_phrase(kind: str, name: str) -> str:
     """What a sentence calls a dataset, given its `DataKind`."""
-    return next((text for key, text in _DATA_KINDS.items() if key == kind), "{}").format(name)
+    return _DATA_KINDS.get(kind, "{}").format(name)
 
 
 def data_text(source: DataSource, shape: tuple[int, int] | None = None) -> str:

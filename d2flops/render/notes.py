@@ -74,14 +74,11 @@ def note_text(note: notes.Note) -> str:
         case notes.SkippedImages(count):
             return f"Skipped {plural(count, 'unreadable image')}."
         case notes.UnexpectedKeys(count, example, are_deeper_layers):
-            advice = "Check that this is the model that it was trained as."
-            if are_deeper_layers:
-                advice = (
-                    "They are layers of a deeper model, so the weights do not count as trained."
-                )
+            deeper = "They are layers of a deeper model, so the weights do not count as trained."
+            other = "Check that this is the model that it was trained as."
             return (
                 f"The model has no place for {count} of the checkpoint's keys, such as {example}. "
-                f"{advice}"
+                f"{deeper if are_deeper_layers else other}"
             )
         case notes.AmbiguousCheckpoint(loaded, other):
             return (

@@ -40,11 +40,11 @@ class Estimate:
     """The mean MACs of a whole dataset, of which only some images were run."""
 
     num_images: int
-    mean: float
-    fixed_mean: float
+    mean: int | float  # exact where all the images cost the same
+    fixed_mean: int | float
     #: The 95% interval. There is none if all the samples cost the same.
-    low: float | None
-    high: float | None
+    low: int | float | None
+    high: int | float | None
 
 
 @dataclass

@@ -121,9 +121,8 @@ def _method(saved: dict[str, str], notes: list[str]) -> SavedMethod:
 
 def _migrated_codes(method: dict[str, str], notes: list[str]) -> MethodCodes:
     """Recover the codes of a report from before they were saved, whose wording is known."""
-    data = re.sub(
-        r" \(\w+ split: .*| \(sizes only\)|, as .*|, at \d+x\d+$", "", method.get("data", "")
-    )
+    qualifiers = r" \(\w+ split: .*| \(sizes only\)|, as .*|, at \d+x\d+$"
+    data = re.sub(qualifiers, "", method.get("data", ""))
     is_random = re.fullmatch(r"random( \(.*\))?", method.get("weights", ""))
     is_unrealistic = any(note.startswith("The latency is not a real model's") for note in notes)
     return MethodCodes(

@@ -87,6 +87,13 @@ def test_a_damaged_key_is_refused(damage):
         d2flops.DatasetReport.from_dict(saved | damage)
 
 
+def test_a_whole_estimate_stays_an_integer():
+    saved = json.loads((TESTS / "reports" / "schema_1.json").read_text())
+    estimate = {"num_images": 9, **dict.fromkeys(["mean", "fixed_mean", "low", "high"], 2**53 + 1)}
+    reopened = d2flops.DatasetReport.from_dict(saved | {"estimate": estimate})
+    assert reopened.to_dict()["estimate"] == estimate
+
+
 def test_later_and_damaged_reports():
     with pytest.raises(d2flops.Error, match="Upgrade"):
         d2flops.DatasetReport.from_dict({"schema": 99, "macs": {}})

@@ -36,10 +36,8 @@ def caption(reports: list[ReportData], names: list[str], layout: TableLayout) ->
         sentences += _machines(reports, names)
         caveats = caveats | _TIMING_CAVEATS
     for text, applies in caveats.items():
-        texts = [
-            text.format(uncounted=joined([*d.uncounted])) if applies(d) else "" for d in reports
-        ]
-        sentences += _for_rows(names, texts)
+        own = [text.format(uncounted=joined([*d.uncounted])) if applies(d) else "" for d in reports]
+        sentences += _for_rows(names, own)
     if layout.missing_rows:
         sentences.append(missing_rows(layout.missing_rows))
     return " ".join(sentences)
@@ -84,9 +82,8 @@ def _data(data: ReportData) -> str:
     if data.num_samples > 1:
         samples = "images" if data.batch_size == 1 else "samples"
         return f"averaged over {data.num_samples:,} {samples} from {source}"
-    return (
-        f"on {source}" if codes.data_kind == DataKind.ONE_SCENE else f"on one sample from {source}"
-    )
+    is_one_scene = codes.data_kind == DataKind.ONE_SCENE
+    return f"on {source}" if is_one_scene else f"on one sample from {source}"
 
 
 def _size(data: ReportData) -> str:

@@ -40,9 +40,8 @@ def document(reports: list[ReportData]) -> Document:
 def _subtitle(lettered: Lettered) -> str:
     groups = mismatches.names_by_text(lettered, map(sentences.conditions, lettered.values()))
     stated = [f"{', '.join(letters)}: {text}" for text, letters in groups.items()]
-    return "; ".join(
-        [*(stated if len(groups) > 1 else groups), "means per sample, and differences from A"]
-    )
+    conditions = "; ".join(stated if len(groups) > 1 else groups)
+    return f"{conditions}; means per sample, and differences from A"
 
 
 def _totals(lettered: Lettered) -> Table:

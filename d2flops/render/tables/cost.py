@@ -110,9 +110,8 @@ def flat_module_table(data: ReportData, lines: list[Line]) -> Table:
 
 
 def operator_table(data: ReportData) -> Table:
-    return _table(
-        "Operators", "Operator", _operator_lines(data), data, _metrics(_row_columns(data))
-    )
+    columns = _metrics(_row_columns(data))
+    return _table("Operators", "Operator", _operator_lines(data), data, columns)
 
 
 def _with_shapes(table: Table, lines: list[Line], data: ReportData) -> Table:

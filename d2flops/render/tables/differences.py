@@ -56,9 +56,8 @@ def to_dicts(reports: list[ReportData]) -> list[dict[str, Any]]:
 
     def of_parts(data: ReportData) -> dict[str, Any]:
         present = {*data.parts, *first.parts} if data.parts and first.parts else set()
-        return {
-            part: of(data, costs, part) for part in part_names([first, data]) if part in present
-        }
+        in_order = [part for part in part_names([first, data]) if part in present]
+        return {part: of(data, costs, part) for part in in_order}
 
     return [
         {

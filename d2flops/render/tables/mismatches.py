@@ -7,8 +7,8 @@ from d2flops.render.tables import sentences
 from d2flops.results.cost_data import ReportData
 from d2flops.results.table_data import ComparisonData
 
-_LONGEST_VALUE = 90
-_SHORTENED_VALUE = 40
+# A value of the first length, or longer, is cut to the second.
+_LONGEST, _SHORTENED = 90, 40
 # What must be equal for costs to compare. A report that gives "" has nothing to compare.
 _CONDITIONS: dict[str, Callable[[ReportData], object]] = {
     "mode": lambda data: data.mode,
@@ -37,10 +37,11 @@ def report_names(comparison: ComparisonData) -> list[str]:
 
 def all_warnings(comparison: ComparisonData) -> list[str]:
     """The shared warnings, and then the reports' own. One that several have is given once."""
-    own = zip(report_names(comparison), map(sentences.warnings, comparison.reports), strict=True)
-    pairs = [(name, text) for name, texts in own for text in texts]
-    merged = names_by_text((name for name, _ in pairs), (text for _, text in pairs))
-    return shared_warnings(comparison) + [f"{', '.join(n)}: {text}" for text, n in merged.items()]
+    names_of: dict[str, list[str]] = {}
+    for name, data in zip(report_names(comparison), comparison.reports, strict=True):
+        for text in sentences.warnings(data):
+            names_of.setdefault(text, []).append(name)
+    return shared_warnings(comparison) + [f"{', '.join(n)}: {text}" for text, n in names_of.items()]
 
 
 def shared_warnings(comparison: ComparisonData) -> list[str]:
@@ -53,9 +54,7 @@ def shared_warnings(comparison: ComparisonData) -> list[str]:
     for condition, value_of in _CONDITIONS.items():
         values = [str(value_of(data)) for data in reports]
         if condition not in intended and _differ(reports, values, _IDS.get(condition)):
-            shown = [
-                v if len(v) < _LONGEST_VALUE else f"{v[:_SHORTENED_VALUE]} ..." for v in values
-            ]
+            shown = [v if len(v) < _LONGEST else f"{v[:_SHORTENED]} ..." for v in values]
             found.append(f"Counted differently: not the same {condition} ({_each(names, shown)}).")
     timed = (data.latency for data in reports)
     devices = [f"{one.device}, threads: {one.threads}" if one else "" for one in timed]
@@ -72,6 +71,7 @@ def missing_rows(count: int) -> str:
 def _differ(
     reports: list[ReportData], values: list[str], id_of: Callable[[ReportData], str] | None = None
 ) -> bool:
+    """Whether the reports that state a value disagree, in its words and also in any id."""
     stated = [(data, value) for data, value in zip(reports, values, strict=True) if value]
     ids = {id_of(data) or value if id_of else value for data, value in stated}
     return len({value for _, value in stated}) > 1 and len(ids) > 1

@@ -61,9 +61,8 @@ def module_lines(data: ReportData, depth: int, with_free: bool = False) -> list[
         names = children.get(parent, []) if level < depth else []
         for name in names:
             is_layer = not in_layer and is_innermost(name)
-            yield Line(
-                name, data.modules[name], name in bounded, level, is_layer, shapes.get(name, ())
-            )
+            row = data.modules[name]
+            yield Line(name, row, name in bounded, level, is_layer, shapes.get(name, ()))
             yield from below(name, level + 1, in_layer or is_layer)
         own = _remainder(data.modules[parent], [data.modules[name] for name in names])
         is_only_layer = with_free and not parent and not names

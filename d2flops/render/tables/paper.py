@@ -112,7 +112,6 @@ def _csv_row(
         "lower_bound": data.is_lower_bound(),
         "warnings": " ".join(sentences.warnings(data)),
     }
-    figures = {
-        n: data.value(*counted[n]) if n in counted else values.get(n) for n in layout.columns
-    }
+    own = values | {name: data.value(*column) for name, column in counted.items()}
+    figures = {name: own.get(name) for name in layout.columns}
     return {"label": label, **figures, **{f"method.{key}": value for key, value in method.items()}}

@@ -25,9 +25,8 @@ def tables(data: ReportData) -> list[Table]:
 
     def table(title: str, scope: str, columns: list[Column]) -> Table:
         row = [Cell(scope), *(number(data.value(column), column.unit) for column in columns)]
-        return Table(
-            title, [title, *(column.heading for column in columns)], [row] if columns else []
-        )
+        headings = [title, *(column.heading for column in columns)]
+        return Table(title, headings, [row] if columns else [])
 
     measured = [column for column in RESOURCES if data.value(column) is not None]
     of_memory = [column for column in measured if data.memory and column.unit == BYTES]
@@ -89,9 +88,8 @@ def footer(data: ReportData) -> Iterator[tuple[str, str]]:
         if data.precision:
             items.append(data.precision)
         if latency.backward_ms is not None:
-            items.append(
-                f"about {formatted(latency.backward_ms, MILLISECONDS)} in the backward pass"
-            )
+            backward = formatted(latency.backward_ms, MILLISECONDS)
+            items.append(f"about {backward} in the backward pass")
         yield "Timing", ", ".join(items)
 
 

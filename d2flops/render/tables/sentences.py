@@ -80,14 +80,12 @@ def warnings(data: ReportData) -> list[str]:
 def footer(data: ReportData) -> list[tuple[str, str]]:
     """The labelled lines under the tables: further figures, the method and the versions."""
     total = data.total
-    lines = [
-        ("Parameters", f"{total.parameters:,} total, {total.trainable_parameters:,} trainable")
-    ]
+    counts = f"{total.parameters:,} total, {total.trainable_parameters:,} trainable"
+    lines = [("Parameters", counts)]
     if data.training:
-        forward, backward = (
-            formatted(total[key].mean) for key in ("forward_macs", "backward_macs")
-        )
-        lines.append(("Passes", f"{forward} MACs forward + {backward} backward"))
+        forward, backward = total["forward_macs"].mean, total["backward_macs"].mean
+        text = f"{formatted(forward)} MACs forward + {formatted(backward)} backward"
+        lines.append(("Passes", text))
     lines.append(("Split", _fixed_and_value_dependent(data)))
     if data.estimate:
         lines.append(("Estimate", _estimate(data, data.estimate)))

@@ -46,9 +46,8 @@ def _text(name: str) -> str:
 
 def module_tree(data: ReportData, name: str, colour: str) -> Any:
     """A treemap of the MACs by module. `name` labels the whole model."""
-    macs = {
-        key: row["macs"].mean for key, row in data.modules.items() if row["macs"].max or not key
-    }
+    costs = {key: row["macs"] for key, row in data.modules.items()}
+    macs = {key: cost.mean for key, cost in costs.items() if cost.max or not key}
     own, bounded = dict(macs), lower_bound_modules(data)
     for key in filter(None, macs):
         own[key.rpartition(".")[0]] = own.get(key.rpartition(".")[0], 0) - macs[key]

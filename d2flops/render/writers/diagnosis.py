@@ -25,9 +25,8 @@ def diagnosis_text(data: DiagnosisData, width: int | None = None) -> str:
     if any(finding.cause is Cause.FAILED_STEP for finding in data.findings):
         parts.append(styled("A batch with no ground truth stops training.", "bold yellow"))
     reasons = data.reasons
-    if named := [
-        (f"index {i}", f"{n} ({reasons.get(n, _HEALTHY)})") for i, n in data.indices.items()
-    ]:
+    named = [(f"index {i}", f"{n} ({reasons.get(n, _HEALTHY)})") for i, n in data.indices.items()]
+    if named:
         parts += ["", labelled_grid(named)]
     for finding in data.findings:
         parts += ["", *_finding(finding)]
@@ -37,10 +36,8 @@ def diagnosis_text(data: DiagnosisData, width: int | None = None) -> str:
 
 
 def _finding(finding: Finding) -> list[RenderableType]:
-    where, size = (
-        listed(finding.modules, _MOST_MODULES),
-        plural(len(finding.parameters), "parameter"),
-    )
+    where = listed(finding.modules, _MOST_MODULES)
+    size = plural(len(finding.parameters), "parameter")
     if finding.cause is Cause.FROZEN:
         return [styled(f"frozen ({size}): {where}", "dim")]
     effect = f"{size}, breaks DDP" if finding.breaks_ddp else size

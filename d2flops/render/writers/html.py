@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from d2flops.render.document import Document, Table
+from d2flops.render.document import Document
 from d2flops.render.tables import cost, mismatches, paper, resources, sentences
 from d2flops.render.tables.module_lines import EVERY_LEVEL, module_lines
 from d2flops.results.cost_data import ReportData
@@ -16,20 +16,6 @@ _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
 _PLOTTED_IN_A_SWEEP = ("macs", "memory", "latency")
-
-
-class _Breakdown(NamedTuple):
-    """The section of the page that shows where one model's cost goes."""
-
-    #: Empty if the page has no other model.
-    name: str
-    colour: str
-    tree: Any
-    operators: Table
-    modules: Table
-    #: For each row of `modules`, whether it is a layer.
-    is_layer: list[bool]
-    resources: Table
 
 
 def as_fragment(document: Document) -> str:
@@ -69,16 +55,17 @@ def _charts(models: ComparisonData, names: list[str]) -> Iterator[tuple[str, Any
         yield "Cost over the samples", distribution(reports, names)
 
 
-def _breakdown(data: ReportData, name: str, position: int) -> _Breakdown:
+def _breakdown(data: ReportData, name: str, position: int) -> dict[str, Any]:
+    """The section that shows where one model's cost goes. `name` is empty if there is no other."""
     from d2flops.render.writers.charts import colour_of, module_tree
 
     lines, colour = module_lines(data, EVERY_LEVEL, with_free=True), colour_of(position)
-    return _Breakdown(
-        name,
-        colour,
-        module_tree(data, sentences.model_name(data), colour),
-        cost.operator_table(data),
-        cost.flat_module_table(data, lines),
-        [line.is_layer for line in lines],
-        resources.module_table(data, EVERY_LEVEL, full_names=True),
-    )
+    return {
+        "name": name,
+        "colour": colour,
+        "tree": module_tree(data, sentences.model_name(data), colour),
+        "operators": cost.operator_table(data),
+        "modules": cost.flat_module_table(data, lines),
+        "is_layer": [line.is_layer for line in lines],
+        "resources": resources.module_table(data, EVERY_LEVEL, full_names=True),
+    }

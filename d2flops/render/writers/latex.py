@@ -89,9 +89,8 @@ def _in_two_lines(heading: str) -> tuple[str, str]:
 
 
 def _tabular(table: Table, is_narrow: bool) -> list[str]:
-    headings = (
-        zip(*map(_in_two_lines, table.columns), strict=True) if is_narrow else [table.columns]
-    )
+    broken = zip(*map(_in_two_lines, table.columns), strict=True)
+    headings = broken if is_narrow else [table.columns]
     header = [_row(map(_latex, line)) for line in headings if any(line)]
     body = [_row(r"\quad " * cell.indent + _latex(cell.text) for cell in row) for row in table.rows]
     layout = "".join("l" if n in table.text_columns else "r" for n in range(len(table.columns)))

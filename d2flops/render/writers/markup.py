@@ -38,11 +38,9 @@ def as_markdown(document: Document) -> str:
         rows = [
             [_markdown(column) for column in table.columns],
             [":---" if n in table.text_columns else "---:" for n in range(len(table.columns))],
-            *(
-                ["&emsp;" * cell.indent + _markdown(cell.text) for cell in row]
-                for row in table.rows
-            ),
         ]
+        for row in table.rows:
+            rows.append(["&emsp;" * cell.indent + _markdown(cell.text) for cell in row])
         lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
     lines += [f"- **Note:** {_markdown(warning)}" for warning in document.warnings]
     lines += [f"- {_markdown(name)}: {_markdown(text)}" for name, text in document.footer]
