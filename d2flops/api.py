@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from d2flops.errors import InputError, Interrupted
+from d2flops.errors import InputError, converted
 from d2flops.progress import progress_on
 from d2flops.reports import (
     Comparison,
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from torch import nn
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-View = TypeVar("View")
 
 
 def _documents_its_settings(function: Function) -> Function:
@@ -52,14 +51,6 @@ def _settings(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Set
     # `fit` has None for a batch size and a precision, which it chooses unless they are given.
     usable = {name: value for name, value in defaults.items() if value is not None}
     return replace(Settings.for_command(function.__name__, usable | given), given=tuple(given))
-
-
-def _as(view: Callable[[Any], View], compute: Callable[..., Any], *args: Any) -> View:
-    """Wrap a result in its public class. So is the partial one that Ctrl-C leaves."""
-    try:
-        return view(compute(*args))
-    except Interrupted as stop:
-        raise Interrupted(view(stop.report)) from None
 
 
 @_documents_its_settings
@@ -93,12 +84,11 @@ def count(
 
     def only_report(found: ComparisonData) -> DatasetReport:
         if len(found.reports) > 1:
-            raise InputError(
-                f"{as_model(model).name} is a comparison. Open it with d2flops.compare."
-            )
+            name = as_model(model).name
+            raise InputError(f"{name} is a comparison. Open it with d2flops.compare.")
         return DatasetReport(found.reports[0])
 
-    return _as(only_report, comparison_of, [model], _settings(count, locals()))
+    return converted(only_report, comparison_of, [model], _settings(count, locals()))
 
 
 @_documents_its_settings
@@ -133,7 +123,7 @@ def compare(
         raise InputError("A comparison takes two or more models, in a list: compare([a, b]).")
     settings, listed = _settings(compare, locals()), list(models)
     require_several(listed)
-    return _as(Comparison, comparison_of, listed, settings)
+    return converted(Comparison, comparison_of, listed, settings)
 
 
 @_documents_its_settings
@@ -155,7 +145,7 @@ def analyze(
     from d2flops.passes.cost_report import report_on_inputs
 
     with progress_on(None):
-        return _as(Report, report_on_inputs, model, [inputs], _settings(analyze, locals()))
+        return converted(Report, report_on_inputs, model, [inputs], _settings(analyze, locals()))
 
 
 @_documents_its_settings
@@ -176,9 +166,8 @@ def analyze_dataset(
     """
     from d2flops.passes.cost_report import report_on_inputs
 
-    return _as(
-        DatasetReport, report_on_inputs, model, samples, _settings(analyze_dataset, locals())
-    )
+    settings = _settings(analyze_dataset, locals())
+    return converted(DatasetReport, report_on_inputs, model, samples, settings)
 
 
 @_documents_its_settings
@@ -240,10 +229,8 @@ def diagnose_parameters(
 
     if isinstance(batches, str | os.PathLike) and data is None:
         data, batches = batches, None
-    settings = _settings(diagnose_parameters, locals())
+    model, settings = as_model(model), _settings(diagnose_parameters, locals())
     if batches is None:
-        return _as(ParameterDiagnosis, diagnose_on_data, as_model(model), settings, loss)
+        return converted(ParameterDiagnosis, diagnose_on_data, model, settings, loss)
     with progress_on(None):
-        return _as(
-            ParameterDiagnosis, diagnose_on_batches, as_model(model), batches, settings, loss
-        )
+        return converted(ParameterDiagnosis, diagnose_on_batches, model, batches, settings, loss)

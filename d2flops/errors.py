@@ -9,7 +9,9 @@ import importlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 class Error(Exception):
@@ -61,6 +63,14 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, report: Any) -> None:
         super().__init__("The `report` attribute of this exception has the samples so far.")
         self.report = report
+
+
+def converted(convert: Callable[[Any], Result], compute: Callable[..., Any], *args: Any) -> Result:
+    """Return `convert(compute(*args))`. The partial result of a Ctrl-C is converted too."""
+    try:
+        return convert(compute(*args))
+    except Interrupted as stop:
+        raise Interrupted(convert(stop.report)) from None
 
 
 def suggestion(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:

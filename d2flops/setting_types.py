@@ -110,9 +110,8 @@ def _texts(name: str, value: Any) -> tuple[str, ...]:
     if not all(isinstance(text, str) for text in texts):
         raise InputError(f'`{name}=` takes a text or a list of texts, such as ["cat", "dog"].')
     if not texts or not all(text.strip() for text in texts):
-        raise InputError(
-            f"`{name}=` is empty or has an empty text. Name what to find, such as cat."
-        )
+        advice = "Name what to find, such as cat."
+        raise InputError(f"`{name}=` is empty or has an empty text. {advice}")
     return texts
 
 
@@ -158,9 +157,10 @@ def _parse_part(text: str) -> tuple[str, list[str]]:
 
 
 def _join_parts(given: list[tuple[str, list[str]]]) -> dict[str, list[str]]:
-    return {
-        part: [m for same, modules in given if same == part for m in modules] for part, _ in given
-    }
+    parts: dict[str, list[str]] = {}
+    for part, modules in given:
+        parts.setdefault(part, []).extend(modules)
+    return parts
 
 
 _PATH = str | os.PathLike
@@ -183,6 +183,6 @@ CODES = SettingType(
     lambda name, value: [_code(name, code) for code in _as_list(value)], join=list, in_yaml=list
 )
 OVERRIDES = SettingType(
-    _instance(Mapping, "a dict of keys and values"), _parse_override, dict, dict
+    _instance(Mapping, "a dict of keys and values"), _parse_override, join=dict, in_yaml=dict
 )
 PARTS = SettingType(_parts, _parse_part, _join_parts, dict[str, list])

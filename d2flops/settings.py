@@ -191,7 +191,7 @@ class Settings:
         True,
         types.SWITCH,
         "",
-        "whether measured mode also estimates the mean of the whole dataset",
+        "whether measured mode also estimates the whole dataset's mean, as it does by default",
         _COUNTING,
         flag="no-estimate",
     )

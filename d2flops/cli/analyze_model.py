@@ -7,13 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from d2flops.cli.arguments import (
-    Parser,
-    add_cluster_flags,
-    add_setting_flags,
-    models_of,
-    settings_of,
-)
+from d2flops.cli import arguments as flags
 from d2flops.cli.commands import Output
 from d2flops.cli.main import execute
 from d2flops.errors import Interrupted
@@ -46,7 +40,7 @@ def _spelled_out(word: str) -> str:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser(
+    parser = flags.Parser(
         description="Count a detectron2 model over its config's test dataset.",
         usage="%(prog)s --config-file FILE --tasks TASK [TASK ...] [options] [overrides]",
         epilog=_EXAMPLES,
@@ -56,8 +50,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("opts", nargs="*", metavar="overrides", help="KEY VALUE, or key=value")
     for ignored in ("--resume", "--eval-only"):
         parser.add_argument(ignored, action="store_true", help="accepted, and has no effect")
-    add_setting_flags(parser, "tool")
-    add_cluster_flags(parser)
+    flags.add_setting_flags(parser, "tool")
+    flags.add_cluster_flags(parser)
     parser.set_defaults(command="tool", overrides=[], opts=[], output=None, format="text")
     typed = sys.argv[1:] if argv is None else argv
     arguments = parser.parse_intermixed_args(list(map(_spelled_out, typed)))
@@ -79,16 +73,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _per_operator(data: ReportData, metric: str, unit: float) -> str:
-    return str(
-        [(name, row[metric].mean / unit) for name, row in data.operators.items() if row[metric].max]
-    )
+    figures = {name: row[metric] for name, row in data.operators.items()}
+    return str([(name, figure.mean / unit) for name, figure in figures.items() if figure.max])
 
 
 def _gflops(data: ReportData) -> str:
-    total = data.total["fvcore"]
-    return f"{total.mean / 1e9:.1f}±{total.std / 1e9:.1f}" + (
-        " (lower bound)" if data.uncounted else ""
-    )
+    total, caveat = data.total["fvcore"], " (lower bound)" if data.uncounted else ""
+    return f"{total.mean / 1e9:.1f}±{total.std / 1e9:.1f}{caveat}"
 
 
 def _flop_lines(data: ReportData, at_capacity: ReportData | None, width: int | None) -> list[str]:
@@ -130,22 +121,24 @@ def _count(
     from d2flops.passes.pipeline import run_optional_pass
     from d2flops.planning.plan import planned
 
-    with planned(models_of(arguments), settings_of(arguments), world, needs_own_data=True) as (
-        plan,
-    ):
-        model, at_capacity, reports = plan.subject.model, None, []
+    models, settings = flags.models_of(arguments), flags.settings_of(arguments)
+    with planned(models, settings, world, needs_own_data=True) as (plan,):
+        model, at_capacity = plan.subject.model, None
         if plan.mode == "measured":
             plan = replace(plan, mode_choice=ModeChoice("measured", ModeReason.TOOL_DEFAULT))
         try:
-            (data,) = reports = cost_reports(nullcontext([plan]))
-            if plan.mode == "measured" and not plan.subject.weights.trained:
-                if not any(isinstance(note, RandomHeads) for note in data.notes):
-                    data.notes.append(HarmlessRandomHeads())
+            (data,) = cost_reports(nullcontext([plan]))
+        except Interrupted as stop:
+            return model, stop.report[0], None, INTERRUPTED
+        if plan.mode == "measured" and not plan.subject.weights.trained:
+            if not any(isinstance(note, RandomHeads) for note in data.notes):
+                data.notes.append(HarmlessRandomHeads())
+            try:
                 if "flop" in arguments.tasks:
                     bound = CostPass(plan.in_mode("capacity"), "Counting at capacity")
                     at_capacity = run_optional_pass(bound)
-        except Interrupted as stop:
-            return model, (reports or stop.report)[0], None, INTERRUPTED
+            except KeyboardInterrupt:
+                return model, data, None, INTERRUPTED
         return model, data, at_capacity, 0
 
 
@@ -158,7 +151,7 @@ def _run_tasks(arguments: argparse.Namespace, world: World) -> Output:
     if {"flop", "activation"} & set(arguments.tasks):
         model, data, at_capacity, status = _count(arguments, world)
     else:
-        model = structure_of(models_of(arguments)[0], settings_of(arguments))
+        model = structure_of(flags.models_of(arguments)[0], flags.settings_of(arguments))
     for task in arguments.tasks:
         if task == "parameter":
             lines += ["Parameter Count:", parameter_count_table(model, max_depth=5)]
@@ -174,9 +167,8 @@ def _run_tasks(arguments: argparse.Namespace, world: World) -> Output:
     lines.append(draw([labelled_grid(sentences.footer(data))], arguments.width))
     warnings = sentences.warnings(data)
     if at_capacity is not None and at_capacity.unknown_branches:
-        warnings += sentences.warnings(
-            replace(at_capacity, uncounted={}, skipped_images=0, notes=[])
-        )
+        without_repeats = replace(at_capacity, uncounted={}, skipped_images=0, notes=[])
+        warnings += sentences.warnings(without_repeats)
     lines += [f"! {warning}" for warning in warnings]
     return Output("\n".join(lines).rstrip() + "\n", warnings, status)
 

@@ -19,7 +19,6 @@ from d2flops.settings import Model, Settings, declared
 
 # How a library message names a setting: `data=`, `training=True` or `setup=["project:add_keys"]`.
 _SETTING = re.compile(r'`(?P<name>\w+)=(?:True|\[?"?(?P<value>[\w.:]+)"?\]?)?`')
-CLUSTER_FLAGS = ("num_gpus", "num_machines", "machine_rank", "dist_url")
 
 
 class Parser(argparse.ArgumentParser):
@@ -69,21 +68,14 @@ def add_setting_flags(parser: argparse.ArgumentParser, command: str) -> None:
                 continue
             if setting.defaults and (default := setting.defaults.get(command, setting.default)):
                 help += f" (default: {default})"
-            action, help = (
-                ("append", f"{help}; repeatable") if setting.type.join else ("store", help)
-            )
             add(
-                action=action,
+                action="append" if setting.type.join else "store",
                 type=flag_type(setting.type.parse),
                 metavar=setting.metavar,
-                help=help,
+                help=f"{help}; repeatable" if setting.type.join else help,
             )
-    group.add_argument(
-        "--verbose",
-        action="store_true",
-        default=False,
-        help="show libraries' messages and tracebacks",
-    )
+    help = "show libraries' messages and tracebacks"
+    group.add_argument("--verbose", action="store_true", default=False, help=help)
 
 
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
@@ -132,14 +124,18 @@ def weights_for(arguments: argparse.Namespace, num_models: int) -> list[Any]:
     return weights
 
 
+def given_fields(kind: Any, arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, among those named by the fields of a `NamedTuple` class."""
+    return {name: value for name, value in vars(arguments).items() if name in kind._fields}
+
+
 def cluster_of(arguments: argparse.Namespace) -> Cluster:
-    each, machines, rank, url = map(vars(arguments).get, CLUSTER_FLAGS, (1, 1, 0, "auto"))
-    if each * machines > 1:
-        if rank >= machines:
-            raise InputError("--machine-rank counts from 0, so it must be below --num-machines.")
-        if machines > 1 and url == "auto" and "RANK" not in os.environ:
-            raise InputError("Several machines need --dist-url tcp://HOST:PORT, naming machine 0.")
-    return Cluster(each, machines, rank, None if url == "auto" else url)
+    cluster = Cluster(**given_fields(Cluster, arguments))
+    if cluster.size > 1 and cluster.machine_rank >= cluster.num_machines:
+        raise InputError("--machine-rank counts from 0, so it must be below --num-machines.")
+    if cluster.num_machines > 1 and cluster.dist_url == "auto" and "RANK" not in os.environ:
+        raise InputError("Several machines need --dist-url tcp://HOST:PORT, naming machine 0.")
+    return cluster
 
 
 def in_users_terms(message: str, command: str) -> str:
@@ -148,9 +144,9 @@ def in_users_terms(message: str, command: str) -> str:
 
     def reworded(found: re.Match[str]) -> str:
         name, value = found["name"], found["value"]
-        if name not in (*settings, *CLUSTER_FLAGS, "sweep"):
+        if name not in (*settings, *Cluster._fields, "sweep"):
             return found[0]
-        if command != "table":
+        if command != "table" or name not in settings:
             return f"{_flag(name)} {value}" if value else _flag(name)
         key, value = settings[name].key or name, "true" if found[0].endswith("True`") else value
         return f"`{key}: {value}`" if value else f"`{key}`"

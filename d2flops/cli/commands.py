@@ -15,7 +15,7 @@ from d2flops.cli.arguments import NATURAL, Parser, flag_type, models_of, setting
 from d2flops.errors import InputError, Interrupted
 from d2flops.files import check_is_no_input
 from d2flops.parallel.distributed import World
-from d2flops.parallel.launching import INTERRUPTED
+from d2flops.parallel.launching import INTERRUPTED, Cluster
 from d2flops.render.document import Detail
 from d2flops.render.formats import FORMAT_OF_SUFFIX, render, warnings_of
 from d2flops.results.diagnosis_data import DiagnosisData
@@ -58,7 +58,7 @@ def _costs(arguments: argparse.Namespace, world: World) -> ComparisonData:
     if arguments.command == "compare":
         require_several(models)
     if all(is_saved_report(model.source) for model in models):
-        refuse_changes([name for name in flags.CLUSTER_FLAGS if name in arguments])
+        refuse_changes(list(flags.given_fields(Cluster, arguments)))
     if "sweep" not in arguments:
         return comparison_of(models, settings, world)
     if len(arguments.sweep) > 1:
@@ -205,8 +205,9 @@ def run_command(arguments: argparse.Namespace, world: World) -> Output:
     """Run the command and render its result, which after Ctrl-C is the part that was finished."""
     try:
         result = COMMANDS[arguments.command].run(arguments, world)
-        is_bad_news = isinstance(result, FitData) and not result.fits
-        status = int(is_bad_news or isinstance(result, DiagnosisData) and bool(result.breaks_ddp))
+        is_too_large = isinstance(result, FitData) and not result.fits
+        breaks_ddp = isinstance(result, DiagnosisData) and result.breaks_ddp
+        status = 1 if is_too_large or breaks_ddp else 0
     except Interrupted as stop:
         result, status = stop.report, INTERRUPTED
     if world.rank:
@@ -215,13 +216,13 @@ def run_command(arguments: argparse.Namespace, world: World) -> Output:
         result = result.reports[0]
     else:
         _refuse_detail(arguments)
-    detail = Detail(**{k: v for k, v in vars(arguments).items() if k in Detail._fields})
+    detail = Detail(**flags.given_fields(Detail, arguments))
     text = render(result, output_format(arguments), detail, arguments.width)
     return Output(text, warnings_of(result), status)
 
 
 def _refuse_detail(arguments: argparse.Namespace) -> None:
-    if any(name in arguments for name in Detail._fields):
+    if flags.given_fields(Detail, arguments):
         raise InputError(
             "--depth, --by-operator and --by-layer are for one model. For several, the HTML page "
             "has every module and operator."

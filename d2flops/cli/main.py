@@ -39,9 +39,8 @@ def execute(command: Command, arguments: argparse.Namespace) -> int:
             check_writable(arguments.output)
             given = vars(arguments)
             inputs = [*given["models"], given.get("data"), *given.get("weights", ())]
-            check_is_no_input(
-                arguments.output, [Path(name).expanduser() for name in inputs if name]
-            )
+            paths = [Path(name).expanduser() for name in inputs if name]
+            check_is_no_input(arguments.output, paths)
         return launch(partial(_in_one_process, command, arguments), cluster_of(arguments))
     except Error as error:
         return _fail(error, arguments)
@@ -53,14 +52,16 @@ def _in_one_process(
     # Asked now, since stdout is about to be redirected.
     on_screen = sys.stdout.isatty() and arguments.output is None
     arguments.width = shutil.get_terminal_size().columns if on_screen else None
-    world = World()
     try:
         with quiet(arguments.verbose) as messages:
             world = join()
             try:
                 with progress_on(None if world.rank else messages):
                     result = command(arguments, world)
-                world.gather(None)
+                if result.status == INTERRUPTED:  # the others may be in the middle of a pass
+                    world.ask_to_stop()
+                else:
+                    world.gather(None)
             except WorkerError:
                 raise
             except KeyboardInterrupt:

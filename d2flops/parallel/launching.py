@@ -7,9 +7,8 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from d2flops.errors import WorkerError
 from d2flops.parallel.distributed import DistributedWorld, World
@@ -25,15 +24,20 @@ _GRACE_SECONDS = 15
 _DOUBLE_SECONDS = 1
 
 
-@dataclass(frozen=True)
-class Cluster:
-    """The ranks that share one command. The default is this process alone."""
+class Cluster(NamedTuple):
+    """The ranks that share one command, in detectron2's terms. By default, this process alone."""
 
-    processes_each: int = 1
-    machines: int = 1
+    #: The processes on each machine, with or without a GPU.
+    num_gpus: int = 1
+    num_machines: int = 1
     machine_rank: int = 0
-    #: Where the processes meet. On one machine, None picks a free port.
-    url: str | None = None
+    #: Where the processes meet. On one machine, "auto" picks a free port.
+    dist_url: str = "auto"
+
+    @property
+    def size(self) -> int:
+        """The processes on all machines together."""
+        return self.num_gpus * self.num_machines
 
 
 #: Called in each process as `work(join)`, and returns an exit status. `join()` gives its world.
@@ -52,17 +56,17 @@ def launch(work: Work, cluster: Cluster) -> int:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         return work(partial(DistributedWorld, "env://", rank, size, local_rank))
-    if cluster.processes_each * cluster.machines == 1:
+    if cluster.size == 1:
         return work(World)
-    url = cluster.url or _free_local_url()
-    threads = max(1, (os.cpu_count() or 1) // cluster.processes_each)
+    url = _free_local_url() if cluster.dist_url == "auto" else cluster.dist_url
+    threads = max(1, (os.cpu_count() or 1) // cluster.num_gpus)
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     spawn = multiprocessing.get_context("spawn")
     # A process that ends without writing its status here has died, whatever its exit code.
-    statuses = spawn.RawArray("i", [_STARTING] * cluster.processes_each)
+    statuses = spawn.RawArray("i", [_STARTING] * cluster.num_gpus)
     processes = [
         spawn.Process(target=_run_rank, args=(work, cluster, url, local_rank, statuses))
-        for local_rank in range(cluster.processes_each)
+        for local_rank in range(cluster.num_gpus)
     ]
     presses: list[float] = []
     # The processes inherit this, so Ctrl-C cannot end one that is still starting.
@@ -84,13 +88,12 @@ def _run_rank(work: Work, cluster: Cluster, url: str, local_rank: int, statuses:
     end_with_parent()
     if sys.platform != "win32":
         os.setpgid(0, 0)  # out of the terminal's reach, even if a library resets our handlers
-    rank = cluster.machine_rank * cluster.processes_each + local_rank
-    size = cluster.machines * cluster.processes_each
+    rank = cluster.machine_rank * cluster.num_gpus + local_rank
     try:
         if local_rank == 0:  # it tells the others to stop
             signal.signal(signal.SIGINT, _interrupt_once)
         statuses[local_rank] = _WORKING
-        statuses[local_rank] = work(partial(DistributedWorld, url, rank, size, local_rank))
+        statuses[local_rank] = work(partial(DistributedWorld, url, rank, cluster.size, local_rank))
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     except KeyboardInterrupt:
         statuses[local_rank] = INTERRUPTED

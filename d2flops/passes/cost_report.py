@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from d2flops.errors import InputError, Interrupted
+from d2flops.errors import InputError, Interrupted, converted
 from d2flops.families.family import BuildOptions
 from d2flops.families.registry import adopt
 from d2flops.guard.randomness import same_randomness_after
@@ -23,7 +23,7 @@ from d2flops.results.cost_data import ReportData
 from d2flops.results.method import Method
 from d2flops.results.notes import NoEstimate, PassInterrupted
 from d2flops.settings import Settings
-from d2flops.torch_utils.call import first_float_weight, require_module
+from d2flops.torch_utils.call import require_module
 
 
 def cost_reports(
@@ -36,7 +36,6 @@ def cost_reports(
     of which the last may be partial.
     """
     reports: list[ReportData] = []
-    plans: list[Plan] = []
     try:
         with same_randomness_after(), planning as plans:
             for plan in plans:
@@ -46,13 +45,8 @@ def cost_reports(
             timed = [pair for pair in zip(plans, reports, strict=True) if pair[0].settings.latency]
             with _noting_ctrl_c("latency", [data for _, data in timed]):
                 add_latencies(timed)
-    except KeyboardInterrupt as stop:
-        # Other ranks are still waiting for this one, unless the pass itself was interrupted.
-        if reports and (isinstance(stop, Interrupted) or plans[0].world.size == 1):
-            raise Interrupted(reports) from None
-        if isinstance(stop, Interrupted):  # before the first sample
-            raise KeyboardInterrupt from None
-        raise
+    except KeyboardInterrupt:
+        raise Interrupted(reports) if reports else KeyboardInterrupt() from None
     return reports
 
 
@@ -61,10 +55,7 @@ def report_on_inputs(model: nn.Module, samples: Iterable[Any], settings: Setting
     require_module(model)
     subject = adopt(model, BuildOptions(training=settings.training, has_own_inputs=True))
     plan = plan_for_inputs(subject, settings, samples, "samples", subject.own_call)
-    try:
-        return cost_reports(nullcontext([plan]))[0]
-    except Interrupted as stop:
-        raise Interrupted(stop.report[0]) from None
+    return converted(lambda reports: reports[0], cost_reports, nullcontext([plan]))
 
 
 def require_images(plan: Plan) -> None:
@@ -122,7 +113,7 @@ def _add_memory(data: ReportData, plan: Plan) -> None:
     tracked = run_pass(MemoryPass(plan))
     data.memory = tracked.memory
     data.notes += [note for note in tracked.notes if note not in data.notes]
-    if isinstance(data.method, Method) and first_float_weight(plan.subject.model).is_cpu:
+    if isinstance(data.method, Method) and plan.device.type == "cpu":
         data.method.cpu_memory_precision = data.precision
 
 

@@ -18,7 +18,6 @@ from d2flops.parallel import workers
 from d2flops.planning.plan import Plan
 from d2flops.planning.samples import samples_of
 from d2flops.progress import progress
-from d2flops.torch_utils.call import first_float_weight
 from d2flops.torch_utils.interrupts import SafeInterrupts, Uninterrupted
 from d2flops.torch_utils.precision import autocast_forward
 
@@ -90,9 +89,8 @@ def run_pass(analysis: Pass[Result], is_optional: bool = False) -> Result:
                     raise
                 failed = True
             with Uninterrupted():  # the work is done, and must not be lost now
-                gathered = world.gather(
-                    _Share(analysis.totals, interrupted or world.should_stop(), failed)
-                )
+                own = _Share(analysis.totals, interrupted or world.should_stop(), failed)
+                gathered = world.gather(own)
                 interrupted = any(share.interrupted for share in gathered)
                 result = analysis.finish([share.totals for share in gathered], interrupted)
                 shares = gathered
@@ -176,15 +174,13 @@ def _results(
         # Each worker would draw the same numbers from its copy of a model's own generator.
         drew_nothing = guard.generators.own_state() == state
         if drew_nothing and (not training or workers.can_fork_for_training()):
-            return chain(
-                first, stack.enter_context(workers.results_from_workers(work, jobs, count))
-            )
+            rest = stack.enter_context(workers.results_from_workers(work, jobs, count))
+            return chain(first, rest)
     return chain(first, map(work, takewhile(lambda _: not plan.world.should_stop(), jobs)))
 
 
 def _num_workers(plan: Plan, num_jobs: int) -> int:
-    is_on_cpu = first_float_weight(plan.subject.model).is_cpu
-    if plan.world.size > 1 or not is_on_cpu or not workers.can_fork():
+    if plan.world.size > 1 or plan.device.type != "cpu" or not workers.can_fork():
         return 1
     if plan.mapper is not None and plan.settings.training:  # it may mix in earlier images
         return 1

@@ -16,10 +16,8 @@ _XYWH_ABS = 1  # detectron2's `BoxMode`
 
 
 def blank_file(folder: str, size: Size) -> str:
-    """The path of a grey image of this size."""
-    path = os.path.join(
-        folder, f"{os.getpid()}-{size[0]}x{size[1]}.jpg"
-    )  # workers share the folder
+    """The path of a grey image of this size. Workers share the folder, so each has its own."""
+    path = os.path.join(folder, f"{os.getpid()}-{size[0]}x{size[1]}.jpg")
     if not os.path.exists(path):
         Image.new("RGB", size[::-1], _GREY).save(path)
     return path

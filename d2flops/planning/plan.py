@@ -8,6 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+
 from d2flops.data.dataset import Dataset
 from d2flops.data.targets import Purpose
 from d2flops.errors import Error, InputError
@@ -77,6 +79,14 @@ class Plan:
         """Whether the project's code makes the inputs, and not the model's family."""
         return self.mapper is not None or self.dataset.loader is not None
 
+    @property
+    def device(self) -> torch.device:
+        """Where the model is."""
+        return first_float_weight(self.subject.model).device
+
+    def with_settings(self, **changes: Any) -> "Plan":
+        return replace(self, settings=replace(self.settings, **changes))
+
     def in_mode(self, mode: Mode) -> "Plan":
         return replace(self, mode_choice=self.mode_choice._replace(mode=mode))
 
@@ -113,7 +123,7 @@ class Plan:
             prompt=self.prompt or (subject.fixed_prompt if self.dataset.loader is None else None),
             resizing=subject.assumed_resizing if is_resized else "",
             weights=weights,
-            device=str(first_float_weight(subject.model).device),
+            device=str(self.device),
             seed=self.seed,
             codes=MethodCodes(
                 data_kind=source.kind.value,
@@ -164,9 +174,8 @@ def planned(
             mapper = None
             if model.mapper is not None:
                 mapper = build_mapper(model.mapper, subject.project_config(), settings.training)
-            plans.append(
-                Plan(model, subject, settings, data, choice, world, mapper, folder, prompt)
-            )
+            plan = Plan(model, subject, settings, data, choice, world, mapper, folder, prompt)
+            plans.append(plan)
         choose_parts(subjects, settings.parts)
         yield plans
 

@@ -54,10 +54,7 @@ def loader_calls(plan: Plan) -> Iterator[Call]:
         yield from islice(plan.dataset.loader, plan.settings.num_inputs)
         return
     seed_everything(plan.seed)
-    device, calls = (
-        _device(plan),
-        map(as_call, islice(plan.dataset.loader, plan.settings.num_inputs)),
-    )
+    device, calls = plan.device, map(as_call, islice(plan.dataset.loader, plan.settings.num_inputs))
     while True:
         with kept_on(device):
             call = next(calls, None)
@@ -80,7 +77,7 @@ def inputs_for(
         seed_everything(plan.seed + position)  # so that it does not matter which process runs it
         image = _ImageInputs(plan, position, is_empty, may_mirror and size == 1)
         call = image.call_on(image.prepared()) if plan.mapper is None else image.mapped()
-        return _moved(call, _device(plan))
+        return _moved(call, plan.device)
 
     for position in sample.positions:
         try:
@@ -118,10 +115,8 @@ class _ImageInputs:
         return scene_objects(self._original, self._position) if makes_them_up else []
 
     def _pixels(self) -> Image.Image:
-        pixels = self._info.pixels()
-        return (
-            pixels.resize(self._shape[::-1], Image.Resampling.BILINEAR) if self._shape else pixels
-        )
+        pixels, shape = self._info.pixels(), self._shape
+        return pixels.resize(shape[::-1], Image.Resampling.BILINEAR) if shape else pixels
 
     def prepared(self) -> torch.Tensor:
         """The image as the family would give it to the model. At capacity it has only a shape."""
@@ -151,7 +146,7 @@ class _ImageInputs:
         dataset_dict, name = self._dataset_dict(), self._info.name
         keys = ", ".join(dataset_dict)
         try:
-            with kept_on(_device(self._plan)):
+            with kept_on(self._plan.device):
                 mapped = self._plan.mapper(dataset_dict)
         except Error:
             raise
@@ -194,10 +189,6 @@ class _ImageInputs:
 
     def _saved(self, image: Image.Image, name: str) -> str:
         return dataset_dicts.saved_file(self._plan.scratch_folder, image, name)
-
-
-def _device(plan: Plan) -> torch.device:
-    return first_float_weight(plan.subject.model).device
 
 
 def _moved(call: Call, device: torch.device) -> Call:

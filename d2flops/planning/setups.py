@@ -9,12 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from d2flops.errors import InputError
-from d2flops.families.importing.user_code import (
-    find_function,
-    import_file_or_module,
-    names_a_config,
-    parameters_of,
-)
+from d2flops.families.importing import user_code
 from d2flops.families.registry import libraries_as_set_up_by
 from d2flops.settings import Code, Model, name_of
 
@@ -57,20 +52,20 @@ def _imported(setup: Code) -> Callable[..., Any] | None:
     if not isinstance(setup, str):
         return setup
     if ":" in setup:
-        return find_function(setup)
-    import_file_or_module(setup)
+        return user_code.find_function(setup)
+    user_code.import_file_or_module(setup)
     return None
 
 
 def _call_or_keep(function: Callable[..., Any], setups: Setups) -> None:
     """Call the function now, or keep it for the family if it takes a config."""
-    first = next(iter(parameters_of(function)), None)
+    first = next(iter(user_code.parameters_of(function)), None)
     if first is not None and first.name == "args" and first.default is first.empty:
         raise InputError(
             f"The setup {name_of(function)} takes a script's arguments. Name each function that "
             "it calls on the config, such as add_ours_config, in `setup=`."
         )
-    if first is not None and (names_a_config(first) or first.default is first.empty):
+    if first is not None and (user_code.names_a_config(first) or first.default is first.empty):
         setups.config_hooks.append(function)
         return
     if function not in _already_run:

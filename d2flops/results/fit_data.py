@@ -42,28 +42,15 @@ class StepSetup:
 
 
 @dataclass
-class FitData:
-    """Whether training fits, and where its memory goes. Sizes are in bytes."""
+class Need:
+    """The bytes that training needs at one batch size."""
 
-    fits: bool
-    batch_size: int
-    #: 0 if no batch fits.
-    largest_batch_size: int
-    gpu_memory: int
     #: The tensors of one step, by kind.
     split: dict[str, int]
     #: What is allowed for the workspace of the GPU's kernels.
     allowance: int
-    #: What must stay free beside the peak.
-    reserve: int
     #: The activations of the modules that hold the most.
     largest_consumers: dict[str, int]
-    #: The names of the data's images in the batch, each once.
-    images: list[str]
-    method: Method
-    versions: dict[str, str]
-    notes: list[Note]
-    step: StepSetup
 
     @property
     def tensors(self) -> int:
@@ -74,3 +61,28 @@ class FitData:
     def peak(self) -> int:
         """The figure to set beside `torch.cuda.max_memory_allocated()`."""
         return self.tensors + self.allowance
+
+    @property
+    def reserve(self) -> int:
+        """The room for the CUDA context and for the gaps between the allocator's blocks."""
+        return CUDA_CONTEXT_BYTES + round(FRAGMENTATION * self.peak)
+
+    @property
+    def total(self) -> int:
+        """What the GPU must have."""
+        return self.peak + self.reserve
+
+
+@dataclass
+class FitData(Need):
+    """Whether training fits, with what it needs at `batch_size`."""
+
+    fits: bool
+    batch_size: int
+    #: 0 if no batch fits.
+    largest_batch_size: int
+    gpu_memory: int
+    method: Method
+    versions: dict[str, str]
+    notes: list[Note]
+    step: StepSetup

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from d2flops.errors import InputError, Interrupted
+from d2flops.errors import InputError, converted
 from d2flops.files import read_json
 from d2flops.parallel.distributed import World
 from d2flops.reports import CostReport
@@ -37,14 +37,11 @@ def comparison_of(
     from d2flops.planning.plan import planned
 
     planning = planned(to_count, settings, world, is_comparison=len(given) > 1)
-    try:
-        return _in_order(finished, cost_reports(planning))
-    except Interrupted as stop:
-        raise Interrupted(_in_order(finished, stop.report)) from None
+    return converted(lambda counted: _in_order(finished, counted), cost_reports, planning)
 
 
 def _in_order(finished: list[ComparisonData | None], counted: list[ReportData]) -> ComparisonData:
-    """Put the counted reports in the gaps among the finished ones, for as long as they last."""
+    """Put the counted reports in their places among the finished ones, for as long as they last."""
     reports = []
     for found in finished:
         if not (found or counted):

@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -33,26 +33,30 @@ def code_of(model: Model) -> Hashable:
 
 
 class RowProcess:
-    """A process that starts building its rows' models at once, with `folder` as its own."""
+    """A process that starts building its rows' models at once, in `folder`.
 
-    def __init__(self, rows: list[TableRow], folder: Path) -> None:
-        spawn = multiprocessing.get_context("spawn")
-        self._rows, (self._pipe, far_end) = rows, spawn.Pipe()
-        self._process = spawn.Process(target=_serve, args=(rows, folder.absolute(), far_end))
+    `rows` has them by their position in the table.
+    """
+
+    def __init__(self, rows: dict[int, TableRow], folder: Path) -> None:
+        spawn, listed = multiprocessing.get_context("spawn"), list(rows.values())
+        self._rows, self._first = rows, listed[0]
+        self._pipe, far_end = spawn.Pipe()
+        self._process = spawn.Process(target=_serve, args=(listed, folder.absolute(), far_end))
         self._process.start()
         far_end.close()
 
     def parts_once_built(self) -> set[str]:
         """Wait for the models, and return their parts' names. Raises if one cannot be built."""
-        return self._receive(self._rows[0])
+        return self._receive(self._first)
 
-    def count(self, after_each: Callable[[ReportData], None]) -> list[ReportData]:
-        """Count the rows. `after_each` gets each report before any latency is added."""
+    def count(self) -> Iterator[tuple[int, ReportData]]:
+        """Yield each row's position and report. All come again at the end, with any latency."""
         with suppress(OSError):  # if it has died, receiving says so
             self._pipe.send("count")
-        for row in self._rows:
-            after_each(self._receive(row))
-        return self._receive(self._rows[0])
+        for position, row in self._rows.items():
+            yield position, self._receive(row)
+        yield from zip(self._rows, self._receive(self._first), strict=True)
 
     def _receive(self, row: TableRow) -> Any:
         try:

@@ -3,11 +3,12 @@
 import re
 from dataclasses import replace
 
-from d2flops.errors import InputError, Interrupted
+from d2flops.errors import InputError, converted
 from d2flops.parallel.distributed import World
 from d2flops.planning.failures import naming_row
 from d2flops.render.method import overrides_text
 from d2flops.results.columns import Shown, cost_columns
+from d2flops.results.cost_data import ReportData
 from d2flops.results.saved import is_saved_report
 from d2flops.results.table_data import ComparisonData, TableLayout
 from d2flops.setting_types import parse_shape
@@ -51,11 +52,10 @@ def sweep_of(
     layout = TableLayout(columns, [{} for _ in rows], f"{name} by {key}", key, values)
     from d2flops.passes.cost_report import cost_reports  # it imports torch
 
-    try:
-        return ComparisonData(cost_reports(planned_rows(rows, world)), layout)
-    except Interrupted as stop:
-        so_far = ComparisonData(stop.report, layout.only_rows(range(len(stop.report))))
-        raise Interrupted(so_far) from None
+    def table_of(reports: list[ReportData]) -> ComparisonData:
+        return ComparisonData(reports, layout.only_rows(range(len(reports))))
+
+    return converted(table_of, cost_reports, planned_rows(rows, world))
 
 
 def _row(model: Model, settings: Settings, key: str, value: str) -> TableRow:

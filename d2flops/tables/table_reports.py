@@ -1,7 +1,7 @@
 """Getting the reports of a table file's rows. Every mistake is found before any is counted."""
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from d2flops.results.saved import is_saved_report
 from d2flops.results.table_data import ComparisonData
 from d2flops.tables.comparison import read_saved
 from d2flops.tables.row_processes import RowProcess, code_of
+from d2flops.tables.rows import TableRow
 from d2flops.tables.table_file import TableFile
 
 _MOST_PROCESSES = 24
@@ -68,12 +69,12 @@ def _saved(table: TableFile) -> Found:
     return found
 
 
-def _groups(table: TableFile, done: Found) -> list[list[int]]:
-    """The positions of the rows that are still to be counted, grouped by their process."""
-    groups: dict[Hashable, list[int]] = {}
+def _groups(table: TableFile, done: Found) -> list[dict[int, TableRow]]:
+    """The rows that are still to be counted, by their position, grouped by their process."""
+    groups: dict[Hashable, dict[int, TableRow]] = {}
     for index, row in enumerate(table.rows):
         if index not in done:
-            groups.setdefault(code_of(row.model), []).append(index)
+            groups.setdefault(code_of(row.model), {})[index] = row
     if len(groups) > _MOST_PROCESSES:
         raise InputError(
             f"{table.path} needs a process for each of {len(groups)} projects or Python configs, "
@@ -92,28 +93,16 @@ def _count_the_rest(table: TableFile, found: Found) -> None:
             ahead = min(os.cpu_count() or 1, _MOST_STARTING)
             for turn, group in enumerate(groups):
                 for later in groups[len(processes) : turn + ahead]:
-                    processes.append(
-                        RowProcess([table.rows[index] for index in later], table.path.parent)
-                    )
+                    processes.append(RowProcess(later, table.path.parent))
                 parts |= processes[turn].parts_once_built()
                 advance(len(group))
         _check_columns(table, parts)
         with progress("Counting rows", sum(map(len, groups))) as advance:
-            for group, process in zip(groups, processes, strict=True):
-                _count_group(process, group, found, advance)
-
-
-def _count_group(
-    process: RowProcess, group: list[int], found: Found, advance: Callable[[int], None]
-) -> None:
-    waiting = iter(group)
-
-    def keep(data: ReportData) -> None:
-        found[next(waiting)] = [data]
-        advance(1)
-
-    found.update((index, [data]) for index, data in zip(group, process.count(keep), strict=True))
-    process.end()  # so that nothing runs beside the next one's timing
+            for process in processes:
+                for index, data in process.count():
+                    advance(0 if index in found else 1)
+                    found[index] = [data]
+                process.end()  # so that nothing runs beside the next one's timing
 
 
 def _end_all(processes: list[RowProcess]) -> None:

@@ -63,7 +63,7 @@ def test_the_script_on_a_zoo_config_over_a_dataset_on_disk(tmp_path):
         (LAZY, ["model.proposal_generator.post_nms_topk=[7,7]"]),
     ],
 )
-def test_means_and_remarks(tool, config, override):
+def test_means_and_notes(tool, config, override):
     done = tool("--config-file", config, "-n", 2, *ALL_TASKS, *override)
     activations = listed(done.out, "(Million) Activations for Each Type of Operators:")
     assert activations["linear"] == pytest.approx(7 * (128 + 128 + 4 + 12) / 1e6)
@@ -72,6 +72,15 @@ def test_means_and_remarks(tool, config, override):
     )
     assert "random weights" in done.out and "GFlops at capacity" in done.out
     assert done.out == tool("--config-file", config, "-n", 2, *ALL_TASKS, *override).out
+
+
+def test_ctrl_c_before_the_count_at_capacity_keeps_the_measured_one(tool, monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("d2flops.passes.pipeline.run_optional_pass", interrupted)
+    done = tool("--config-file", YACS, "--tasks", "flop", "-n", 1, "--no-estimate")
+    assert done.status == 130 and "Total GFlops" in done.out and "at capacity," not in done.out
 
 
 def test_heads_without_boxes_are_mentioned(tool, tmp_path):

@@ -121,6 +121,35 @@ def test_ctrl_c_in_a_later_pass_keeps_the_count(figure):
     assert saved["notes"] == [f"There is no figure for {figure}: its pass was interrupted."]
 
 
+def stop_between_passes():
+    """A setup that has the first rank interrupted as it prepares its second pass."""
+    from d2flops.passes.cost import cost_pass
+
+    groups_of, plans = cost_pass.groups_of, []
+
+    def stopping(plan):
+        plans.append(plan)
+        if len(plans) == 2 and plan.world.rank == 0:
+            raise KeyboardInterrupt
+        return groups_of(plan)
+
+    cost_pass.groups_of = stopping
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ctrl_c_between_two_passes_keeps_the_first(coco, ranks):
+    words = ("analyze", PICKY, f"--setup={__file__}:stop_between_passes", "--data", coco)
+    words += ("--memory", f"--num-gpus={ranks}", "--format=json")
+    done = python("-m", "d2flops", *words, env={"PYTHONPATH": os.pathsep.join(sys.path)})
+    assert done.returncode == 130 and "no figure for memory" in done.stderr, done.stderr
+    assert json.loads(done.stdout)["num_samples"] == len(SIZES)
+
+
+def test_ctrl_c_before_the_first_batch_gives_no_diagnosis(cli):
+    done = cli("unused", PICKY, "--set=stop=8", "--shape=8x8")
+    assert (done.status, done.out) == (130, "")
+
+
 def test_ctrl_c_in_fit_gives_no_answer(cli):
     done = cli("fit", PICKY, "--set=stop=8", "--shape=8x8", "--gpu-memory=1GiB")
     assert (done.status, done.out) == (130, "")

@@ -83,11 +83,8 @@ class CostPass(Pass[ReportData]):
                 recording = self._record(call)
                 self._recorder.lists_outputs = False  # a report has the first sample's alone
                 # Nothing is known of what a mapper does, so each of its samples is run.
-                if (
-                    sample is first
-                    and plan.mapper is None
-                    and (whole := self._shared(recording, job))
-                ):
+                may_stand_for_all = sample is first and plan.mapper is None
+                if may_stand_for_all and (whole := self._shared(recording, job)):
                     figures = [whole]
                     break
                 figures.append(GroupFigures(figures_of(recording.events, self._structure)))
@@ -135,10 +132,8 @@ class CostPass(Pass[ReportData]):
         for other in others:
             whole.merge(other)
         data = whole.to_data(self._structure, plan.mode, plan.settings.training)
-        data.partial, data.precision = (
-            partial,
-            precision_of(plan.subject.model, plan.settings.precision),
-        )
+        data.partial = partial
+        data.precision = precision_of(plan.subject.model, plan.settings.precision)
         if self._at_capacity is not None:
             data.notes += self._at_capacity.finish()
         if plan.dataset.loader is None:

@@ -1,7 +1,6 @@
 """Estimating a whole dataset's mean MACs, from its image sizes and the images that were run."""
 
 import math
-from dataclasses import replace
 
 from d2flops.passes.cost.cost_pass import CostPass
 from d2flops.passes.pipeline import run_optional_pass
@@ -18,7 +17,7 @@ def estimate_of(measured: ReportData, plan: Plan) -> Estimate | None:
     difference = abs(same_images.total.fixed_macs - measured.total.fixed_macs)
     if difference >= 1 and not measured.skipped_images:
         return None
-    plan = replace(plan, settings=replace(plan.settings, num_inputs=None))
+    plan = plan.with_settings(num_inputs=None)
     # Without value-dependent work the estimate is called exact, and only trials can show that.
     may_be_exact = not measured.total["value_dependent_macs"].max
     every_size = run_optional_pass(CostPass(plan, "Estimating", checks_the_bound=may_be_exact))
@@ -41,9 +40,8 @@ def _estimate(sample: ReportData, every_size: ReportData) -> Estimate:
     if is_bounded and not at_capacity.max and not sampled.max:
         return Estimate(population, mean, fixed, mean, mean)
     # Samples that all cost the same say nothing of the spread, unless they are all at the cap.
-    if n < 2 or (
-        sampled.min == sampled.max and not (is_bounded and sampled.max == at_capacity.max)
-    ):
+    is_at_the_cap = is_bounded and sampled.max == at_capacity.max
+    if n < 2 or (sampled.min == sampled.max and not is_at_the_cap):
         return Estimate(population, mean, fixed, None, None)
     error = sampled.std / math.sqrt(n - 1) * math.sqrt(1 - n / population)
     margin = float(stdtrit(n - 1, 0.975)) * error

@@ -20,9 +20,8 @@ _STRIDES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 def versions_of(subject: Subject) -> dict[str, str]:
     """The versions of d2flops, of torch, and of the libraries that the model is made of."""
-    return {"d2flops": __version__, "torch": str(torch.__version__)} | library_versions(
-        subject.model
-    )
+    own = {"d2flops": __version__, "torch": str(torch.__version__)}
+    return own | library_versions(subject.model)
 
 
 def figure_notes(data: ReportData, subject: Subject) -> Iterator[notes.Note]:

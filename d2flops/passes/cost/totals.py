@@ -59,9 +59,7 @@ class Totals:
         data.distribution = dict(sorted(self._samples_by_macs.items()))
         data.skipped_images = self.skipped_images
         data.outputs = self._outputs
-        uncounted = {
-            structure.part_of.get(e.module) for e in self._events if type(e) is events.UncountedOp
-        }
+        uncounted = {structure.part_of.get(op.module) for op in self._of_type(events.UncountedOp)}
         data.uncounted_parts = [part for part in parts if part in uncounted]
         self._fill_figures(data)
         self._fill_from_events(data)
@@ -83,28 +81,26 @@ class Totals:
 
     def _fill_from_events(self, data: ReportData) -> None:
         counts = self._events
-        for op in sorted(
-            (e for e in counts if type(e) is events.UncountedOp), key=lambda op: op[::-1]
-        ):
+        for op in sorted(self._of_type(events.UncountedOp), key=lambda op: op[::-1]):
             data.uncounted[op.operator] = data.uncounted.get(op.operator, 0) + counts[op]
             data.uncounted_modules.setdefault(op.operator, []).append(op.module)
-        sizes = sorted(
-            (e for e in counts if type(e) is events.InputSize), key=lambda e: (-counts[e], e)
-        )
+        sizes = sorted(self._of_type(events.InputSize), key=lambda size: (-counts[size], size))
         data.input_sizes = {f"{size.height}x{size.width}": counts[size] for size in sizes}
         data.depends_on_values = events.Decided() in counts
         data.unknown_branches = self._lines_of(events.UnknownBranch)
         data.weight_branches = self._lines_of(events.WeightBranch)
-        most_kept = dict(sorted(event for event in counts if type(event) is events.OpenFilter))
+        most_kept = dict(sorted(self._of_type(events.OpenFilter)))
         data.notes = [UncappedFilter(str(line), kept) for line, kept in most_kept.items()]
         if events.TargetsDropped() in counts:
             data.notes.append(TooManyTargets())
         if blocks := [name for name in data.modules if events.Mergeable(name) in counts]:
             data.notes.append(MergeableConvolutions(blocks))
 
-    def _lines_of(self, kind: type[events.UnknownBranch | events.WeightBranch]) -> list[str]:
-        lines = (event.line for event in self._events if isinstance(event, kind))
-        return list(map(str, sorted(lines)))
+    def _of_type(self, kind: type) -> list[Any]:
+        return [event for event in self._events if type(event) is kind]
+
+    def _lines_of(self, kind: type) -> list[str]:
+        return list(map(str, sorted(event.line for event in self._of_type(kind))))
 
 
 def _outputs_of(group: GroupFigures) -> FirstOutputs | None:

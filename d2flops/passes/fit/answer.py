@@ -8,13 +8,13 @@ from d2flops.errors import InputError, Interrupted, SingleImageError
 from d2flops.guard.randomness import same_randomness_after
 from d2flops.passes.cost.notes import shape_notes, subject_notes, versions_of
 from d2flops.passes.fit.batch_search import extrapolated, largest_batch
-from d2flops.passes.fit.training_memory import Need, Trainer, need_of
+from d2flops.passes.fit.training_memory import need_of
 from d2flops.passes.fit.worst_batch import worst_batches
 from d2flops.passes.memory.memory_pass import MemoryPass
 from d2flops.passes.pipeline import run_pass
 from d2flops.planning.plan import Plan, planned
 from d2flops.results.cost_data import ReportData
-from d2flops.results.fit_data import FitData, Origin, StepSetup
+from d2flops.results.fit_data import FitData, Need, Origin, StepSetup
 from d2flops.results.notes import BatchLimitReached, Note, TooManyTargets, UnseenMemory
 from d2flops.results.saved import is_saved_report
 from d2flops.settings import LARGEST_BATCH, Model, Settings
@@ -35,9 +35,8 @@ def fit_answer(model: Model, settings: Settings) -> FitData:
     if settings.data is None and settings.shape is None and settings.images is None:
         for_planning = replace(for_planning, data=synthetic.NAME)
     with planned([model], for_planning) as (plan,):
-        plan = replace(plan, settings=replace(plan.settings, data=settings.data))
         try:
-            return _Search(plan, settings.gpu_memory).answer()
+            return _Search(plan.with_settings(data=settings.data), settings.gpu_memory).answer()
         except Interrupted:  # half a search answers nothing
             raise KeyboardInterrupt from None
 
@@ -47,12 +46,11 @@ class _Search:
 
     def __init__(self, plan: Plan, gpu_memory: int) -> None:
         self._asked, self._gpu_memory = plan.settings, gpu_memory
-        self._recipe = recipe = plan.subject.recipe()
+        self._recipe = plan.subject.recipe()
         precision, self._precision_origin = self._choose("precision", "fp32")
-        optimizer, self._optimizer_origin = self._choose("optimizer", "adam")
-        self._plan = replace(plan, settings=replace(plan.settings, precision=precision))
-        self._trainer = Trainer(optimizer, plan.settings.ddp, recipe.keeps_an_average)
-        self._batches = worst_batches(self._plan, recipe)
+        self._optimizer, self._optimizer_origin = self._choose("optimizer", "adam")
+        self._plan = plan.with_settings(precision=precision)
+        self._batches = worst_batches(self._plan, self._recipe)
         self._counted: dict[int, ReportData] = {}
 
     def _choose(self, name: str, assumed: str) -> tuple[Any, Origin]:
@@ -66,7 +64,8 @@ class _Search:
         if size not in self._counted:
             plan = self._batches.plan_for(self._plan, size)
             self._counted[size] = run_pass(MemoryPass(plan, f"A batch of {size}"))
-        return need_of(self._counted[size], self._trainer)
+        data = self._counted[size]
+        return need_of(data, self._optimizer, self._asked.ddp, self._recipe.keeps_an_average)
 
     def _trainable(self, size: int) -> int:
         """The batch size itself, or 2 for a single image that batch norm cannot train on."""
@@ -96,21 +95,16 @@ class _Search:
         if largest == LARGEST_BATCH:
             notes.append(BatchLimitReached(LARGEST_BATCH))
         source = plan.dataset.source if plan.settings.data else None
-        step = self._step(size)
         return FitData(
+            **vars(need),
             fits=need.total <= self._gpu_memory,
             batch_size=size,
             largest_batch_size=largest,
             gpu_memory=self._gpu_memory,
-            split=need.split,
-            allowance=need.allowance,
-            reserve=need.reserve,
-            largest_consumers=need.largest_consumers,
-            images=[name for name, _ in step.crowded_images],
             method=replace(plan.method(), data=source, shape=None, weights=None),
             versions=versions_of(plan.subject),
             notes=notes,
-            step=step,
+            step=self._step(size),
         )
 
     def _notes_on_overstating(self, sizes: set[int]) -> list[Note]:
@@ -131,12 +125,10 @@ class _Search:
             size_origin=batches.size_origin,
             is_padded=batches.size_for(size) != batches.size,
             takes_targets=plan.subject.takes_targets or plan.mapper is not None,
-            crowded_images=[
-                (image.name, len(image.objects())) for image in images if image.objects
-            ],
+            crowded_images=[(one.name, len(one.objects())) for one in images if one.objects],
             images_in_one=batches.images_in_one,
             precision=precision_of(plan.subject.model, plan.settings.precision),
             precision_origin=self._precision_origin,
-            optimizer=self._trainer.optimizer,
+            optimizer=self._optimizer,
             optimizer_origin=self._optimizer_origin,
         )

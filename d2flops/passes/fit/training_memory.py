@@ -1,11 +1,10 @@
 """Working out what a trainer holds on a GPU from the tensors of one forward and backward pass."""
 
 from collections import Counter
-from typing import NamedTuple
 
 from d2flops.anatomy import OWN_WORK, children_of
 from d2flops.results.cost_data import ReportData, TrainingStep
-from d2flops.results.fit_data import CUDA_CONTEXT_BYTES, FRAGMENTATION
+from d2flops.results.fit_data import Need
 
 # The tensors that each optimizer keeps for a parameter.
 _OPTIMIZER_STATES = {"sgd": 1, "adam": 2}
@@ -13,38 +12,7 @@ _MOST_CONSUMERS = 6
 _LARGEST_SHARE = 0.25
 
 
-class Trainer(NamedTuple):
-    """The choices that decide what a trainer keeps on the GPU beside the model."""
-
-    optimizer: str
-    ddp: bool
-    keeps_an_average: bool
-
-
-class Need(NamedTuple):
-    """The bytes that training needs at one batch size. `FitData` describes the fields."""
-
-    split: dict[str, int]
-    allowance: int
-    largest_consumers: dict[str, int]
-
-    @property
-    def peak(self) -> int:
-        """The tensors and the kernels' workspace."""
-        return sum(self.split.values()) + self.allowance
-
-    @property
-    def reserve(self) -> int:
-        """The room for the CUDA context and for the gaps between the allocator's blocks."""
-        return CUDA_CONTEXT_BYTES + round(FRAGMENTATION * self.peak)
-
-    @property
-    def total(self) -> int:
-        """What the GPU must have."""
-        return self.peak + self.reserve
-
-
-def need_of(data: ReportData, trainer: Trainer) -> Need:
+def need_of(data: ReportData, optimizer: str, ddp: bool, keeps_an_average: bool) -> Need:
     """What training needs, given the memory pass's report on one step.
 
     Trainers differ in when they drop their gradients, so these are taken to be always held.
@@ -53,13 +21,13 @@ def need_of(data: ReportData, trainer: Trainer) -> Need:
     weights, step = data.memory.weights, data.memory.step
     activations = step.activations.get("", 0)
     # Adam's update makes one more tensor for each parameter, once the activations are gone.
-    update = max(step.gradients - activations, 0) if trainer.optimizer == "adam" else 0
+    update = max(step.gradients - activations, 0) if optimizer == "adam" else 0
     split = {
         "weights": weights,
         "gradients": step.gradients,
-        "optimizer": _OPTIMIZER_STATES[trainer.optimizer] * step.gradients + update,
-        "ddp_buckets": step.gradients if trainer.ddp else 0,
-        "moving_average": weights if trainer.keeps_an_average else 0,
+        "optimizer": _OPTIMIZER_STATES[optimizer] * step.gradients + update,
+        "ddp_buckets": step.gradients if ddp else 0,
+        "moving_average": weights if keeps_an_average else 0,
         "activations": activations,
     }
     return Need(split, step.largest_convolution, _largest_consumers(step))

@@ -39,13 +39,13 @@ class WorstBatches(NamedTuple):
     def plan_for(self, plan: Plan, batch_size: int) -> Plan:
         """The plan whose only sample is the worst batch of this size."""
         shape = self.size_for(batch_size)
-        settings = replace(plan.settings, shape=shape, batch_size=batch_size, num_inputs=batch_size)
+        plan = plan.with_settings(shape=shape, batch_size=batch_size, num_inputs=batch_size)
         images = self.images_of(batch_size)
         if (count := self.images_in_one) > 1:
             every = cycle([_objects_at(image, shape) for image in images])
             mosaics = [list(chain.from_iterable(islice(every, count))) for _ in range(batch_size)]
             images = [ImageInfo("a mosaic", shape, objects=objects.copy) for objects in mosaics]
-        return replace(plan, settings=settings, dataset=replace(plan.dataset, images=images))
+        return replace(plan, dataset=replace(plan.dataset, images=images))
 
 
 def _objects_at(image: ImageInfo, size: Size) -> list[Annotation]:
@@ -60,8 +60,7 @@ def worst_batches(plan: Plan, recipe: Recipe) -> WorstBatches:
     elif recipe.size is not None:
         size, mixes, source = recipe.size, recipe.mixes_orientations, Origin.RECIPE
     else:
-        size, mixes = _largest_input(plan, given), False
-        source = Origin.ASSUMED
+        size, mixes, source = _largest_input(plan, given), False, Origin.ASSUMED
     if crowded := _most_crowded(plan, given):
         return WorstBatches(crowded, size, mixes, source, False, recipe.images_in_one)
     scenes = [synthetic.scene(size, seed) for seed in range(1, LARGEST_BATCH)]

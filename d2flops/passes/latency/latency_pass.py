@@ -141,9 +141,8 @@ class _Timer:
         )
         # Filters pass on next to nothing, or everything, unless weights and images are both real.
         if data.depends_on_values and not (is_real and weights.trained):
-            data.notes.append(
-                UnrealLatency(not is_real, not weights.trained, weights.from_user_code)
-            )
+            note = UnrealLatency(not is_real, not weights.trained, weights.from_user_code)
+            data.notes.append(note)
             data.method.codes = replace(data.method.codes, latency_kind="unrealistic")
 
     def _spread(self) -> float:

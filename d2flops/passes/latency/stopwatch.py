@@ -1,7 +1,6 @@
 """Timing single runs of a guarded model."""
 
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
@@ -54,8 +53,7 @@ class Stopwatch:
             stack.enter_context(torch.enable_grad() if self._training else torch.no_grad())
             if self._calls_cuda:
                 stack.enter_context(cuda_on_cpu())
-            own = map_tensors(call, private_copy)
-            return self._watching_the_allocator(own, lambda: self._timed(own))
+            return self._timed_with_peak(map_tensors(call, private_copy))
 
     def _timed(self, call: Call) -> float:
         start = self._now()
@@ -76,16 +74,16 @@ class Stopwatch:
             for leaf in leaves:
                 leaf.grad = None
 
-    def _watching_the_allocator(self, call: Call, run: Callable[[], float]) -> float:
-        """Run, and record the allocator's peak, less what else the process holds there."""
+    def _timed_with_peak(self, call: Call) -> float:
+        """Time a run, and record the allocator's peak, less what else the process holds there."""
         if (allocator := allocator_of(self.device)) is None:
-            return run()
+            return self._timed(call)
         tensors = [*self._model.parameters(), *self._model.buffers(), *tensors_in(call)]
         memories = {id(m): m for m in (memory_of(t) for t in tensors if t.device == self.device)}
         own = sum(m.nbytes() for m in memories.values() if isinstance(m, torch.UntypedStorage))
         others = allocator.memory_allocated(self.device) - own
         allocator.reset_peak_memory_stats(self.device)
-        seconds = run()
+        seconds = self._timed(call)
         peak = allocator.max_memory_allocated(self.device) - others
         self.allocator_peak = max(peak, self.allocator_peak or 0)
         return seconds

@@ -5,8 +5,8 @@ A cut is a call such as `detach`, which takes a tensor that requires a gradient 
 
 import re
 import sys
+import traceback
 from collections.abc import Iterable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -74,11 +74,11 @@ class CutTracer(TorchFunctionMode):
 
     def _how(self, name: str) -> tuple[CutKind, str]:
         if torch.is_grad_enabled():
-            is_comparison = _COMPARISON.fullmatch(name)
-            return (
-                (CutKind.COMPARISON, "") if is_comparison else (CutKind.FUNCTION, name.strip("_"))
-            )
-        if _in_reentrant_checkpoint():
+            if _COMPARISON.fullmatch(name):
+                return CutKind.COMPARISON, ""
+            return CutKind.FUNCTION, name.strip("_")
+        reentrant = checkpoint.CheckpointFunction.forward.__code__
+        if any(frame.f_code is reentrant for frame, _ in traceback.walk_stack(sys._getframe())):
             return CutKind.CHECKPOINT, ""
         return CutKind.NO_GRAD, str(self._gradients_off_at or "")
 
@@ -99,13 +99,6 @@ class CutTracer(TorchFunctionMode):
                 for leaf in _leaves_behind(self._upstream[cut]) & suspects:
                     blamed.setdefault(leaf, cut)
         return blamed
-
-
-def _in_reentrant_checkpoint() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not checkpoint.CheckpointFunction.forward.__code__:
-        frame = frame.f_back
-    return frame is not None
 
 
 def _leaves_behind(starts: list[Any]) -> set[int]:

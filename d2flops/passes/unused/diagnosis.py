@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from d2flops.errors import InputError, Interrupted
+from d2flops.errors import InputError, converted
 from d2flops.families.importing.stubs import stubbed
 from d2flops.guard.model_guard import guarded
 from d2flops.guard.randomness import same_randomness_after, seed_everything
@@ -42,7 +42,7 @@ def diagnose_on_data(
         raise InputError("A saved report does not say which parameters train. Name the model.")
     with planned([model], replace(settings, mode="measured", training=True), world) as (plan,):
         if plan.dataset.loader is not None and settings.num_inputs is None:
-            plan = replace(plan, settings=replace(plan.settings, num_inputs=_MOST_FROM_A_LOADER))
+            plan = plan.with_settings(num_inputs=_MOST_FROM_A_LOADER)
         return _diagnose(plan, loss, indices)
 
 
@@ -78,11 +78,7 @@ def _diagnose(plan: Plan, loss: Loss, indices: Iterable[int] = ()) -> DiagnosisD
         data.notes += notes_on_skipped_methods(plan.subject.model, training=True)
         return data
 
-    try:
-        return described(run_pass(UnusedPass(plan, loss)))
-    except Interrupted as stop:
-        data = stop.report
-        raise Interrupted(described(data)) if data.num_batches else KeyboardInterrupt() from None
+    return converted(described, run_pass, UnusedPass(plan, loss))
 
 
 def find_unused_parameters(model: nn.Module, inputs: Any) -> list[str]:

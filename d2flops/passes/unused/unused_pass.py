@@ -67,9 +67,8 @@ class UnusedPass(Pass[DiagnosisData]):
         if self.plan.subject.takes_targets or losses_in(output):
             return output
         self._lacked_a_loss = True
-        return [
-            t.square().mean() for t in tensors_in(output) if t.is_floating_point() and t.numel()
-        ]
+        tensors = (t for t in tensors_in(output) if t.is_floating_point() and t.numel())
+        return [tensor.square().mean() for tensor in tensors]
 
     def jobs(self) -> Iterable[Sample | _Emptied]:
         samples = samples_of(self.plan)
@@ -119,11 +118,10 @@ class UnusedPass(Pass[DiagnosisData]):
         steps = sorted((step for own in totals for step in own.steps), key=lambda step: step.number)
         ran = [step for step in steps if step.has_run]
         # Every sample without objects will fail as the first did.
-        failed = [
-            Finding(Cause.FAILED_STEP, breaks_ddp=False, failure=s.failure)
-            for s in steps
-            if s.failure
-        ][:1]
+        failures = [step.failure for step in steps if step.failure][:1]
+        failed = [Finding(Cause.FAILED_STEP, breaks_ddp=False, failure=one) for one in failures]
+        if partial and not ran:
+            raise KeyboardInterrupt
         if not (partial or any(not step.is_emptied for step in ran)):
             raise self._nothing_ran(steps, failed)
         histories, model = totals[0].histories, self.plan.subject.runnable
@@ -133,10 +131,8 @@ class UnusedPass(Pass[DiagnosisData]):
         names, order = [name for name, _ in model.named_parameters()], ddp_order(model)
         found = findings(names, histories, [step.number for step in ran], order)
         data = DiagnosisData(len(ran), names, order, found + failed, self.plan.method())
-        data.notes = [
-            *([notes.PartialDiagnosis()] if partial else []),
-            *self._notes(steps, ran, found),
-        ]
+        data.notes += [notes.PartialDiagnosis()] if partial else []
+        data.notes += self._notes(steps, ran, found)
         return data
 
     def _nothing_ran(self, steps: list[_Step], failed: list[Finding]) -> InputError:

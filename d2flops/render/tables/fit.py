@@ -4,15 +4,9 @@ from d2flops.render.document import Cell, Document, Table, formatted, number, sh
 from d2flops.render.method import cpu_memory_text, labelled, method_text
 from d2flops.render.notes import note_text
 from d2flops.render.words import listed
+from d2flops.results import fit_data
 from d2flops.results.columns import BYTES
-from d2flops.results.fit_data import (
-    CUDA_CONTEXT_BYTES,
-    FRAGMENTATION,
-    MADE_UP_CROWD,
-    FitData,
-    Origin,
-    StepSetup,
-)
+from d2flops.results.fit_data import FitData, Origin, StepSetup
 
 _MOST_IMAGES = 16
 _KINDS = {
@@ -34,17 +28,22 @@ def document(data: FitData) -> Document:
         "workspace allowance": data.allowance,
         "peak": data.peak,
         "reserve": data.reserve,
-        "needed": data.peak + data.reserve,
+        "needed": data.total,
     }
     rows = _rows({"tensors": data.tensors}, gpu) + _rows(kinds, gpu, indent=1) + _rows(sums, gpu)
     tables = [Table("Memory", ["Memory", "Size", "Of the GPU"], rows)]
     if consumers := _rows(data.largest_consumers, data.split["activations"]):
         tables.append(Table("Largest consumers", ["Module", "Activations", "Share"], consumers))
     footer = [*labelled(method), ("Versions", ", ".join(map(" ".join, data.versions.items())))]
-    keys = "fits batch_size largest_batch_size gpu_memory peak tensors allowance reserve".split()
-    figures = {key: getattr(data, key) for key in keys}
+    figures = figures_of(data)
     csv_row = {"model": method["model"], **figures, **data.split, "warnings": " ".join(warnings)}
     return Document(method["model"], _verdict(data), tables, warnings, footer, [csv_row])
+
+
+def figures_of(data: FitData) -> dict[str, int]:
+    """The answer's single figures, under their keys in JSON and CSV."""
+    keys = "fits batch_size largest_batch_size gpu_memory peak tensors allowance reserve".split()
+    return {key: getattr(data, key) for key in keys}
 
 
 def _rows(sizes: dict[str, int], whole: int, indent: int = 0) -> list[list[Cell]]:
@@ -77,14 +76,15 @@ def method_of(data: FitData) -> dict[str, str]:
         "tensors": f"counted at capacity: {cpu_memory_text(step.precision)}",
         "allowance": "for the kernels' workspace: the largest convolution's input, weight and "
         "output",
-        "reserve": f"{CUDA_CONTEXT_BYTES >> 20} MiB for the CUDA context, and {FRAGMENTATION:.0%} "
-        "of the peak for fragmentation. Other processes and evaluation during training are left "
-        "out.",
+        "reserve": f"{fit_data.CUDA_CONTEXT_BYTES >> 20} MiB for the CUDA context, and "
+        f"{fit_data.FRAGMENTATION:.0%} of the peak for fragmentation. Other processes and "
+        "evaluation during training are left out.",
     }
 
 
 def _objects(step: StepSetup) -> str:
-    text = f"made up, for want of labels: {MADE_UP_CROWD} in one image, and 3 to 6 in each other"
+    crowd = fit_data.MADE_UP_CROWD
+    text = f"made up, for want of labels: {crowd} in one image, and 3 to 6 in each other"
     if named := [f"{name} ({count:,})" for name, count in step.crowded_images]:
         text = f"those of the data's most crowded images: {listed(named, _MOST_IMAGES)}"
     if step.images_in_one > 1:

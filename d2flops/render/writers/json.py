@@ -24,10 +24,9 @@ def to_dict(result: Result) -> dict[str, Any]:
         return {"schema": SCHEMA, **_report(result)}
     if isinstance(result, ComparisonData):
         return {"schema": SCHEMA, **_comparison(result)}
-    return {
-        "schema": SCHEMA,
-        **(_fit(result) if isinstance(result, FitData) else _diagnosis(result)),
-    }
+    if isinstance(result, FitData):
+        return {"schema": SCHEMA, **_fit(result)}
+    return {"schema": SCHEMA, **_diagnosis(result)}
 
 
 def _report(data: ReportData) -> dict[str, Any]:
@@ -58,9 +57,7 @@ def _report(data: ReportData) -> dict[str, Any]:
         "boxes": {head: asdict(boxes) for head, boxes in data.boxes.items()},
         "distribution": [{"macs": macs, "samples": n} for macs, n in data.distribution.items()],
         "parts": {name: _row(row) for name, row in data.parts.items()},
-        "operators": {
-            name: _row(row, has_parameters=False) for name, row in data.operators.items()
-        },
+        "operators": {op: _row(row, has_parameters=False) for op, row in data.operators.items()},
         "modules": {name: _row(row) for name, row in data.modules.items()},
         "aliases": dict(data.aliases),
         "outputs": data.outputs and asdict(data.outputs),
@@ -95,9 +92,15 @@ def _comparison(data: ComparisonData) -> dict[str, Any]:
 
 
 def _fit(data: FitData) -> dict[str, Any]:
-    fields = {key: value for key, value in asdict(data).items() if key != "step"}
-    words = {"method": fit.method_of(data), "notes": list(map(note_text, data.notes))}
-    return {"peak": data.peak, "tensors": data.tensors} | fields | words
+    return {
+        **fit.figures_of(data),
+        "split": dict(data.split),
+        "largest_consumers": dict(data.largest_consumers),
+        "images": [name for name, _ in data.step.crowded_images],
+        "method": fit.method_of(data),
+        "versions": dict(data.versions),
+        "notes": list(map(note_text, data.notes)),
+    }
 
 
 def _diagnosis(data: DiagnosisData) -> dict[str, Any]:
