@@ -20,10 +20,14 @@ from d2flops.parallel.distributed import World
 from d2flops.planning.datasets import dataset_before_building, datasets_for
 from d2flops.planning.failures import model_failure
 from d2flops.planning.mappers import build_mapper, is_stream
-from d2flops.planning.parts import choose_parts, part_of_each_module
-from d2flops.planning.prompts import choose_prompts
 from d2flops.planning.setups import run_setups
-from d2flops.planning.subjects import is_stock, load_subject
+from d2flops.planning.subjects import (
+    choose_parts,
+    choose_prompts,
+    is_stock,
+    load_subject,
+    part_of_each_module,
+)
 from d2flops.results.method import (
     DataKind,
     DataSource,

@@ -1,20 +1,24 @@
-"""Building the model that a `Model` names, or adopting the caller's own, as a `Subject`."""
+"""Making a `Subject` of each model: building or adopting it, and setting its parts and prompt."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch import nn
 
-from d2flops.errors import InputError
+from d2flops.data.dataset import Dataset
+from d2flops.errors import InputError, UnknownNameError, suggestion
 from d2flops.families import registry
 from d2flops.families.family import BuildOptions
 from d2flops.families.importing.stubs import stubbed
 from d2flops.families.subject import Subject
 from d2flops.guard.model_guard import refuse_if_sharded
 from d2flops.planning.setups import run_setups
-from d2flops.settings import Model, Settings
+from d2flops.results.method import Prompt, PromptSource
+from d2flops.settings import Model, Parts, Settings
 from d2flops.torch_utils.call import first_float_weight
 from d2flops.torch_utils.devices import DeviceChoice, usable
+from d2flops.torch_utils.wrappers import bare_names
 
 
 def load_subject(
@@ -82,3 +86,68 @@ def _adopt(model: Model, settings: Settings, options: BuildOptions) -> Subject:
         if device != first_float_weight(module).device:
             module = copy.deepcopy(module).to(device)
     return registry.adopt(module, options)
+
+
+def choose_parts(subjects: Sequence[Subject], parts: Parts | None) -> None:
+    """Change each subject's anatomy for the modules that it has. One that none has is an error."""
+    if parts is None:
+        return
+    part_of = part_of_each_module(parts)
+    spellings = [_spellings(subject) for subject in subjects]
+    known = {name for names in spellings for name in names}
+    for module in sorted(part_of.keys() - known):
+        hint = suggestion(module, known) or " A report's table of modules has the names."
+        raise UnknownNameError(f"`parts=` names {module!r}, but there is no such module.{hint}")
+    for subject, names in zip(subjects, spellings, strict=True):
+        own: dict[str, list[str]] = {}
+        for module, part in part_of.items():
+            if module in names:
+                own.setdefault(part, []).extend(names[module])
+        subject.anatomy = subject.anatomy.with_parts(own)
+
+
+def part_of_each_module(parts: Parts) -> dict[str, str]:
+    return {module: part for part, modules in parts.items() for module in modules}
+
+
+def _spellings(subject: Subject) -> dict[str, list[str]]:
+    """Map any name of a module to all its names without wrappers, as it may have two parents."""
+    bare = bare_names(subject.runnable)
+    by_module: dict[int, list[str]] = {}
+    spellings = {}
+    for name, module in subject.runnable.named_modules(remove_duplicate=False):
+        names = spellings[name] = by_module.setdefault(id(module), [])
+        names.append(bare[name])
+        spellings[bare[name]] = names
+    return spellings
+
+
+def choose_prompts(
+    subjects: Sequence[Subject], datasets: Sequence[Dataset], asked: Sequence[str] | None
+) -> list[Prompt | None]:
+    """Give each subject its prompt. A model that takes none, or that has a loader, gets None."""
+    prompts = [
+        _prompt_for(subject, dataset, asked)
+        if subject.takes_prompt and dataset.loader is None
+        else None
+        for subject, dataset in zip(subjects, datasets, strict=True)
+    ]
+    if asked and not any(prompts):
+        if any(subject.takes_prompt for subject in subjects):
+            raise InputError("A loader brings its own text, so `prompt=` has no effect. Remove it.")
+        who = "This model takes no" if len(subjects) == 1 else "None of these models takes a"
+        raise InputError(f"{who} text prompt, so `prompt=` has no effect. Leave it out.")
+    for subject, prompt in zip(subjects, prompts, strict=True):
+        if prompt is not None:
+            subject.set_prompt(prompt.texts)
+    return prompts
+
+
+def _prompt_for(subject: Subject, dataset: Dataset, asked: Sequence[str] | None) -> Prompt:
+    if asked:
+        return Prompt(tuple(asked), PromptSource.USER)
+    if subject.own_prompt:
+        return Prompt(tuple(subject.own_prompt), PromptSource.MODEL)
+    if dataset.categories:
+        return Prompt(tuple(dataset.categories), PromptSource.DATA)
+    return Prompt(("object",), PromptSource.DEFAULT)

@@ -1,15 +1,17 @@
-"""The document of a comparison: several reports side by side, each against the first."""
+"""A comparison: several reports side by side, and how much each differs from the first."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from d2flops.render.document import AT_LEAST, Cell, Document, Table, number
 from d2flops.render.tables import cost, mismatches, resources, sentences
-from d2flops.render.tables.differences import Bound, Difference, bound_of, difference, part_names
 from d2flops.render.tables.module_lines import Line
-from d2flops.results.columns import METRICS, PARAMETERS, Column, Shown, cost_columns
+from d2flops.results.columns import METRICS, PARAMETERS, Column, Metric, Shown, cost_columns
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.table_data import ComparisonData, PartColumn
 
+#: How a difference relates to the true one when uncounted operators are left out. If both sides
+#: leave some out, the true difference may lie on either side.
+Bound = Literal["lower", "upper", "unknown"] | None
 _SIGNS: dict[Bound, str] = {None: "", "lower": AT_LEAST, "upper": "≤ ", "unknown": "counted "}
 _SIGNS_EXPLAINED = (
     "A difference with ≥ or ≤ is a bound, as one side has uncounted work. Where both have, it is "
@@ -17,6 +19,20 @@ _SIGNS_EXPLAINED = (
 )
 #: The reports by their letters. The first is "A".
 Lettered = dict[str, ReportData]
+_USUAL_PARTS = ("backbone", "neck", "head")
+
+
+class Difference(NamedTuple):
+    """A figure minus the baseline's. Both fields are None if either figure is missing."""
+
+    absolute: float | None
+    #: None also for a baseline of zero.
+    relative: float | None
+    bound: Bound = None
+
+    def to_dict(self) -> dict[str, Any]:
+        exact = {"absolute": self.absolute, "relative": self.relative}
+        return {**exact, "bound": self.bound} if self.bound else exact
 
 
 def document(reports: list[ReportData]) -> Document:
@@ -55,7 +71,7 @@ def _totals(lettered: Lettered) -> Table:
 
 
 def _parts_table(lettered: Lettered, column: Column) -> Table:
-    parts = part_names(list(lettered.values()))
+    parts = _part_names(list(lettered.values()))
     columns = [PartColumn(column, part) for part in parts]
     with_parts = {letter: data for letter, data in lettered.items() if data.parts}
     rows = [[Cell(letter), *_means(data, columns)] for letter, data in with_parts.items()]
@@ -78,7 +94,7 @@ def _difference_rows(lettered: Lettered, columns: list[PartColumn]) -> list[list
     for letter, data in list(lettered.items())[1:]:
         absolute, relative = [Cell(f"{letter} - A")], [Cell(f"{letter} - A in %")]
         for column, part in columns:
-            change = difference(data, lettered["A"], column, part)
+            change = _difference(data, lettered["A"], column, part)
             sign = _SIGNS[change.bound] + ("+" if (change.absolute or 0) > 0 else "")
             absolute.append(number(change.absolute, column.unit, sign))
             relative.append(_percentage(change))
@@ -108,9 +124,55 @@ def _csv_rows(data: ReportData, first: ReportData) -> list[dict[str, Any]]:
         row = cost.csv_row(data, "part" if line.name else "total", line)
         is_compared = bool(first.parts) or not line.name
         for column in cost_columns(Shown.HEADLINE):
-            change = difference(data, first, column, line.name)
+            change = _difference(data, first, column, line.name)
             row[f"{column.key}_difference"] = change.absolute if is_compared else None
         has_bound = is_compared and data is not first
-        row["difference_bound"] = bound_of(data, first, line.name) if has_bound else None
+        row["difference_bound"] = _bound_of(data, first, line.name) if has_bound else None
         rows.append(row)
     return rows
+
+
+def _difference(data: ReportData, first: ReportData, column: Column, part: str = "") -> Difference:
+    """The difference in one column, for one part or for the whole model."""
+    value, before = data.value(column, part), first.value(column, part)
+    if part:  # a part that a model lacks costs it nothing
+        value, before = value or 0, before or 0
+    if value is None or before is None:
+        return Difference(None, None)
+    bound = _bound_of(data, first, part) if isinstance(column, Metric) else None
+    return Difference(value - before, (value - before) / before if before else None, bound)
+
+
+def _bound_of(data: ReportData, first: ReportData, part: str) -> Bound:
+    if data.is_lower_bound(part):
+        return "unknown" if first.is_lower_bound(part) else "lower"
+    return "upper" if first.is_lower_bound(part) else None
+
+
+def _part_names(reports: list[ReportData]) -> list[str]:
+    """Backbone, neck and head, and then any other part that a model has."""
+    return list(dict.fromkeys([*_USUAL_PARTS, *(part for data in reports for part in data.parts)]))
+
+
+def difference_dicts(reports: list[ReportData]) -> list[dict[str, Any]]:
+    """The JSON's "differences": a dict for each report after the first."""
+    first, costs = reports[0], cost_columns(Shown.HEADLINE)
+
+    def of(data: ReportData, columns: list[Column], part: str = "") -> dict[str, Any]:
+        return {column.key: _difference(data, first, column, part).to_dict() for column in columns}
+
+    def of_parts(data: ReportData) -> dict[str, Any]:
+        present = {*data.parts, *first.parts} if data.parts and first.parts else set()
+        in_order = [part for part in _part_names([first, data]) if part in present]
+        return {part: of(data, costs, part) for part in in_order}
+
+    return [
+        {
+            "model": sentences.model_name(data),
+            "baseline": sentences.model_name(first),
+            **of(data, costs),
+            "parts": of_parts(data),
+            **of(data, resources.compared(reports)),
+        }
+        for data in reports[1:]
+    ]

@@ -6,7 +6,7 @@ from typing import Any
 from d2flops.render.diagnosis import advice_text, cause_text
 from d2flops.render.method import method_text
 from d2flops.render.notes import note_text
-from d2flops.render.tables import differences, fit, mismatches
+from d2flops.render.tables import comparison, fit, mismatches
 from d2flops.results.columns import METRICS, stored_metrics
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.diagnosis_data import DiagnosisData, Finding
@@ -85,7 +85,7 @@ def _row(row: Row, has_parameters: bool = True) -> dict[str, Any]:
 def _comparison(data: ComparisonData) -> dict[str, Any]:
     return {
         "reports": list(map(to_dict, data.reports)),
-        "differences": differences.to_dicts(data.reports),
+        "differences": comparison.difference_dicts(data.reports),
         "warnings": mismatches.all_warnings(data),
         "table": data.layout and asdict(data.layout),
     }
