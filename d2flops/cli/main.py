@@ -59,7 +59,7 @@ def _in_one_process(
                 with progress_on(None if world.rank else messages):
                     result = command(arguments, world)
                 if result.status == INTERRUPTED:  # the others may be in the middle of a pass
-                    world.ask_to_stop()
+                    world.abort(KeyboardInterrupt())
                 else:
                     world.gather(None)
             except WorkerError:
@@ -68,7 +68,7 @@ def _in_one_process(
                 world.ask_to_stop()
                 raise
             except (Exception, SystemExit) as error:
-                world.report_failure(explain(error))
+                world.abort(WorkerError(f"Rank {world.rank} failed: {explain(error)}"))
                 raise
         if world.rank == 0:
             _deliver(result, arguments)

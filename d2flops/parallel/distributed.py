@@ -19,7 +19,7 @@ class World:
     rank, size, local_rank = 0, 1, 0
 
     def gather(self, value: Any) -> list[Any]:
-        """Send `value`, and return every rank's in order. Raises if a rank has failed instead."""
+        """Send `value`, and return every rank's in order. Raises if a rank has aborted instead."""
         return [value]
 
     def ask_to_stop(self) -> None:
@@ -28,8 +28,8 @@ class World:
     def should_stop(self) -> bool:
         return False
 
-    def report_failure(self, message: str) -> None:
-        """Tell the others of a failure, so that they do not wait in `gather` for ever."""
+    def abort(self, error: BaseException) -> None:
+        """Have the others raise `error` in their next `gather`, so that none waits for ever."""
 
 
 class DistributedWorld(World):
@@ -47,9 +47,9 @@ class DistributedWorld(World):
 
     def gather(self, value: Any) -> list[Any]:
         results = self._exchange((None, value))
-        for rank, (failure, _) in enumerate(results):
-            if failure is not None:
-                raise WorkerError(f"Rank {rank} failed: {failure}")
+        for error, _ in results:
+            if error is not None:
+                raise error
         return [value for _, value in results]
 
     def _exchange(self, message: Any) -> list[Any]:
@@ -79,7 +79,7 @@ class DistributedWorld(World):
         except RuntimeError:
             return True
 
-    def report_failure(self, message: str) -> None:
+    def abort(self, error: BaseException) -> None:
         self.ask_to_stop()
         with suppress(WorkerError):
-            self._exchange((message, None))
+            self._exchange((error, None))

@@ -23,8 +23,12 @@ def dataset_before_building(
     It returns None if there is none, or if it must wait: a setup function that takes the config
     (`has_hooks`) runs only as its model is built, and may be what registers the dataset.
     """
-    if all(model.loader is not None for model in models):
-        _refuse_other_data(settings)
+    replaced = [name for name in REPLACED_BY_A_LOADER if getattr(settings, name)]
+    if replaced and all(model.loader is not None for model in models):
+        raise InputError(
+            f"`loader=` brings its own images, so `{replaced[0]}=` has no effect. Leave it out, or "
+            "use `mapper=` to run the project's pipeline on other images."
+        )
     may_be_registered = settings.data and not os.path.exists(os.path.expanduser(settings.data))
     return None if has_hooks and may_be_registered else _named_dataset(settings)
 
@@ -58,15 +62,6 @@ def datasets_for(
     return datasets
 
 
-def _refuse_other_data(settings: Settings) -> None:
-    for name in REPLACED_BY_A_LOADER:
-        if getattr(settings, name) not in (None, False):
-            raise InputError(
-                f"`loader=` brings its own images, so `{name}=` has no effect. Leave it out, or "
-                "use `mapper=` to run the project's pipeline on other images."
-            )
-
-
 def _named_dataset(settings: Settings) -> Dataset | None:
     data = None if settings.data is None else os.fspath(settings.data)
     images = None if settings.images is None else Path(settings.images).expanduser()
@@ -76,9 +71,7 @@ def _named_dataset(settings: Settings) -> Dataset | None:
         raise InputError("`images=` goes with a dataset. Pass a folder of images as `data=`.")
     if data is not None:
         return load_dataset(data, images, wants_targets=settings.training)
-    if settings.shape:
-        return synthetic.one_scene(settings.shape)
-    return None
+    return synthetic.one_scene(settings.shape) if settings.shape else None
 
 
 def _default_dataset(

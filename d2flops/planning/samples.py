@@ -172,7 +172,8 @@ class _ImageInputs:
         made = dataset_dicts.made_up(image_id, self._file(), targets, ranges)
         if self._training and ranges.pixel_classes:
             labels = Image.fromarray(targets.label_map(ranges.pixel_classes).byte().numpy())
-            made["sem_seg_file_name"] = self._saved(labels, f"{self._position}-labels")
+            folder, name = self._plan.scratch_folder, f"{self._position}-labels"
+            made["sem_seg_file_name"] = dataset_dicts.saved_file(folder, labels, name)
         return made
 
     def _file(self) -> str:
@@ -185,10 +186,8 @@ class _ImageInputs:
         if info.draw is None and (plan.mode == "capacity" or not plan.dataset.has_pixels):
             return dataset_dicts.blank_file(plan.scratch_folder, self._size)
         # A training mapper may keep dataset dicts, to mix their images into later ones.
-        return self._saved(self._pixels(), str(self._position) if self._training else "latest")
-
-    def _saved(self, image: Image.Image, name: str) -> str:
-        return dataset_dicts.saved_file(self._plan.scratch_folder, image, name)
+        name = str(self._position) if self._training else "latest"
+        return dataset_dicts.saved_file(plan.scratch_folder, self._pixels(), name)
 
 
 def _moved(call: Call, device: torch.device) -> Call:

@@ -33,10 +33,12 @@ def run_setups(model: Model) -> Setups:
     for setup in model.setup:
         setups.owners.append(_package_of(setup))
         with libraries_as_set_up_by(setups.owners):
-            function = _imported(setup)
-        if function is not None:
-            setups.owners.append(function)
-            _call_or_keep(function, setups)
+            if isinstance(setup, str) and ":" not in setup:  # it names only a module
+                user_code.import_file_or_module(setup)
+                continue
+            function = user_code.find_function(setup) if isinstance(setup, str) else setup
+        setups.owners.append(function)
+        _call_or_keep(function, setups)
     return setups
 
 
@@ -45,16 +47,6 @@ def _package_of(setup: Code) -> str:
         return str(getattr(setup, "__module__", "")).partition(".")[0]
     place = setup.rpartition(":")[0] or setup
     return os.path.realpath(place) if place.endswith(".py") else place.partition(".")[0]
-
-
-def _imported(setup: Code) -> Callable[..., Any] | None:
-    """Import a setup, and return its function. None if it names only a module."""
-    if not isinstance(setup, str):
-        return setup
-    if ":" in setup:
-        return user_code.find_function(setup)
-    user_code.import_file_or_module(setup)
-    return None
 
 
 def _call_or_keep(function: Callable[..., Any], setups: Setups) -> None:

@@ -47,13 +47,13 @@ def read_table_file(path: Path, asked: Mapping[str, Any]) -> TableFile:
         top |= {name: _absolute(name, value) for name, value in asked.items()}
         top["overrides"] = overrides
         Settings.for_command("table", top)  # so that a mistake at the top is not blamed on a row
-    entries, values, names = [], [], []
+    entries, names = [], []
     for number, entry in enumerate(top["rows"], 1):
         label = entry.get("label") if isinstance(entry, dict) else None
         names.append(f"{path}, row {number}" + (f" ({label})" if isinstance(label, str) else ""))
         with naming_row(names[-1]):
             entries.append(_converted(entry, _ROW_KEYS))
-            values.append(entries[-1].get("values") or {})
+    values = [entry.get("values") or {} for entry in entries]
     given = list(dict.fromkeys(name for own in values for name in own))
     columns = _with_asked_passes(top.get("columns") or [*given, "parameters", "macs"], top, given)
     top |= {column_named(name).column.needs: True for name in columns if name not in given}

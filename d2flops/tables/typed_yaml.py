@@ -44,12 +44,12 @@ def _refuse_repeated_keys(node: yaml.Node) -> None:
 
 
 def read_yaml_as_typed(path: Path) -> Any:
-    """Reads a YAML file, with numbers and booleans as `Spelled`, and dates as plain text."""
+    """Read a YAML file, with numbers and booleans as `Spelled`, and dates as plain text."""
     return read_yaml(path, _Loader)
 
 
 def with_values(content: Any) -> Any:
-    """Returns a copy of `content` with each `Spelled` replaced by its value."""
+    """A copy of `content` with each `Spelled` replaced by its value."""
     if isinstance(content, list):
         return list(map(with_values, content))
     if isinstance(content, dict):

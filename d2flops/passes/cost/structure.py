@@ -41,7 +41,7 @@ class Structure:
 
     def count_parameters(self) -> None:
         """Count the parameters once. A forward pass must come first, to size the lazy ones."""
-        self._parameters = self._parameters or list(parameter_sizes(self._model))
+        self._parameters = self._parameters or list(_parameter_sizes(self._model))
 
     def rows(self) -> tuple[dict[str, Row], dict[str, Row]]:
         """Rows for the modules and for the parts, with their parameters filled in."""
@@ -86,21 +86,18 @@ class ParameterSize(NamedTuple):
     is_trainable: bool
 
 
-def parameter_sizes(model: nn.Module) -> Iterator[ParameterSize]:
+def _parameter_sizes(model: nn.Module) -> Iterator[ParameterSize]:
     """The size of each weight. Tied ones are given once, and scales and zero points never."""
     packed: list[str] = []
     for name, module in model.named_modules():
-        if not _is_within(name, packed) and (elements := _packed_elements(module)) is not None:
+        is_inside_one = any(above in packed for above in ancestors(name))
+        if not is_inside_one and (elements := _packed_elements(module)) is not None:
             packed.append(name)
             yield ParameterSize(name, elements, False)
     for name, weight in model.named_parameters():
         owner = name.rpartition(".")[0]
         if owner not in packed:
             yield ParameterSize(owner, _elements(weight), weight.requires_grad)
-
-
-def _is_within(name: str, modules: list[str]) -> bool:
-    return any(not above or name.startswith(f"{above}.") for above in modules)
 
 
 def _elements(weight: Any) -> int:

@@ -63,8 +63,8 @@ def worst_batches(plan: Plan, recipe: Recipe) -> WorstBatches:
         size, mixes, source = _largest_input(plan, given), False, Origin.ASSUMED
     if crowded := _most_crowded(plan, given):
         return WorstBatches(crowded, size, mixes, source, False, recipe.images_in_one)
-    scenes = [synthetic.scene(size, seed) for seed in range(1, LARGEST_BATCH)]
-    scenes.insert(0, synthetic.crowded_scene(size, MADE_UP_CROWD))
+    first = synthetic.crowded_scene(size, MADE_UP_CROWD)
+    scenes = [first, *(synthetic.scene(size, seed) for seed in range(1, LARGEST_BATCH))]
     return WorstBatches(scenes, size, mixes, source, True, recipe.images_in_one)
 
 
@@ -77,9 +77,8 @@ def _largest_input(plan: Plan, images: list[ImageInfo]) -> Size:
         return max(heights), max(widths)
     sizes = list(map(subject.input_size, _PROBES))
     if sizes[0] == _PROBES[0] and sizes[1] == _PROBES[1]:
-        raise InputError(
-            "This model does not say what size its images have. Pass `shape=`, or `data=`."
-        )
+        advice = "Pass `shape=`, or `data=`."
+        raise InputError(f"This model does not say what size its images have. {advice}")
     return max(sizes, key=lambda size: size[0] * size[1])
 
 

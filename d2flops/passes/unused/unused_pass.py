@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from d2flops.data.dataset import UnreadableImage
@@ -44,12 +43,11 @@ class _Step(NamedTuple):
     lacked_a_loss: bool = False
 
 
-@dataclass
-class _Totals:
+class _Totals(NamedTuple):
     """One rank's steps, and each trainable parameter's history over them."""
 
-    steps: list[_Step] = field(default_factory=list)
-    histories: defaultdict[str, History] = field(default_factory=lambda: defaultdict(History))
+    steps: list[_Step]
+    histories: defaultdict[str, History]
 
 
 class UnusedPass(Pass[DiagnosisData]):
@@ -59,7 +57,7 @@ class UnusedPass(Pass[DiagnosisData]):
 
     def __init__(self, plan: Plan, loss: Callable[[Any], Any] | None) -> None:
         super().__init__(plan)
-        self.totals, self._lacked_a_loss = _Totals(), False
+        self.totals, self._lacked_a_loss = _Totals([], defaultdict(History)), False
         self._loss = loss if loss or plan.has_own_inputs else self._own_or_made_up_loss
         self._takes_targets = plan.subject.takes_targets or plan.mapper is not None
 

@@ -4,9 +4,8 @@ from typing import Any, Literal, NamedTuple
 
 from d2flops.render.document import AT_LEAST, Cell, Document, Table, number
 from d2flops.render.tables import cost, mismatches, resources, sentences
-from d2flops.render.tables.module_lines import Line
 from d2flops.results.columns import METRICS, PARAMETERS, Column, Metric, Shown, cost_columns
-from d2flops.results.cost_data import ReportData, Row
+from d2flops.results.cost_data import ReportData
 from d2flops.results.table_data import ComparisonData, PartColumn
 
 #: How a difference relates to the true one when uncounted operators are left out. If both sides
@@ -29,10 +28,6 @@ class Difference(NamedTuple):
     #: None also for a baseline of zero.
     relative: float | None
     bound: Bound = None
-
-    def to_dict(self) -> dict[str, Any]:
-        exact = {"absolute": self.absolute, "relative": self.relative}
-        return {**exact, "bound": self.bound} if self.bound else exact
 
 
 def document(reports: list[ReportData]) -> Document:
@@ -81,11 +76,7 @@ def _parts_table(lettered: Lettered, column: Column) -> Table:
 
 
 def _means(data: ReportData, columns: list[PartColumn]) -> list[Cell]:
-    rows = data.parts | {"": data.total}
-    return [
-        cost.mean_cell(Line(part, rows.get(part, Row()), data.is_lower_bound(part)), column)
-        for column, part in columns
-    ]
+    return [cost.mean_cell(cost.part_line(data, part), column) for column, part in columns]
 
 
 def _difference_rows(lettered: Lettered, columns: list[PartColumn]) -> list[list[Cell]]:
@@ -97,14 +88,10 @@ def _difference_rows(lettered: Lettered, columns: list[PartColumn]) -> list[list
             change = _difference(data, lettered["A"], column, part)
             sign = _SIGNS[change.bound] + ("+" if (change.absolute or 0) > 0 else "")
             absolute.append(number(change.absolute, column.unit, sign))
-            relative.append(_percentage(change))
+            ratio, bound = change.relative, _SIGNS[change.bound]
+            relative.append(Cell("") if ratio is None else Cell(f"{bound}{ratio:+.1%}", ratio))
         rows += [absolute, relative]
     return rows
-
-
-def _percentage(change: Difference) -> Cell:
-    ratio = change.relative
-    return Cell("") if ratio is None else Cell(f"{_SIGNS[change.bound]}{ratio:+.1%}", ratio)
 
 
 def _resource_table(lettered: Lettered) -> Table:
@@ -120,14 +107,14 @@ def _resource_table(lettered: Lettered) -> Table:
 
 def _csv_rows(data: ReportData, first: ReportData) -> list[dict[str, Any]]:
     rows = []
-    for line in [cost.total_line(data), *cost.part_lines(data)]:
-        row = cost.csv_row(data, "part" if line.name else "total", line)
-        is_compared = bool(first.parts) or not line.name
+    for part in ["", *data.parts]:
+        row = cost.csv_row(data, "part" if part else "total", cost.part_line(data, part))
+        is_compared = bool(first.parts) or not part
         for column in cost_columns(Shown.HEADLINE):
-            change = _difference(data, first, column, line.name)
+            change = _difference(data, first, column, part)
             row[f"{column.key}_difference"] = change.absolute if is_compared else None
         has_bound = is_compared and data is not first
-        row["difference_bound"] = _bound_of(data, first, line.name) if has_bound else None
+        row["difference_bound"] = _bound_of(data, first, part) if has_bound else None
         rows.append(row)
     return rows
 
@@ -158,8 +145,12 @@ def difference_dicts(reports: list[ReportData]) -> list[dict[str, Any]]:
     """The JSON's "differences": a dict for each report after the first."""
     first, costs = reports[0], cost_columns(Shown.HEADLINE)
 
+    def as_dict(change: Difference) -> dict[str, Any]:
+        exact = {"absolute": change.absolute, "relative": change.relative}
+        return {**exact, "bound": change.bound} if change.bound else exact
+
     def of(data: ReportData, columns: list[Column], part: str = "") -> dict[str, Any]:
-        return {column.key: _difference(data, first, column, part).to_dict() for column in columns}
+        return {column.key: as_dict(_difference(data, first, column, part)) for column in columns}
 
     def of_parts(data: ReportData) -> dict[str, Any]:
         present = {*data.parts, *first.parts} if data.parts and first.parts else set()

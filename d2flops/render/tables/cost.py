@@ -15,7 +15,7 @@ _MOST_SHAPES = 2
 
 
 def document(data: ReportData, detail: Detail) -> Document:
-    lines = {"total": [total_line(data)], "part": part_lines(data)}
+    lines = {"total": [part_line(data, "")], "part": [part_line(data, part) for part in data.parts]}
     lines["module"] = module_lines(data, detail.depth)
     tables = [
         _totals(data),
@@ -42,12 +42,10 @@ def document(data: ReportData, detail: Detail) -> Document:
     )
 
 
-def total_line(data: ReportData) -> Line:
-    return Line("", data.total, data.is_lower_bound())
-
-
-def part_lines(data: ReportData) -> list[Line]:
-    return [Line(name, row, data.is_lower_bound(name)) for name, row in data.parts.items()]
+def part_line(data: ReportData, part: str) -> Line:
+    """The line of one part, which is zero if the model lacks it. The part "" is the whole model."""
+    row = data.parts.get(part, Row()) if part else data.total
+    return Line(part, row, data.is_lower_bound(part))
 
 
 def _operator_lines(data: ReportData) -> list[Line]:
