@@ -1,4 +1,7 @@
-"""Reading the YAML file of `d2flops table` into rows. docs/tables.md describes its keys."""
+"""Reading the YAML file of `d2flops table` into rows. docs/tables.md describes its keys.
+
+Its scalars keep their spelling, so that a table shows 41.20 or `no` as it was typed.
+"""
 
 import os
 from collections.abc import Callable, Mapping
@@ -6,7 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from d2flops import setting_types as types
+from d2flops.data.parsers import SAFE_LOADER, read_yaml
 from d2flops.errors import InputError, UnknownNameError, suggestion
 from d2flops.planning.failures import naming_row
 from d2flops.results.columns import columns_by_table_name
@@ -15,7 +21,6 @@ from d2flops.results.table_data import LATEX_LABEL, TableLayout, Value, column_n
 from d2flops.settings import REPLACED_BY_A_LOADER, Model, Settings, declared
 from d2flops.tables.comparison import refuse_changes
 from d2flops.tables.rows import MOST_ROWS, TableRow
-from d2flops.tables.typed_yaml import Spelled, read_yaml_as_typed, with_values
 
 _SETTINGS = declared(Model, Settings, command="table")
 _NAME_OF_KEY = {setting.key or name: name for name, setting in _SETTINGS.items()}
@@ -23,6 +28,50 @@ _ROW_KEYS = ["label", "values", "model", *_NAME_OF_KEY]
 # A model or a setting at the top of the file holds for each row that does not have its own.
 _FILE_KEYS = ["rows", "columns", "caption", "latex_label", "model", *_NAME_OF_KEY]
 _OTHER_NAMES = {"overrides": "set", "name": "label", "report": "model", "config": "model"}
+
+
+class _Spelled(str):
+    """The text of a scalar that YAML reads as a number or a boolean, which is in `value`."""
+
+    value: Any
+
+
+class _Loader(SAFE_LOADER):
+    """Builds `_Spelled` scalars, and refuses a repeated key, of which PyYAML would keep the last."""
+
+    def construct_spelled(self, node: yaml.ScalarNode) -> _Spelled:
+        spelled = _Spelled(node.value)
+        spelled.value = SAFE_LOADER.yaml_constructors[node.tag](self, node)
+        return spelled
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _refuse_repeated_keys(node)
+        return super().construct_document(node)
+
+
+for _tag in ("int", "float", "bool"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_spelled)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+
+
+def _refuse_repeated_keys(node: yaml.Node) -> None:
+    seen = set()
+    for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is repeated", key.start_mark)
+            seen.add(key.value)
+    for child in node.value if isinstance(node, yaml.CollectionNode) else ():
+        _refuse_repeated_keys(child[1] if isinstance(child, tuple) else child)
+
+
+def _with_values(content: Any) -> Any:
+    """A copy of `content` with each `_Spelled` replaced by its value."""
+    if isinstance(content, list):
+        return list(map(_with_values, content))
+    if isinstance(content, dict):
+        return {_with_values(key): _with_values(value) for key, value in content.items()}
+    return content.value if isinstance(content, _Spelled) else content
 
 
 @dataclass(frozen=True)
@@ -36,7 +85,7 @@ class TableFile:
 
 def read_table_file(path: Path, asked: Mapping[str, Any]) -> TableFile:
     """Read and check the file. `asked` are settings that take the place of those at its top."""
-    content = read_yaml_as_typed(path)
+    content = read_yaml(path, _Loader)
     if not isinstance(content, dict) or "rows" not in content:
         is_saved = isinstance(content, dict) and "schema" in content
         fix = "Open a saved one with `d2flops analyze`." if is_saved else "List its models there."
@@ -169,7 +218,7 @@ def _like_its_flag(key: str, value: Any) -> Any:
     """YAML's own numbers, booleans and lists as they are, and any other text as the flag's."""
     parse = _SETTINGS[key].type.parse
     try:
-        return parse(value) if parse and type(value) is str else with_values(value)
+        return parse(value) if parse and type(value) is str else _with_values(value)
     except InputError as error:
         raise InputError(f"`{key}` {error}.") from error
 
@@ -178,7 +227,7 @@ def _mapping(key: str, value: Any, example: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"`{key}` takes a mapping, such as {example}.")
     for name, item in value.items():
-        if item is None and (isinstance(name, Spelled) or set(str(name)) & set(":=")):
+        if item is None and (isinstance(name, _Spelled) or set(str(name)) & set(":=")):
             raise InputError(
                 f"`{key}` has {str(name)!r} with no value. Write {example}: with a space after "
                 "the colon, and a point in a number."
@@ -189,13 +238,13 @@ def _mapping(key: str, value: Any, example: str) -> dict[str, Any]:
 def _overrides(key: str, value: Any) -> dict[str, Any]:
     """Read `set`. A number stays text, so that the family reads it as it would read a flag's."""
     return {
-        name: str(item) if _is_a_number(item) else with_values(item)
+        name: str(item) if _is_a_number(item) else _with_values(item)
         for name, item in _mapping(key, value, "{MODEL.RESNETS.DEPTH: 101}").items()
     }
 
 
 def _is_a_number(item: Any) -> bool:
-    return isinstance(item, Spelled) and not isinstance(item.value, bool)
+    return isinstance(item, _Spelled) and not isinstance(item.value, bool)
 
 
 def _values(key: str, value: Any) -> dict[str, Value]:

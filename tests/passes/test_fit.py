@@ -13,7 +13,7 @@ import d2flops
 from d2flops.families import BuildOptions
 from d2flops.families.recipes import Recipe
 from d2flops.families.registry import build
-from d2flops.passes.fit.batch_search import largest_batch
+from d2flops.passes.fit.answer import largest_batch
 
 MIB = 2**20
 SHAPE = (512, 512)

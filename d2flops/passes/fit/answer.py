@@ -1,5 +1,6 @@
 """Answering whether training fits in a GPU's memory, and what the largest batch is that does."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,6 @@ from d2flops.data import synthetic
 from d2flops.errors import InputError, Interrupted, SingleImageError
 from d2flops.guard.randomness import same_randomness_after
 from d2flops.passes.cost.notes import shape_notes, subject_notes, versions_of
-from d2flops.passes.fit.batch_search import extrapolated, largest_batch
 from d2flops.passes.fit.training_memory import need_of
 from d2flops.passes.fit.worst_batch import worst_batches
 from d2flops.passes.memory.memory_pass import MemoryPass
@@ -19,6 +19,8 @@ from d2flops.results.notes import BatchLimitReached, Note, TooManyTargets, Unsee
 from d2flops.results.saved import is_saved_report
 from d2flops.settings import LARGEST_BATCH, Model, Settings
 from d2flops.torch_utils.precision import precision_of
+
+_GUESSES_BEFORE_HALVING = 6
 
 
 @same_randomness_after()
@@ -115,7 +117,7 @@ class _Search:
         if len(exact) < 2:
             return [TooManyTargets()]
         needs = {size: self._need(size).total for size in exact}
-        return [TooManyTargets(extrapolated(needs, self._gpu_memory))]
+        return [TooManyTargets(_extrapolated(needs, self._gpu_memory))]
 
     def _step(self, size: int) -> StepSetup:
         plan, batches = self._plan, self._batches
@@ -132,3 +134,35 @@ class _Search:
             optimizer=self._optimizer,
             optimizer_origin=self._optimizer_origin,
         )
+
+
+def largest_batch(need: Callable[[int], int], available: int, first: int, most: int) -> int:
+    """The largest size up to `most` whose `need` fits in `available`, or 0. `first` is tried first.
+
+    `need` must not fall as the batch grows. It is slow and mostly linear, so guesses follow a line.
+    """
+    counted: dict[int, int] = {}
+    fitting, too_large, size = 0, most + 1, first
+    while True:
+        counted[size] = need(size)
+        if counted[size] <= available:
+            fitting = size
+        else:
+            too_large = size
+        if too_large == fitting + 1:
+            return fitting
+        bounds = {size: counted[size] for size in (fitting, too_large) if size in counted}
+        if len(bounds) == 2 and len(counted) > _GUESSES_BEFORE_HALVING:
+            guess = (fitting + too_large) // 2
+        else:
+            guess = _extrapolated(bounds if len(bounds) == 2 else counted, available)
+        size = min(max(guess, fitting + 1), too_large - 1)
+
+
+def _extrapolated(counted: dict[int, int], available: int) -> int:
+    """The size at which the line through the two nearest needs reaches `available`."""
+    near, *others = sorted(counted, key=lambda size: (abs(counted[size] - available), -size))
+    slope = (counted[near] - counted[others[0]]) / (near - others[0]) if others else 0
+    if slope <= 0:  # there is no line yet, or the peak is of something that does not grow
+        return 2 * max(counted) if counted[near] <= available else min(counted) // 2
+    return int(near + (available - counted[near]) / slope)
