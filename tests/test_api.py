@@ -3,6 +3,7 @@
 import json
 import random
 import statistics
+from functools import partial
 
 import pytest
 import torch
@@ -69,18 +70,20 @@ def test_finished_reports_stand_for_models(coco, tmp_path):
         d2flops.count(saved)
 
 
-def test_a_module_and_the_process_are_left_as_found(coco):
+def test_a_module_and_the_process_are_left_as_found(coco, request):
     def state():
         attributes = [set(vars(module)) for module in model.modules()]
         generators = random.getstate(), torch.get_rng_state().tolist()
         return attributes, model.training, model.transform.fixed_size, generators
 
-    model, threads = small_torchvision_mask_rcnn(), torch.get_num_threads()
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)  # capacity mode uses one
+    model = small_torchvision_mask_rcnn()
     before = state()
     report = d2flops.count(model, coco, shape=(32, 64))
     d2flops.diagnose_parameters(model, coco, shape=(64, 64), num_inputs=1)
     assert report.to_dict()["input_sizes"] == {"32x64": 5}
-    assert state() == before and torch.get_num_threads() == threads
+    assert state() == before and torch.get_num_threads() == 2
 
 
 def test_a_module_is_copied_to_another_device(coco):
@@ -92,7 +95,7 @@ def test_a_module_is_copied_to_another_device(coco):
 def test_a_wrapped_module_keeps_its_family(coco):
     model = small_torchvision_mask_rcnn()
     plain, wrapped = (d2flops.count(m, coco, num_inputs=1) for m in (model, nn.DataParallel(model)))
-    assert wrapped.to_dict()["parts"] == plain.to_dict()["parts"]
+    assert wrapped.to_dict()["parts"] == plain.to_dict()["parts"] and plain.to_dict()["boxes"]
     assert list(wrapped.to_dict()["boxes"]) == [f"module.{n}" for n in plain.to_dict()["boxes"]]
 
 

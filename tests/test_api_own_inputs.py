@@ -76,7 +76,7 @@ def test_an_exported_model():
     assert d2flops.analyze(exported, torch.ones(2, 4)).macs == 40
 
 
-def test_a_direct_forward_call_is_charged_to_its_module():
+def test_a_direct_forward_call_is_attributed_to_its_module():
     model = Net(lambda m, x: m.fc.forward(x), fc=lin(4, 5))
     assert d2flops.analyze(model, torch.ones(1, 4)).total(module="fc") == 20
 

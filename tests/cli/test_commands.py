@@ -214,12 +214,13 @@ def test_compare_models_and_saved_reports(cli, coco, tmp_path):
     assert cli("compare", saved, coco).is_refusal("not a d2flops cost report")
 
 
-def test_many_sizes_are_shared_among_cores(cli, tmp_path):
+def test_a_failure_names_its_image_before_and_after_workers_start(cli, tmp_path):
     sizes = [(height, 5) for height in range(1, 61)]
     words = ("--data", write_coco(tmp_path, sizes, with_files=False), "--format=json")
+    words += ("--workers=2",)
     result = cli("analyze", TINY, *words).json
     assert (result["num_samples"], result["macs"]["mean"]) == (60, tiny_macs(30.5, 5))
-    for height in (2, 59):
+    for height in (1, 59):
         failing = cli("analyze", f"{MODELS}:failing", f"--set=height={height}", *words)
         assert failing.is_refusal(f"{height}.jpg", "ZeroDivisionError")
 

@@ -54,6 +54,12 @@ def test_training_uses_workers_where_it_can(cli, coco, log):
     assert cli(*words).json == fresh and fresh["forward_macs"]["mean"] == tiny_macs(20.5, 5)
 
 
+def test_unused_uses_workers(coco, log):
+    words = ("unused", SIGNING, f"--set=log={log}", "--set=seconds=0.05", f"--data={coco}")
+    assert python("-m", "d2flops", *words, "--workers=2").returncode == 0
+    assert len(others_in(log)) == 2
+
+
 def test_the_command_uses_the_cores_that_it_has(cli, coco, log):
     words = ("analyze", SIGNING, f"--set=log={log}", "--set=seconds=0.01", "--data", coco)
     assert cli(*words, "--workers=1").status == 0 and others_in(log) == set()

@@ -1,4 +1,4 @@
-"""Timing. A clock that the models advance stands in for the real one, so nothing here is timed."""
+"""Timing. A clock that the models advance replaces the real one, so nothing here is timed."""
 
 import json
 

@@ -17,10 +17,10 @@ RETINANET, MASK_RCNN = CONFIGS / "retinanet_small.yaml", CONFIGS / "mask_rcnn_sm
 DOUBLED = statistics.mean(tiny_macs(2 * height, 2 * width) for height, width in SIZES)
 
 
-def doubled(record):
+def doubled(dataset_dict):
     """As a (C, H, W) tensor of bytes."""
-    with Image.open(record["file_name"]) as image:
-        assert image.size == (record["width"], record["height"])
+    with Image.open(dataset_dict["file_name"]) as image:
+        assert image.size == (dataset_dict["width"], dataset_dict["height"])
         return torch.from_numpy(np.array(image.resize([2 * s for s in image.size]))).permute(
             2, 0, 1
         )
@@ -30,8 +30,8 @@ class Doubler:
     def __init__(self, cfg, is_train):
         assert cfg is None and is_train is False
 
-    def __call__(self, record):
-        return doubled(record)
+    def __call__(self, dataset_dict):
+        return doubled(dataset_dict)
 
 
 def doubler_for(cfg):
@@ -47,8 +47,8 @@ class Square:
 
         self.mapper = DatasetMapper(cfg, is_train, augmentations=[Resize(cfg.INPUT.TEST.SIDE)])
 
-    def __call__(self, record):
-        return self.mapper(record)
+    def __call__(self, dataset_dict):
+        return self.mapper(dataset_dict)
 
 
 def add_side(cfg):
@@ -67,9 +67,9 @@ def coco(request, tmp_path):
         Doubler,
         doubler_for,
         f"{HERE}:Doubler",
-        lambda record: doubled(record)[None].cuda() / 255,
-        lambda record: record | {"image": doubled(record)},
-        lambda record: d2flops.Call(doubled(record)[None] / 255),
+        lambda dataset_dict: doubled(dataset_dict)[None].cuda() / 255,
+        lambda dataset_dict: dataset_dict | {"image": doubled(dataset_dict)},
+        lambda dataset_dict: d2flops.Call(doubled(dataset_dict)[None] / 255),
     ],
 )
 def test_a_mapper_in_each_form(coco, mapper):
@@ -87,7 +87,7 @@ def test_measured_with_workers_and_an_estimate(tmp_path):
 
 def test_images_of_one_size_may_be_mapped_differently(tmp_path):
     coco = write_coco(tmp_path, [(8, 8)] * 3, with_files=False)
-    model = Model(TINY, mapper=lambda record: torch.zeros(3, 8, 8 * record["image_id"]))
+    model = Model(TINY, mapper=lambda dataset_dict: torch.zeros(3, 8, 8 * dataset_dict["image_id"]))
     assert d2flops.count(model, coco).macs.mean == tiny_macs(8, 16)
 
 
@@ -97,14 +97,16 @@ def test_with_a_shape_the_mapper_gets_that_size(coco):
     assert "The mapper was given 200x140, but made that 400x280 itself." in report["notes"]
 
 
-def test_the_record(tmp_path):
-    records = []
-    model = Model(TINY, mapper=lambda record: records.append(record) or doubled(record))
+def test_the_dataset_dict(tmp_path):
+    seen = []
+    model = Model(
+        TINY, mapper=lambda dataset_dict: seen.append(dataset_dict) or doubled(dataset_dict)
+    )
     d2flops.count(model, write_coco(tmp_path), num_inputs=1)
     outline = [1, 1, 16, 1, 16, 11, 1, 11]
     box = {"bbox": [1, 1, 15, 10], "bbox_mode": 1, "category_id": 0, "iscrowd": 0}
     image = {"file_name": str(tmp_path / "1.jpg"), "height": 20, "width": 30, "image_id": 1}
-    assert records == [image | {"annotations": [box | {"segmentation": [outline]}]}]
+    assert seen == [image | {"annotations": [box | {"segmentation": [outline]}]}]
 
 
 class TwoInputs(nn.Module):
@@ -117,19 +119,19 @@ class TwoInputs(nn.Module):
 
 
 def test_a_dict_of_a_models_arguments():
-    def mapper(record):
+    def mapper(dataset_dict):
         return {"rgb": torch.zeros(3, 8, 9), "depth": torch.zeros(1, 8, 9)}
 
     assert d2flops.count(Model(TwoInputs(), mapper=mapper), num_inputs=1).macs.mean == 72 * 8
 
 
 def test_a_torchvision_detector_takes_an_image_or_an_image_with_its_target(tmp_path):
-    def with_target(record):
-        boxes = torch.tensor([a["bbox"] for a in record["annotations"]]).view(-1, 4)
+    def with_target(dataset_dict):
+        boxes = torch.tensor([a["bbox"] for a in dataset_dict["annotations"]]).view(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
         masks = torch.ones(len(boxes), 40, 60, dtype=torch.uint8)
         target = {"boxes": boxes, "labels": torch.ones(len(boxes)).long(), "masks": masks}
-        return doubled(record) / 255, target
+        return doubled(dataset_dict) / 255, target
 
     model, coco = small_torchvision_mask_rcnn(), write_coco(tmp_path, SIZES[:1])
     model.spare = nn.Linear(1, 1, bias=False)
@@ -156,7 +158,7 @@ def test_a_projects_key_is_read_by_its_mapper_or_else_named(cli, tool, coco):
 def test_detectron2s_own_mapper_agrees_with_our_inputs(cli, coco):
     words = ("analyze", MASK_RCNN, "--data", coco, "-n2", "--format=json")
     ours, theirs = cli(*words).json, cli(*words, "--mapper=detectron2.data:DatasetMapper").json
-    assert ours["modules"] == theirs["modules"]
+    assert ours["modules"] == theirs["modules"] and ours["input_sizes"] == theirs["input_sizes"]
 
 
 @pytest.mark.detectron2
@@ -178,14 +180,14 @@ def test_a_zoo_baseline_keeps_its_own_resizing(cli):
 
 
 @pytest.mark.detectron2
-def test_a_registered_record_keeps_its_own_keys(tmp_path):
+def test_a_registered_dataset_dict_keeps_its_own_keys(tmp_path):
     from detectron2.data import DatasetCatalog
 
-    record = {"file_name": "gone.jpg", "height": 8, "width": 9, "zoom": 3}
-    DatasetCatalog.register("with_own_keys", lambda: [record])
+    dataset_dict = {"file_name": "gone.jpg", "height": 8, "width": 9, "zoom": 3}
+    DatasetCatalog.register("with_own_keys", lambda: [dataset_dict])
     model = Model(TINY, mapper=lambda r: doubled(r).repeat(1, r.pop("zoom"), 1))
     assert d2flops.count(model, "with_own_keys").macs.mean == tiny_macs(3 * 16, 18)
-    assert record["zoom"] == 3
+    assert dataset_dict["zoom"] == 3
 
 
 @pytest.mark.detectron2
@@ -193,7 +195,7 @@ def test_a_lazy_configs_own_mapper_goes_by_its_key(cli, tmp_path):
     (config := tmp_path / "own_mapper.py").write_text(
         "import torch\nfrom detectron2.config import LazyCall, LazyConfig\n"
         f"model = LazyConfig.load({str(CONFIGS / 'retinanet_small.py')!r}, 'model')\n"
-        "def Fixed(side): return lambda record: {'image': torch.zeros(3, side, side)}\n"
+        "def Fixed(side): return lambda dataset_dict: {'image': torch.zeros(3, side, side)}\n"
         "dataloader = dict(test=dict(mapper=LazyCall(Fixed)(side=96)))\n"
     )
     words = ("analyze", config, "--data=d2flops_synthetic", "-n1", "--format=json")
@@ -239,8 +241,8 @@ def test_a_trainers_loaders(cli, tool, tmp_path):
     assert (verdict["num_batches"], verdict["breaks_ddp"]) == (2, [])
 
 
-def needs_depth(record):
-    return record["depth_file"]
+def needs_depth(dataset_dict):
+    return dataset_dict["depth_file"]
 
 
 def a_tensor():
@@ -264,7 +266,7 @@ def test_mistakes(cli, words, named):
 
 
 @pytest.mark.parametrize("command", ["analyze", "unused"])
-def test_inputs_that_we_made_are_owned_up_to(cli, command):
+def test_inputs_that_we_made_are_said_to_be_ours(cli, command):
     done = cli(command, f"{HERE}:TwoInputs", "-n1")
     assert done.is_refusal("d2flops made these inputs", "--shape", "--mapper", "--loader")
     assert "d2flops made" not in cli(command, f"{HERE}:TwoInputs", f"--loader={HERE}:batches").err

@@ -9,9 +9,9 @@ from helpers import SUPPORT, TESTS, TINY
 
 import d2flops
 
-WITH_GAP = f"{SUPPORT / 'user_models.py'}:with_gap"
-LACKING = d2flops.Model(WITH_GAP)
-WHOLE = d2flops.Model(WITH_GAP, overrides={"transforms": False})
+WITH_UNCOUNTED = f"{SUPPORT / 'user_models.py'}:with_uncounted"
+LACKING = d2flops.Model(WITH_UNCOUNTED)
+WHOLE = d2flops.Model(WITH_UNCOUNTED, overrides={"transforms": False})
 
 
 def rows_named(name, text):
@@ -50,7 +50,7 @@ def test_a_difference_with_uncounted_work_is_marked(models, bound, sign):
 
 
 def test_a_module_with_uncounted_work_has_a_row_that_says_so(cli):
-    words = ("analyze", WITH_GAP, "--shape=2x2", "--depth=2")
+    words = ("analyze", WITH_UNCOUNTED, "--shape=2x2", "--depth=2")
     assert rows_named("  1 ", cli(*words).out)[0][:2] == ["≥", "0"]
     rows = csv.DictReader(io.StringIO(cli(*words, "--format=csv").out))
     bounds = {row["name"]: row["lower_bound"] for row in rows if row["section"] == "module"}

@@ -69,7 +69,7 @@ def in_every_place(texts):
 
 def test_every_letter_and_symbol_of_the_common_blocks(tmp_path):
     codes = [*range(0x530), *range(0x1E00, 0x2800), *range(0xFB00, 0xFB07), *range(0xFF00, 0xFF60)]
-    texts = ["".join(map(chr, codes[at : at + 40])) for at in range(0, len(codes), 40)]
+    texts = ["".join(map(chr, codes[n : n + 40])) for n in range(0, len(codes), 40)]
     assert compiled(tmp_path, in_every_place(texts)).exists()
 
 

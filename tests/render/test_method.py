@@ -70,7 +70,7 @@ def test_the_caption_names_the_data(table, saved, settings, phrase):
     assert d2flops.DatasetReport.from_dict(report).to_dict() == report
 
 
-def test_a_name_that_reads_like_a_remark_stays_whole(table, folder):
+def test_a_name_that_reads_like_a_note_stays_whole(table, folder):
     (folder / "data").rename("one day, as it was")
     report = d2flops.count(TINY, "one day, as it was", num_inputs=1).to_dict()
     assert "on one sample from one day, as it was," in table(report)

@@ -138,5 +138,5 @@ class _Spectrum(nn.Module):
         return torch.fft.fft2(features).real
 
 
-def with_gap(transforms=True):
+def with_uncounted(transforms=True):
     return WithGap(transforms)

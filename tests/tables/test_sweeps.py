@@ -23,8 +23,9 @@ def test_over_the_shape(cli):
 
 def test_the_text_has_a_row_for_each_value(cli):
     lines = cli("analyze", TINY, "--shape=10x10", "--sweep=width=4,8").out.splitlines()
-    at = next(at for at, line in enumerate(lines) if line.startswith("width  MACs (k)"))
-    assert [line.split()[:2] for line in lines[at + 2 : at + 4]] == [["4", "11.60"], ["8", "23.20"]]
+    heading = next(n for n, line in enumerate(lines) if line.startswith("width  MACs (k)"))
+    rows = lines[heading + 2 : heading + 4]
+    assert [row.split()[:2] for row in rows] == [["4", "11.60"], ["8", "23.20"]]
 
 
 @pytest.mark.detectron2

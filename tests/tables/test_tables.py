@@ -21,7 +21,7 @@ rows:
   - {label: "Wide, α=2", model: "models.py:tiny", set: {width: 8}, values: {AP: 40}}
   - {label: Small, model: "models.py:tiny", shape: 4x6, num_inputs: 1}
   - {label: Two stages, model: "models.py:two_stage", values: {AP: "-"}}
-  - {label: Spectral, model: "models.py:with_gap"}
+  - {label: Spectral, model: "models.py:with_uncounted"}
   - {label: Before, model: schema_1.json, values: {AP: 30.1}}
 """
 
@@ -119,7 +119,7 @@ def test_no_rows_code_reaches_another_row(cli, tmp_path):
     )
     rows = """
     shape: 2x2
-    model: "models.py:with_gap"
+    model: "models.py:with_uncounted"
     rows: [{label: Priced, setup: rules.py}, {label: Plain}]
     """
     result = cli("table", write_table(tmp_path, rows), "--format=json").json
