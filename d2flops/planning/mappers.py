@@ -40,11 +40,8 @@ def build_mapper(code: Code, config: ProjectConfig, training: bool) -> Callable[
 
 def loader_dataset(code: Code, config: ProjectConfig, training: bool) -> Dataset:
     """The dataset whose samples come from the user's `loader`."""
-    return Dataset(
-        DataSource(DataKind.LOADER, name_of(code)),
-        has_pixels=True,
-        loader=_Loader(code, config, training),
-    )
+    loader = _Loader(code, config, training)
+    return Dataset(DataSource(DataKind.LOADER, name_of(code)), has_pixels=True, loader=loader)
 
 
 def is_stream(items: Any) -> bool:
@@ -62,14 +59,12 @@ class _Loader:
             self._function = None if _is_a_key(code, config) else _resolve(code, config)
 
     def __iter__(self) -> Iterator[Any]:
-        code, config = self._code, self._config
+        code, config, training = self._code, self._config, self._training
         with _building("loader", code, config):
             if self._function is None:
                 batches = _resolve(code, config)
             else:
-                batches = _call_factory(
-                    self._function, config.cfg, config.test_dataset, self._training
-                )
+                batches = _call_factory(self._function, config.cfg, config.test_dataset, training)
         if not is_stream(batches) or hasattr(batches, "ndim"):
             raise InputError(
                 f"The loader {name_of(code)} returned a {type(batches).__name__}. Return a list, "

@@ -34,12 +34,10 @@ def planned_rows(rows: list[TableRow], world: World | None = None) -> "Iterator[
 
     with ExitStack() as stack:
         plans = []
-        for row in rows:
-            with naming_row(row.name):
-                planning = planned(
-                    [row.model], row.settings, world, is_comparison=row.shares_its_setup
-                )
+        for model, settings, name, shares_its_setup in rows:
+            with naming_row(name):
+                planning = planned([model], settings, world, is_comparison=shares_its_setup)
                 (plan,) = stack.enter_context(planning)
                 require_images(plan)
-            plans.append(replace(plan, row_name=row.name))
+            plans.append(replace(plan, row_name=name))
         yield plans

@@ -37,7 +37,7 @@ class _Spelled(str):
 
 
 class _Loader(SAFE_LOADER):
-    """Builds `_Spelled` scalars, and refuses a repeated key, of which PyYAML would keep the last."""
+    """Builds `_Spelled` scalars, and refuses a repeated key, of which PyYAML keeps the last."""
 
     def construct_spelled(self, node: yaml.ScalarNode) -> _Spelled:
         spelled = _Spelled(node.value)
