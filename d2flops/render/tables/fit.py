@@ -35,15 +35,10 @@ def document(data: FitData) -> Document:
     if consumers := _rows(data.largest_consumers, data.split["activations"]):
         tables.append(Table("Largest consumers", ["Module", "Activations", "Share"], consumers))
     footer = [*labelled(method), ("Versions", ", ".join(map(" ".join, data.versions.items())))]
-    figures = figures_of(data)
+    keys = "fits batch_size largest_batch_size gpu_memory peak tensors allowance reserve".split()
+    figures = {key: getattr(data, key) for key in keys}
     csv_row = {"model": method["model"], **figures, **data.split, "warnings": " ".join(warnings)}
     return Document(method["model"], _verdict(data), tables, warnings, footer, [csv_row])
-
-
-def figures_of(data: FitData) -> dict[str, int]:
-    """The answer's single figures, under their keys in JSON and CSV."""
-    keys = "fits batch_size largest_batch_size gpu_memory peak tensors allowance reserve".split()
-    return {key: getattr(data, key) for key in keys}
 
 
 def _rows(sizes: dict[str, int], whole: int, indent: int = 0) -> list[list[Cell]]:

@@ -92,9 +92,12 @@ def _comparison(data: ComparisonData) -> dict[str, Any]:
 
 
 def _fit(data: FitData) -> dict[str, Any]:
+    keys = "peak tensors fits batch_size largest_batch_size gpu_memory".split()
     return {
-        **fit.figures_of(data),
+        **{key: getattr(data, key) for key in keys},
         "split": dict(data.split),
+        "allowance": data.allowance,
+        "reserve": data.reserve,
         "largest_consumers": dict(data.largest_consumers),
         "images": [name for name, _ in data.step.crowded_images],
         "method": fit.method_of(data),
