@@ -53,7 +53,8 @@ def whole_number(least: int, most: int | None = None, word_for_none: str = "") -
     def check(name: str, value: Any) -> int:
         if not _is_whole(value, least) or (most and value > most):
             limits = f"{least} to {most:,}" if most else f"{least} or more"
-            raise InputError(f"`{name}=` is {value!r}. Use a whole number, {limits}.")
+            other = f", or None for {word_for_none}" if word_for_none else ""
+            raise InputError(f"`{name}=` is {value!r}. Use a whole number, {limits}{other}.")
         return int(value)
 
     def parse(text: str) -> int | None:

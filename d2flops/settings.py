@@ -164,8 +164,8 @@ class Settings:
         None,
         types.one_of(*get_args(Mode)),
         "measured|capacity",
-        "run the model for real, or count the most that its shapes allow; unless it is set, "
-        "trained weights with real images are measured",
+        "run the model for real, or count the most that its shapes allow; if it is left open, "
+        "a model with trained weights and real images is measured",
         _COUNTING,
         defaults={"tool": "measured"},
     )
@@ -191,7 +191,7 @@ class Settings:
         True,
         types.SWITCH,
         "",
-        "whether measured mode also estimates the whole dataset's mean, as it does by default",
+        "estimate the whole dataset's mean too, in measured mode",
         _COUNTING,
         flag="no-estimate",
     )
@@ -209,7 +209,7 @@ class Settings:
         None,
         types.one_of("sgd", "adam"),
         "sgd|adam",
-        "keeps one tensor for each parameter, or two; by default the config's, or else adam",
+        "keeps one tensor for each parameter, or two; by default the model's own, or else adam",
         ["fit"],
     )
     device: "str | torch.device | None" = setting(

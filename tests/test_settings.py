@@ -99,7 +99,7 @@ def test_nor_in_python(setting):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_refuses_the_settings_that_it_does_not_take(cli, command):
     for name in SPELLINGS.keys() - declared(Model, Settings, command=command).keys():
-        assert cli(command, TINY, SPELLINGS[name][0]).is_refusal(SPELLINGS[name][0])
+        assert cli(command, TINY, SPELLINGS[name][0]).is_refusal(f"not take {SPELLINGS[name][0]}")
     assert command == "fit" or cli(command, TINY, "--ddp").is_refusal("--ddp")
 
 
@@ -147,6 +147,7 @@ def test_a_table_takes_the_flags_of_a_model(cli, tmp_path, monkeypatch):
     (report,) = cli("table", "paper/table.yaml", *flags).json["reports"]
     assert report["macs"]["mean"] == 2 * tiny_macs(5, 5)
     assert "4 of 4 keys" in report["method"]["weights"]
+    assert cli("table", "paper/table.yaml", *flags, "--weights=b.pth").is_refusal("once")
 
 
 def test_a_json_config_with_a_prefix_is_no_saved_report(cli, tmp_path):

@@ -64,6 +64,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, command: str) -> None:
             flags = ["-n", _flag(name)] if name == "num_inputs" else [_flag(name)]
             add, help = partial(group.add_argument, *flags, dest=name), setting.help
             if setting.type.parse is None:
+                help = f"do not {help}" if setting.default else help
                 add(action="store_const", const=not setting.default, help=help)
                 continue
             if setting.defaults and (default := setting.defaults.get(command, setting.default)):
@@ -106,22 +107,17 @@ def models_of(arguments: argparse.Namespace) -> list[Model]:
     shared = {name: value for name, value in given.items() if name in declared(Model)}
     # With saved reports alone, the flags go to those, for the library to refuse.
     counted = [n for n, name in enumerate(names) if not is_saved_report(name)] or range(len(names))
-    weights = dict(zip(counted, weights_for(arguments, len(counted)), strict=True))
+    files = given.get("weights", [None] * len(counted))
+    if len(files) != len(counted):
+        raise InputError(
+            f"--weights was given {len(files)} times for {len(counted)} models. "
+            "Give it once for each model, in their order."
+        )
+    weights = dict(zip(counted, files, strict=True))
     return [
         Model(name, **shared | {"weights": weights[n]}) if n in counted else Model(name)
         for n, name in enumerate(names)
     ]
-
-
-def weights_for(arguments: argparse.Namespace, num_models: int) -> list[Any]:
-    """The --weights of each model, which are None if the flag was not given."""
-    weights = getattr(arguments, "weights", [None] * num_models)
-    if len(weights) != num_models:
-        raise InputError(
-            f"--weights was given {len(weights)} times for {num_models} models. "
-            "Give it once for each model, in their order."
-        )
-    return weights
 
 
 def given_fields(kind: Any, arguments: argparse.Namespace) -> dict[str, Any]:

@@ -74,7 +74,9 @@ def _table(arguments: argparse.Namespace, world: World) -> ComparisonData:
 
     asked = flags.given_settings(arguments)
     if "weights" in asked:
-        (asked["weights"],) = flags.weights_for(arguments, 1)
+        asked["weights"], *others = asked["weights"]
+        if others:
+            raise InputError("A table takes --weights once. Give each row its own in the file.")
     file = read_table_file(Path(arguments.models[0]).expanduser(), asked)
     if arguments.output is not None:
         check_is_no_input(arguments.output, files_read(file))
@@ -195,8 +197,8 @@ def output_format(arguments: argparse.Namespace) -> str:
     by_suffix = {suffix: name for suffix, name in FORMAT_OF_SUFFIX.items() if name in formats}
     if (suffix := arguments.output.suffix.lower()) not in by_suffix:
         raise InputError(
-            f"The name {arguments.output} implies no format. End it in {', '.join(by_suffix)}, "
-            "or pass --format."
+            f"The name {arguments.output} implies no format of this command. End it in "
+            f"{', '.join(by_suffix)}, or pass --format."
         )
     return by_suffix[suffix]
 

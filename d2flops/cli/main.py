@@ -28,7 +28,12 @@ Command = Callable[[argparse.Namespace, World], Output]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return execute(run_command, build_parser().parse_args(argv))
+    parser = build_parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.prog += f" {arguments.command}"
+        parser.error(f"this command does not take {' '.join(unknown)}")
+    return execute(run_command, arguments)
 
 
 def execute(command: Command, arguments: argparse.Namespace) -> int:

@@ -216,9 +216,11 @@ def _rows(key: str, value: Any) -> list[Any]:
 
 def _like_its_flag(key: str, value: Any) -> Any:
     """YAML's own numbers, booleans and lists as they are, and any other text as the flag's."""
-    parse = _SETTINGS[key].type.parse
+    kind = _SETTINGS[key].type
+    # YAML would read the shape 0x64 as a hexadecimal number.
+    is_text = type(value) is str or (kind is types.SHAPE and isinstance(value, str))
     try:
-        return parse(value) if parse and type(value) is str else _with_values(value)
+        return kind.parse(value) if kind.parse and is_text else _with_values(value)
     except InputError as error:
         raise InputError(f"`{key}` {error}.") from error
 

@@ -234,6 +234,7 @@ def test_what_only_building_shows_is_found_before_any_count(cli, tmp_path, mista
         ("rows: [{model: a, values: {macs: 1}}]", ["row 1", "another name"]),
         ("columns: [AP]\nrows: [{model: a, values: {ap: 1}}]", ["row 1", "'ap'", "'AP'"]),
         ("rows: [{model: a, shape: large}]", ["row 1", "`shape`"]),
+        ("rows: [{model: a, shape: 0x64}]", ["row 1", "'0x64'", "HEIGHTxWIDTH"]),
         ("rows: [{model: a, mode: fast}]", ["row 1", "mode 'fast'"]),
         ("num_inputs: -1\nrows: [{model: a}]", ["`num_inputs"]),
         ("rows:\n- model: a\n  model: b", ["model is repeated", "line 3"]),
