@@ -10,6 +10,8 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+# For CI's runs on other versions, where the operators differ and the shapes have been tried.
+settings.register_profile("few", settings.get_profile("seeded"), max_examples=10)
 
 
 def pytest_addoption(parser):
