@@ -44,6 +44,10 @@ class Library:
         """Whether one module's own code is stock, whatever its children are."""
         return self._is_unchanged(module) and self._is_unpatched([type(module)])
 
+    def has_its_own(self, cls: type) -> bool:
+        """Whether one class, and the functions of the library that it may call, are stock."""
+        return self._is_unpatched([cls])
+
     def _includes(self, name: str | None, more: tuple[str, ...] = ()) -> bool:
         return f"{name}.".startswith(tuple(f"{package}." for package in (*self._packages, *more)))
 

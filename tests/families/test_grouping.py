@@ -162,3 +162,38 @@ def test_a_subclass_may_read_the_original_size(count):
 
     model.__class__, model.extra = SizeAware, nn.Linear(1, 1)
     assert count(model)[0]["macs"]["mean"] == sum(height for height, _ in SIZES) / len(SIZES)
+
+
+class Deep(nn.Module):
+    """Its trials are long. It refines dark images, if they have the height `refined`."""
+
+    def __init__(self, refined, reads_only_there=False):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 3, 1), *[nn.ReLU()] * 1000)
+        self.refined, self.reads_only_there = refined, reads_only_there
+
+    def forward(self, x):
+        y, is_refined = self.layers(x), x.shape[2] == self.refined
+        if (self.reads_only_there and not is_refined) or y.max() > 0.5:
+            return y
+        return self.layers[0](y) if is_refined else y
+
+
+@pytest.mark.parametrize(
+    ("model", "sizes_tried"),
+    [(Deep(50), 3), (Deep(200), 3), (Deep(97, reads_only_there=True), 1)],
+    ids=["smallest", "largest", "new path"],
+)
+def test_long_trials_run_for_the_first_size_the_extremes_and_new_paths(count, model, sizes_tried):
+    report, runs = count(model)
+    assert report["macs"]["mean"] == 9 * sum(h * w for h, w in SIZES) / len(SIZES)
+    assert len(report["unknown_branches"]) == 1 and runs == len(SIZES) + sizes_tried
+
+
+@ZOO
+def test_a_subclass_has_the_figures_of_its_stock_class(count):
+    model = detectron2_model("mask_rcnn_small.yaml")
+    stock, _ = count(model)
+    model.__class__ = type("Ours", (type(model),), {})
+    ours, runs = count(model)
+    assert ours == stock and runs < 4 * len(SIZES)

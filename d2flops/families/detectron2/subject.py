@@ -1,8 +1,9 @@
 """Feeding a detectron2 model: its resizing, inputs and ground truth, and its shortcuts."""
 
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -245,11 +246,19 @@ class Detectron2Subject(PaddingDetector):
         return super().cost_key(original)
 
     def adjust(self, mode: str, shape: Size | None) -> None:
-        """At capacity a stock R-CNN pastes no masks: that has no MACs, and needs boxes' sizes."""
-        model: Any = self.model
-        is_stock = self._is_a_stock_detector  # asked now, before the model is wrapped
-        if mode == "capacity" and is_stock and hasattr(model, "roi_heads"):
-            vars(model)["inference"] = partial(model.inference, do_postprocess=False)
+        """At capacity detectron2 pastes no masks: that has no MACs, and needs the boxes' sizes."""
+        from detectron2.structures import ROIMasks
+
+        if mode == "capacity" and _STOCK.has_its_own(ROIMasks):
+            without_pasting = patch.object(ROIMasks, "to_bitmasks", _unpasted)
+            vars(self.model)["forward"] = without_pasting(self.model.forward)
+
+
+def _unpasted(masks: Any, boxes: Any, height: int, width: int, threshold: float = 0.5) -> Any:
+    """Masks of the whole image that depend on the pixels, as pasted ones do."""
+    from detectron2.structures import BitMasks
+
+    return BitMasks(masks.tensor[:, :1, :1].expand(-1, height, width) >= threshold)
 
 
 def _blank(size: Size) -> np.ndarray:

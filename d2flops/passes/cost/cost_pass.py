@@ -8,7 +8,7 @@ from typing import NamedTuple
 from d2flops.families.registry import isolated_libraries
 from d2flops.guard.model_guard import ModelGuard
 from d2flops.passes.cost.figures import GroupFigures, figures_of
-from d2flops.passes.cost.grouping import Group, groups_of
+from d2flops.passes.cost.grouping import Group, groups_of, smallest_and_largest
 from d2flops.passes.cost.structure import Structure
 from d2flops.passes.cost.totals import Totals
 from d2flops.passes.pipeline import Pass
@@ -37,7 +37,8 @@ class Counted(NamedTuple):
 class CostPass(Pass[ReportData]):
     """Counts MACs, activations and parameters. A job is a group of samples that cost the same.
 
-    At capacity, `checks_the_bound` has trials test that no other values would cost more.
+    At capacity, `checks_the_bound` has trials test that no other values would cost more. Among
+    a dataset's images they are for the smallest, the largest and any that takes a new path.
     """
 
     tracker_class = OpTracker
@@ -49,9 +50,13 @@ class CostPass(Pass[ReportData]):
         is_unchecked = plan.mode == "capacity" and checks_the_bound
         self._needs_trials = is_unchecked and not plan.subject.capacity_is_a_bound
         self._by_signature: dict[Hashable, Recording] = {}
+        self._extremes: set[int] = set()
 
     def jobs(self) -> Iterable[Group]:
-        return groups_of(self.plan)
+        groups = groups_of(self.plan)
+        if self._needs_trials and isinstance(groups, list):
+            self._extremes = smallest_and_largest(self.plan, groups)
+        return groups
 
     def size(self, job: Group) -> int:
         return len(job.samples)
@@ -80,7 +85,9 @@ class CostPass(Pass[ReportData]):
                 skipped += unreadable
                 if call is None:
                     continue
-                recording = self._record(call)
+                recording = self._record(
+                    call, not sample.positions or sample.number in self._extremes
+                )
                 self._recorder.lists_outputs = False  # a report has the first sample's alone
                 # Nothing is known of what a mapper does, so each of its samples is run.
                 may_stand_for_all = sample is first and plan.mapper is None
@@ -90,13 +97,14 @@ class CostPass(Pass[ReportData]):
                 figures.append(GroupFigures(figures_of(recording.events, self._structure)))
         return Counted(figures, skipped, batch_size_of(first.call) if first.call else None)
 
-    def _record(self, call: Call) -> Recording:
+    def _record(self, call: Call, repeats_trials: bool) -> Recording:
         """Record one run. At capacity, inputs of the same shapes as earlier ones need none."""
         if self._at_capacity is None:
             return Recording(self._recorder.record(call), is_repeatable=False)
         signature = self._recorder.pixels.signature_of(call)
         if signature in self._by_signature:
             return self._by_signature[signature]
+        self._at_capacity.repeats_trials = repeats_trials
         recording = self.record_at_capacity(self._at_capacity, call)
         if signature is not None and recording.is_repeatable:
             if len(self._by_signature) >= _MOST_REMEMBERED:

@@ -1,7 +1,9 @@
 """Grouping the samples that must cost the same at capacity, so that one run counts them all."""
 
+import math
 from collections.abc import Hashable, Iterable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from typing import NamedTuple
 
 from d2flops.data.dataset import Size, UnreadableImage
@@ -49,3 +51,16 @@ def groups_of(plan: Plan) -> Iterable[Group]:
             group.samples.append(sample)
             group.own_events.append(own_events)
     return [*groups.values(), *unreadable]
+
+
+def smallest_and_largest(plan: Plan, groups: list[Group]) -> set[int]:
+    """The numbers of the samples that stand for the fewest and the most pixels, once resized."""
+    is_resized = plan.mapper is None and plan.settings.shape is None
+    resized, areas = cache(plan.subject.input_size), {}
+    for first, *_ in (group.samples for group in groups):
+        with suppress(UnreadableImage), plan.explaining(partial(first.name, plan)):
+            sizes = [plan.dataset.images[position].size() for position in first.positions]
+            sizes = list(map(resized, sizes)) if is_resized else sizes
+            areas[first.number] = max(map(math.prod, sizes)), sizes
+    in_order = sorted(areas, key=areas.__getitem__)
+    return {*in_order[:1], *in_order[-1:]}

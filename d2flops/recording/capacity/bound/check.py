@@ -2,7 +2,6 @@
 
 A "read" is a place where the model got such a value: a condition, a number, or a filter's length.
 A "trial" reruns the model with other values at some reads, and is compared with the usual run.
-Each sample is checked alone, so neither their order nor the workers change what is found.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -55,7 +54,7 @@ class BoundCheck:
     def __init__(self, usual: RunSummary, run: Callable[[Changes], RunSummary]) -> None:
         self._usual, self._run = usual, run
         self._summaries: dict[frozenset[tuple[Varied, float]], RunSummary] = {}
-        self._operators_spent = 0
+        self.operators_spent = 0
         self._nested_trials_left = 0
 
     def lines_that_may_cost_more(self, raising: Collection[Site]) -> set[SourceLine]:
@@ -70,7 +69,7 @@ class BoundCheck:
         for changes in _required_trials(reads, usual.compared_counts):
             named |= self._blame(changes, named)
         for changes in _further_trials(reads):
-            if named or self._operators_spent > _SPARE_OPERATORS:
+            if named or self.operators_spent > _SPARE_OPERATORS:
                 break
             named |= self._blame(changes, named)
         return named
@@ -113,7 +112,7 @@ class BoundCheck:
         key = frozenset(changes.items())
         if key not in self._summaries:
             self._summaries[key] = self._run(changes)
-            self._operators_spent += self._summaries[key].operators + _OPERATORS_TO_START_A_RUN
+            self.operators_spent += self._summaries[key].operators + _OPERATORS_TO_START_A_RUN
         return self._summaries[key]
 
 

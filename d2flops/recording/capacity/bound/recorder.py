@@ -1,7 +1,7 @@
 """Records a sample in capacity mode, and then reruns it in trials with other made-up values."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from d2flops.torch_utils.source_lines import failing_line
 # A trial is stopped after this many times the usual run's operators, plus a fixed number.
 _LONGEST_TRIAL_FACTOR = 3
 _LONGEST_TRIAL_EXTRA = 20_000
+# Trials that run fewer operators than this, all together, take too little time to be worth sparing.
+_FEW_OPERATORS = 1_000
 
 
 class Recording(NamedTuple):
@@ -41,6 +43,10 @@ class BoundedRecorder:
         self._recorder, self._needs_trials = recorder, needs_trials
         self._generators, self._caches = guard.generators, guard.caches
         self._taints, self._shapes = TaintTable(), ShapeInference()
+        #: For each path through the model that has had trials: whether its filters decide the cost.
+        self._tried: dict[Hashable, bool] = {}
+        #: Whether a run has trials even if an earlier run that had them took the same path.
+        self.repeats_trials = True
 
     def record(
         self,
@@ -99,6 +105,9 @@ class BoundedRecorder:
         self, call: Call, run: CapacityExecutor, usual: Variation, rng: bytes
     ) -> list[Event]:
         """Run the trials, each from the random state `rng`. Return the events that they add."""
+        path = _path_of(run)
+        if path in self._tried and not self.repeats_trials:
+            return [*run.open_filters.before_work] if self._tried[path] else []
         longest = _LONGEST_TRIAL_FACTOR * run.operators + _LONGEST_TRIAL_EXTRA
 
         def trial(changes: Changes) -> RunSummary:
@@ -115,9 +124,10 @@ class BoundedRecorder:
 
         check = BoundCheck(_summary(run), trial)
         events: list[Event] = [*map(UnknownBranch, check.lines_that_may_cost_more(usual.negated))]
-        if run.open_filters.before_work and check.filters_decide_the_cost():
-            events += run.open_filters.before_work
-        return events
+        filters_decide = bool(run.open_filters.before_work) and check.filters_decide_the_cost()
+        if check.operators_spent >= _FEW_OPERATORS:
+            self._tried[path] = filters_decide
+        return [*events, *run.open_filters.before_work] if filters_decide else events
 
     def finish(self) -> list[Note]:
         """Notes for the report, once every sample has run."""
@@ -129,6 +139,16 @@ class BoundedRecorder:
 def _summary(run: CapacityExecutor) -> RunSummary:
     reads, counts = run.guesses.reads, run.guesses.compared_counts
     return RunSummary(run.log.macs, run.log.contractions, run.operators, reads, counts)
+
+
+def _path_of(run: CapacityExecutor) -> Hashable:
+    """A key that is equal for runs that read the same values, between as many contractions."""
+    reads = [
+        (site, one.kind, one.contractions_at_first, one.contractions_at_last)
+        for site, one in run.guesses.reads.items()
+    ]
+    open_lines = frozenset(event.line for event in run.open_filters.before_work)
+    return tuple(reads), run.log.contractions, frozenset(run.guesses.compared_counts), open_lines
 
 
 def _read_just_before_the_end(run: CapacityExecutor) -> Site | None:
