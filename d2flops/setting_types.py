@@ -126,6 +126,13 @@ def _texts(name: str, value: Any) -> tuple[str, ...]:
     return texts
 
 
+def _inputs(name: str, value: Any) -> list[str]:
+    """They are parsed once the model is built, so that an error can show its signature."""
+    if not all(isinstance(text, str) for text in _as_list(value)):
+        raise InputError(f'`{name}=` takes a list of texts, such as ["1x4xHxW", "1x77:int64"].')
+    return _as_list(value)
+
+
 def _code(name: str, value: Any) -> Any:
     if not (isinstance(value, str) or callable(value)):
         raise InputError(f'`{name}=` takes a function, a class or a name, "module:name".')
@@ -187,6 +194,7 @@ DATASET = SettingType(
     in_yaml=str,
 )
 TEXTS = SettingType(_texts, join=list, in_yaml=list)
+INPUTS = SettingType(_inputs, join=list, in_yaml=list)
 MODULES = SettingType(_modules, join=list, in_yaml=list)
 #: A function or class of the user's, or its name as "module:function".
 CODE = SettingType(_code, in_yaml=str)

@@ -27,6 +27,9 @@ LARGEST_BATCH = 1024
 #: The settings that have no effect on a model whose `loader` makes its inputs.
 REPLACED_BY_A_LOADER = ("data", "images", "shape", "skip_unreadable")
 
+#: The settings of a model that each say how its inputs are made.
+INPUT_MAKERS = ("inputs", "mapper", "loader")
+
 # Groups of commands. "tool" is tools/analyze_model.py.
 _REPORTING = ("analyze", "compare", "table")
 _COUNTING = (*_REPORTING, "tool")
@@ -100,6 +103,13 @@ class Model:
     stubs: Sequence[str] = setting(
         (), types.MODULES, "MODULE", "replace an unbuilt extension with an empty stub", flag="stub"
     )
+    inputs: Sequence[str] = setting(
+        (),
+        types.INPUTS,
+        "[NAME=]SHAPE[:DTYPE]",
+        "an argument of the model, such as 1x4xHxW or 1x77:int64; H and W are the image's size",
+        flag="input",
+    )
     mapper: Code | None = setting(
         None, types.CODE, "MODULE:CALLABLE", "turns a dataset dict into the model's input"
     )
@@ -111,8 +121,10 @@ class Model:
         if isinstance(self.source, os.PathLike):
             self.source = os.fspath(self.source)
         _check(self)
-        if self.mapper is not None and self.loader is not None:
-            raise InputError("`mapper=` and `loader=` both make the inputs. Use one of them.")
+        if len(makers := [name for name in INPUT_MAKERS if name in self.given]) > 1:
+            raise InputError(
+                f"`{makers[0]}=` and `{makers[1]}=` both make the inputs. Use one of them."
+            )
         if self.weights is not None and self.pretrained:
             raise InputError("`weights=` and `pretrained=True` both name weights. Use one of them.")
 

@@ -79,7 +79,8 @@ def test_the_core_names_no_family():
 def test_only_the_command_line_speaks_of_flags():
     below = [path for path in FILES if layer_of(path) not in ("cli", "__init__")]
     speaking = [path for path in below if re.search(r"--[a-z]", path.read_text("utf-8"))]
-    assert speaking == [PACKAGE / "render/tables/fit.py"]  # a remedy is a flag to type
+    # A remedy, or the mending of a wrong guess, is a flag to type.
+    assert speaking == [PACKAGE / "render/notes.py", PACKAGE / "render/tables/fit.py"]
 
 
 def test_classes_and_public_properties_have_docstrings():

@@ -49,6 +49,7 @@ SPELLINGS = {
     "overrides": ("--set=a=1", "set: {a: 1}", {"a": "1"}),
     "setup": ("--setup=a:b", "setup: a:b", ["a:b"]),
     "stubs": ("--stub=a", "stubs: a", ["a"]),
+    "inputs": ("--input=a=1x2:bool", "inputs: a=1x2:bool", ["a=1x2:bool"]),
     "mapper": ("--mapper=a:b", "mapper: a:b", "a:b"),
     "loader": ("--loader=a:b", "loader: a:b", "a:b"),
 }

@@ -27,7 +27,7 @@ from d2flops.families.recipes import Recipe
 from d2flops.recording.events import Event
 from d2flops.results.cost_data import ReportData
 from d2flops.results.method import Weights
-from d2flops.torch_utils.call import Call, argument_names, as_call
+from d2flops.torch_utils.call import Call, argument_names, as_call, merged
 from d2flops.torch_utils.objects import map_tensors
 
 _IMAGE_ARGUMENT = re.compile(r"x|input|im(g|age)s?|pixel_values")
@@ -60,6 +60,8 @@ class InputHooks:
 
     #: The dtype of the tensor that `prepare` returns.
     pixel_type = torch.float32
+    #: The model gets the image even where the user's `inputs=` name only its other arguments.
+    needs_an_image = True
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -96,6 +98,10 @@ class InputHooks:
     def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
         """The model's arguments for a prepared image. `targets` is None unless it takes them."""
         return Call(image[None])
+
+    def with_inputs(self, call: Call, given: Call) -> Call:
+        """What `call` returned, with the user's `inputs=` added. A TypeError refuses them."""
+        return merged(call if self.needs_an_image else Call(), given, self.model)
 
     def batch(self, calls: Sequence[Call]) -> Call:
         """The model's arguments for several images, from what `call` returned for each."""

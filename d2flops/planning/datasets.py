@@ -6,7 +6,7 @@ from pathlib import Path
 
 from d2flops.data import synthetic
 from d2flops.data.catalog import DatasetNotHere
-from d2flops.data.dataset import Dataset, check_size
+from d2flops.data.dataset import Dataset, Size, check_size
 from d2flops.data.formats import load_dataset
 from d2flops.errors import InputError
 from d2flops.families.registry import family_named
@@ -52,7 +52,7 @@ def datasets_for(
     needs_own_data: bool,
 ) -> list[Dataset]:
     """Each model's own loader, or else the dataset that all share, which may be read already."""
-    datasets, as_images = [], any(model.mapper is not None for model in models)
+    datasets, as_images = [], any(model.mapper is not None or model.inputs for model in models)
     for model, subject in zip(models, subjects, strict=True):
         if model.loader is not None:
             config = subject.project_config()
@@ -82,7 +82,12 @@ def _named_dataset(settings: Settings) -> Dataset | None:
         raise InputError("`images=` goes with a dataset. Pass a folder of images as `data=`.")
     if data is not None:
         return load_dataset(data, images, wants_targets=settings.training)
-    return synthetic.one_scene(settings.shape) if settings.shape else None
+    return scenes_at(settings.shape, settings) if settings.shape else None
+
+
+def scenes_at(size: Size, settings: Settings) -> Dataset:
+    """The data for a count at one size, where the user named none."""
+    return synthetic.one_scene(size)
 
 
 def _default_dataset(

@@ -16,8 +16,9 @@ _ADVICE = {
     _SINGLE_IMAGE: " Its batch norm cannot train on one image: use `batch_size=2`.",
 }
 _OUR_INPUTS = (
-    " d2flops made these inputs, and they may not be the model's kind. If it needs a certain size, "
-    "pass `shape=`. For the project's own inputs, pass `mapper=` or `loader=`."
+    " d2flops made these inputs, and they may not suit {signature}. If it needs a certain size, "
+    "pass `shape=`. Describe other arguments in `inputs=`, or pass the project's own `mapper=` or "
+    "`loader=`."
 )
 
 
@@ -50,10 +51,10 @@ def blaming(what: str, advice: str = "") -> Iterator[None]:
         raise ModelError(f"{what}: {explain(error)}{advice}") from error
 
 
-def model_failure(error: Exception, sample: str, we_made_it: bool) -> ModelError:
-    """The error for a model that raised on `sample`, whose inputs we or the project made."""
+def model_failure(error: Exception, sample: str, signature: str | None) -> ModelError:
+    """The error for a model that raised on `sample`, with a `signature` if we made the inputs."""
     advice = "".join(text for phrase, text in _ADVICE.items() if phrase in str(error))
-    advice = advice or (_OUR_INPUTS if we_made_it else "")
+    advice = advice or (_OUR_INPUTS.format(signature=signature) if signature else "")
     kind = SingleImageError if _SINGLE_IMAGE in str(error) else ModelError
     return kind(f"The model failed on {sample}: {explain(error)}{advice}")
 

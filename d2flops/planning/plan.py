@@ -17,8 +17,10 @@ from d2flops.families.importing.stubs import stubbed
 from d2flops.families.registry import family_named
 from d2flops.families.subject import Subject
 from d2flops.parallel.distributed import World
-from d2flops.planning.datasets import dataset_before_building, datasets_for
+from d2flops.planning.channels import other_channels
+from d2flops.planning.datasets import dataset_before_building, datasets_for, scenes_at
 from d2flops.planning.failures import model_failure
+from d2flops.planning.inputs import InputSpec, parse_inputs, size_without_images
 from d2flops.planning.mappers import build_mapper, is_stream
 from d2flops.planning.setups import run_setups
 from d2flops.planning.subjects import (
@@ -40,7 +42,7 @@ from d2flops.results.method import (
     digest,
 )
 from d2flops.settings import Model, Settings, name_of
-from d2flops.torch_utils.call import Call, as_call, first_float_weight
+from d2flops.torch_utils.call import Call, as_call, first_float_weight, signature_text
 from d2flops.torch_utils.devices import DeviceChoice, cuda_on_cpu
 
 
@@ -59,6 +61,10 @@ class Plan:
     mapper: Callable[[Any], Any] | None = None
     scratch_folder: str = ""
     prompt: Prompt | None = None
+    #: The arguments that the user described, or the image whose channels the model showed.
+    inputs: Sequence[InputSpec] = ()
+    #: False if those leave no use for images, so that the dataset only stands in for some.
+    uses_images: bool = True
     #: The seeds that a mapper gets for the images in turn. By default each image has its own.
     mapper_seeds: Sequence[int] = ()
     #: The caller brought the inputs. They are run as they are: not seeded, moved or described.
@@ -106,7 +112,8 @@ class Plan:
         except Exception as error:
             if isinstance(error, Error) or self.has_own_inputs:
                 raise
-            raise model_failure(error, sample(), we_made_it=not self.has_own_pipeline) from error
+            signature = None if self.has_own_pipeline else signature_text(self.subject.model)
+            raise model_failure(error, sample(), signature) from error
 
     def method(self) -> Method:
         """How a result of this plan is obtained."""
@@ -126,7 +133,9 @@ class Plan:
             stubs=list(model.stubs),
             mapper="" if model.mapper is None else name_of(model.mapper),
             part_of=part_of_each_module(self.settings.parts or {}),
-            data=source,
+            inputs=list(map(str, self.inputs)),
+            inputs_are_guessed=not model.inputs,
+            data=source if self.uses_images else None,
             shape=shape,
             prompt=self.prompt or (subject.fixed_prompt if self.dataset.loader is None else None),
             resizing=subject.assumed_resizing if is_resized else "",
@@ -134,8 +143,8 @@ class Plan:
             device=str(self.device),
             seed=self.seed,
             codes=MethodCodes(
-                data_kind=source.kind.value,
-                data_name=Path(source.name).name or Path(path).name,
+                data_kind=source.kind.value if self.uses_images else "",
+                data_name=(Path(source.name).name or Path(path).name) if self.uses_images else "",
                 data_id=digest(path, source.split, source.sizes_only, shape),
                 prompt_id=digest(self.prompt.texts) if self.prompt else "",
                 weights_kind="random" if weights.description is None else loaded,
@@ -192,7 +201,7 @@ def planned(
             if model.mapper is not None:
                 mapper = build_mapper(model.mapper, subject.project_config(), settings.training)
             plan = Plan(model, subject, settings, data, choice, world, mapper, folder, prompt)
-            plans.append(plan)
+            plans.append(plan if plan.has_own_pipeline else _with_inputs(plan))
         choose_parts(subjects, settings.parts)
         yield plans
 
@@ -219,6 +228,23 @@ def plan_for_inputs(
     with suppress(TypeError, NotImplementedError):  # a stream need not know its length
         plan = replace(plan, num_own_inputs=len(range(len(samples))[: settings.num_inputs]))
     return plan
+
+
+def _with_inputs(plan: Plan) -> Plan:
+    """Add the arguments that the user described, or else the channels that the model shows."""
+    subject, settings = plan.subject, plan.settings
+    specs = parse_inputs(plan.model.inputs, subject)
+    if not specs and (channels := other_channels(subject, settings.shape)):
+        specs = [InputSpec("", (1, channels, "H", "W"))]
+    if (size := size_without_images(specs, subject)) is None:
+        return replace(plan, inputs=specs)
+    if "data" in settings.given:
+        raise InputError(
+            "None of `inputs=` has H and W, so `data=` has no effect. Leave it out, or write HxW "
+            "for the size of the image."
+        )
+    plan = replace(plan, inputs=specs, uses_images=False, dataset=scenes_at(size, settings))
+    return plan.with_settings(shape=size)
 
 
 def _without_mapper_on_baselines(models: list[Model]) -> list[Model]:

@@ -15,7 +15,13 @@ from d2flops.guard.randomness import seed_everything
 from d2flops.planning import dataset_dicts
 from d2flops.planning.failures import explain
 from d2flops.planning.plan import Plan
-from d2flops.torch_utils.call import Call, as_call, first_float_weight
+from d2flops.torch_utils.call import (
+    Call,
+    argument_names,
+    as_call,
+    first_float_weight,
+    signature_text,
+)
 from d2flops.torch_utils.devices import kept_on
 from d2flops.torch_utils.objects import map_tensors
 
@@ -138,8 +144,37 @@ class _ImageInputs:
             image = image / 255  # from a mapper
         if image.is_floating_point():
             image = image.to(first_float_weight(subject.model).dtype)
-        call = as_call(subject.call(image, self._size, targets))
+        if self._plan.inputs:
+            call = self._described(image, targets)
+        else:
+            call = as_call(subject.call(image, self._size, targets))
         return subject.trainable_batch(call) if self._may_mirror else call
+
+    def _described(self, image: torch.Tensor, targets: Targets | None) -> Call:
+        """The arguments that the plan's `inputs` describe, among those that the family gives."""
+        subject, specs = self._subject, self._plan.inputs
+        batches = [spec for spec in specs if spec.shape[0] != 1]
+        if batches and self._plan.settings.batch_size > 1:
+            raise InputError(
+                f"`inputs=` has {batches[0]}, which is a batch already. To join samples into a "
+                "larger one, make its first dimension 1."
+            )
+        float_type = first_float_weight(subject.model).dtype
+        args = [spec.tensor(image, float_type) for spec in specs if not spec.name]
+        kwargs = {spec.name: spec.tensor(image, float_type) for spec in specs if spec.name}
+        first_name = argument_names(subject.model)[:1]  # given twice, it must be refused
+        # A lone image goes the family's own way, which may be into a list or a dict.
+        is_an_image = len(args) == 1 and args[0].ndim == 4 and len(args[0]) == 1
+        if is_an_image and subject.needs_an_image and not kwargs.keys() & first_name:
+            image = args.pop()[0]
+        usual = as_call(subject.call(image, self._size, targets))
+        try:
+            return subject.with_inputs(usual, Call(*args, **kwargs))
+        except TypeError as error:
+            raise InputError(
+                f"`inputs=` does not suit the model, which takes {signature_text(subject.model)}: "
+                f"{error}."
+            ) from error
 
     def mapped(self) -> Call:
         """The model's inputs as the project's own mapper makes them."""

@@ -58,6 +58,11 @@ class EveryAnchorMatched:
     """How many anchors a training step matches could not be measured, so all were taken to."""
 
 
+@dataclass(frozen=True)
+class LayerRanPerChannel:
+    """The first convolution ran on one image for each channel of the input."""
+
+
 class Mergeable(NamedTuple):
     """A module that sums parallel convolutions, which can be merged for deployment."""
 
@@ -94,7 +99,8 @@ class WeightBranch:
 
 _Size = InputSize | BoxCount | OutputShapes | MemoryUse
 _Caveat = UnknownBranch | WeightBranch | OpenFilter | Mergeable | Decided | EveryAnchorMatched
-Event = CountedOp | UncountedOp | _Size | _Caveat
+_OfTheModel = LayerRanPerChannel
+Event = CountedOp | UncountedOp | _Size | _Caveat | _OfTheModel
 
 
 def is_work(event: Event) -> bool:

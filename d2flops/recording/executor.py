@@ -36,6 +36,8 @@ class Executor:
         self.infinities = Infinities(self.taints)
         #: How many channels each input image has.
         self.input_channels: set[int] = set()
+        #: How many planes of H x W pixels they have in all.
+        self.input_planes = 0
         self._weight_ids: set[int] = set()
         #: The tainted tensors whose raw pointers were taken since the last priced operator.
         self._pointed_at: list[Tensor] = []
@@ -50,6 +52,7 @@ class Executor:
             self.decisions.pixels_untracked = False
             if tensor.ndim >= 3 and not tensor.is_nested:
                 self.input_channels.add(tensor.shape[-3])
+                self.input_planes += tensor.shape[:-2].numel()
             return self._tainted_copy(tensor)
 
         args, kwargs = map_tensors((call.args, call.kwargs), convert)

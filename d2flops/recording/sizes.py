@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from d2flops.recording.calls import ModuleCall
+from d2flops.recording.calls import KernelCall, ModuleCall
 from d2flops.recording.events import BoxCount, InputSize, OutputShapes
 from d2flops.recording.executor import Executor
 from d2flops.torch_utils import private
@@ -38,6 +38,9 @@ class Sizes:
         self._executor, self._log, self._box_heads = executor, executor.log, box_heads
         self._running: list[_Running] = []
         self._has_input_size = False
+        #: The storage of the first convolution's weight, and the images that it has run on.
+        self._first_weight: int | None = None
+        self._images = 0
         # A module may return several tensors, or run several times, as a head does on a pyramid.
         self._outputs: dict[str, dict[tuple[int, ...], None]] = {}
 
@@ -54,6 +57,17 @@ class Sizes:
         # A layer without children that pads is only making its own convolution keep the size.
         if self._running and next(self._running[-1].module.children(), None) is not None:
             self._update_running_module(self._image_size(result))
+
+    def saw_convolution(self, kernel: KernelCall) -> None:
+        features, weight = kernel.args[0], kernel.storage_ids[1]
+        if self._first_weight in (None, weight) and features.ndim > 3:
+            self._first_weight = weight
+            self._images += len(features) * features.shape[2:-2].numel()
+
+    def ran_per_channel(self) -> bool:
+        """Whether the first convolution ran on an image for each channel of the input."""
+        executor = self._executor
+        return self._images == executor.input_planes > 0 and 1 not in executor.input_channels
 
     def left(self) -> None:
         """Log the input's size, if the module that has just ended is the first to work on it."""

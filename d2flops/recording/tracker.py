@@ -19,7 +19,7 @@ from d2flops.guard.gradients import differentiable_results
 from d2flops.guard.interception import intercept_functions, takes_context
 from d2flops.guard.snapshot import Snapshot
 from d2flops.recording.calls import KernelCall, ModuleCall
-from d2flops.recording.events import Decided, Mergeable
+from d2flops.recording.events import Decided, LayerRanPerChannel, Mergeable
 from d2flops.recording.executor import Executor
 from d2flops.recording.function_mode import FunctionMode
 from d2flops.recording.mergeable import MergeableBranches
@@ -77,6 +77,8 @@ class OpTracker(private.DispatchMode):
                 self._back_propagate(output)
         if self._decisions.decided:
             self._log.add(Decided())
+        if self._sizes.ran_per_channel():
+            self._log.add(LayerRanPerChannel())
         if self._lists_outputs:
             self._log.add(self._sizes.output_shapes())
 
@@ -183,6 +185,8 @@ class OpTracker(private.DispatchMode):
         """Show a module's kernel to the helpers that only watch."""
         if kernel.operator.pads_or_resizes:
             self._sizes.saw_padding_or_resizing(result)
+        elif kernel.operator.name == "aten::convolution" and not self._pricing.in_backward:
+            self._sizes.saw_convolution(kernel)
         if self._products.is_completed_by(kernel, result, call.name):
             self._pricing.log_uncounted(type(call.module).__name__)
         if not self._training and self._branches.are_summed_by(kernel, result):

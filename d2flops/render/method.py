@@ -51,6 +51,7 @@ def method_text(method: Method | SavedMethod) -> dict[str, str]:
         return {key: text for key, text in method.saved.items() if key not in codes}
     parts = (f"{module or 'the rest'} in {part}" for module, part in method.part_of.items())
     precision = method.cpu_memory_precision
+    guessed = ", as its first convolution takes" if method.inputs_are_guessed else ""
     text = {
         "model": method.label or method.model,
         "source": method.label and method.model,
@@ -59,6 +60,7 @@ def method_text(method: Method | SavedMethod) -> dict[str, str]:
         "changed": ", ".join(method.changed_defaults),
         "stubs": ", ".join(method.stubs),
         "mapper": method.mapper,
+        "inputs": method.inputs and " ".join(method.inputs) + guessed,
         "parts": ", ".join(parts),
         "data": method.data and data_text(method.data, method.shape),
         "prompt": method.prompt and _prompt_text(method.prompt),

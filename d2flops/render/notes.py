@@ -1,12 +1,12 @@
 """The sentence for each note in `results/notes.py`.
 
-Reports are saved with these sentences and read by Python and the command line alike, so none names
-a flag or a keyword.
+Reports are saved with these sentences and read by Python and the command line alike, so one
+names a flag only where the figures are wrong without it.
 """
 
 from collections import Counter
 
-from d2flops.render.words import listed, plural
+from d2flops.render.words import joined, listed, plural
 from d2flops.results import notes
 
 _MOST_KINDS = 4
@@ -25,6 +25,9 @@ _TEMPLATES: dict[type[notes.Note], str] = {
     "its own.",
     notes.DefaultPrompt: 'The data names no categories, so the prompt is "{n.text}". More text '
     "costs more: give the prompt that you will use.",
+    notes.ChannelsAsFrames: "The model's first layer ran once for each channel of the image. If it "
+    "took the channels for the frames of a clip, these figures are wrong: give it a clip, as in "
+    "--input 1x2x3xHxW for two frames.",
     notes.BlankImages: "The data has sizes alone, so the mapper was given blank images.",
     notes.MadeUpGroundTruth: "The data has no annotations, so the ground truth was made up.",
     notes.WholeBatches: "The loader's batches hold several images. Each sample is a whole batch, "
@@ -93,6 +96,11 @@ def note_text(note: notes.Note) -> str:
         case notes.ShapeChanged((height, width), became, by_mapper):
             resizer = "mapper" if by_mapper else "model"
             return f"The {resizer} was given {height}x{width}, but made that {became} itself."
+        case notes.LeftOutArguments(names):
+            return (
+                f"The model was given an image alone, without its optional {joined(names)}. Any "
+                f"work on that is not counted: to add it, give --input {names[0]}=SHAPE."
+            )
         case notes.RandomHeads(may_be_trained=True):
             return (
                 "Part of the cost depends on the weights. If they are random, it is not a trained "

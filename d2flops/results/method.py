@@ -143,6 +143,9 @@ class Method:
     changed_defaults: Sequence[str] = ()
     stubs: Sequence[str] = ()
     mapper: str = ""
+    #: The model's arguments, as the user described them or as its first convolution suggested.
+    inputs: Sequence[str] = ()
+    inputs_are_guessed: bool = False
     #: The part that the user chose for each module.
     part_of: Mapping[str, str] = field(default_factory=dict)
     data: DataSource | None = None

@@ -125,6 +125,16 @@ class WholeBatches(Note, frozen=True):
     """The samples of the user's loader hold several images each."""
 
 
+class LeftOutArguments(Note, frozen=True):
+    """The model has optional arguments that may be further inputs, and it was given none."""
+
+    names: list[str]
+
+
+class ChannelsAsFrames(Note, frozen=True):
+    """The model's first layer ran on as many images as the one that it was given has channels."""
+
+
 class ShapeChanged(Note, frozen=True):
     """The model or its mapper resized an image whose shape the user had fixed."""
 

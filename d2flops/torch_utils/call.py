@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -39,16 +40,53 @@ def batch_size_of(call: Call) -> int | None:
     return len(batch) if is_a_batch else None
 
 
-def argument_names(model: nn.Module) -> list[str]:
-    """The names of the model's positional arguments. Empty for some scripted models."""
-    try:
-        forward = getattr(inspect.unwrap(model.forward), "__func__", None)
+def signature_of(model: nn.Module) -> inspect.Signature:
+    """How the model is called. Where that cannot be told, it is `(*args, **kwargs)`."""
+    with suppress(TypeError, ValueError, AttributeError):
+        if stated := vars(model).get("__signature__"):
+            return stated
+        forward = inspect.unwrap(model.forward)
+        if isinstance(forward, torch.ScriptMethod):
+            return inspect.Signature(list(map(_parameter_of, forward.schema.arguments[1:])))
         # A module that defines no `forward` has a `__call__` of its own.
-        called = model.__call__ if forward is nn.Module.forward else model.forward
-        parameters = inspect.signature(called).parameters.values()
-    except (TypeError, ValueError, AttributeError):
-        return []
+        has_none = getattr(forward, "__func__", None) is nn.Module.forward
+        return inspect.signature(model.__call__ if has_none else model.forward)
+    return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _parameter_of(argument: Any) -> inspect.Parameter:
+    default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+    name = argument.name.partition(".")[0]
+    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+
+
+def signature_text(model: nn.Module) -> str:
+    """The signature for a message, such as "forward(rgb, thermal=None)"."""
+    bare = (p.replace(annotation=p.empty) for p in signature_of(model).parameters.values())
+    return f"forward({', '.join(map(str, bare))})"
+
+
+def argument_names(model: nn.Module) -> list[str]:
+    """The names of the model's positional arguments."""
+    parameters = signature_of(model).parameters.values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def merged(usual: Call, given: Call, model: nn.Module) -> Call:
+    """The `usual` arguments, with the `given` ones added or in their place.
+
+    Raises TypeError if the model cannot take them.
+    """
+    names, count = argument_names(model), len(given.args)
+    kwargs = {k: v for k, v in usual.kwargs.items() if k not in names[:count]} | given.kwargs
+    args = [*given.args, *usual.args[count:]]
+    for position, name in list(enumerate(names))[count : len(args)]:
+        args[position] = kwargs.pop(name, args[position])
+    for position, (before, now) in enumerate(zip(usual.args, args, strict=False)):
+        if isinstance(before, list) and isinstance(now, torch.Tensor):  # a batch as a list
+            args[position] = list(now)
+    signature_of(model).bind(*args, **kwargs)
+    return Call(*args, **kwargs)
 
 
 def first_float_weight(model: nn.Module) -> torch.Tensor:

@@ -194,6 +194,6 @@ def test_long_trials_run_for_the_first_size_the_extremes_and_new_paths(count, mo
 def test_a_subclass_has_the_figures_of_its_stock_class(count):
     model = detectron2_model("mask_rcnn_small.yaml")
     stock, _ = count(model)
-    model.__class__ = type("Ours", (type(model),), {})
+    model.__class__ = type("GeneralizedRCNN", (type(model),), {})
     ours, runs = count(model)
     assert ours == stock and runs < 4 * len(SIZES)

@@ -163,6 +163,17 @@ class Detectron2Subject(PaddingDetector):
                 sample["sem_seg"] = targets.label_map(self.label_ranges.pixel_classes)
         return Call([sample])
 
+    def with_inputs(self, call: Call, given: Call) -> Call:
+        """Each is a key of the input dicts, and one without a name is "image"."""
+        if len(given.args) + ("image" in given.kwargs) > 1:
+            raise TypeError("only the image needs no name. Name the others by their keys")
+        keys = dict(zip(["image"], given.args, strict=False)) | given.kwargs
+        if len(sizes := set(map(len, keys.values()))) > 1:
+            raise TypeError("their first dimensions, which are the batch, differ")
+        ((usual,),) = call.args
+        samples = [usual | {k: v[n] for k, v in keys.items()} for n in range(max(sizes, default=1))]
+        return Call([_as_a_clip(one) if one["image"].ndim == 4 else one for one in samples])
+
     # ---- training
 
     @cached_property
@@ -259,6 +270,15 @@ def _unpasted(masks: Any, boxes: Any, height: int, width: int, threshold: float 
     from detectron2.structures import BitMasks
 
     return BitMasks(masks.tensor[:, :1, :1].expand(-1, height, width) >= threshold)
+
+
+def _as_a_clip(sample: dict[str, Any]) -> dict[str, Any]:
+    """The form that video projects use: a list of frames, and of each one's objects with ids."""
+    clip = sample | {"image": list(sample["image"])}
+    if (instances := sample.get("instances")) is not None:
+        instances.gt_ids = torch.arange(len(instances))
+        clip["instances"] = [instances] * len(clip["image"])
+    return clip
 
 
 def _blank(size: Size) -> np.ndarray:

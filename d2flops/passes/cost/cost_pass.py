@@ -12,13 +12,14 @@ from d2flops.passes.cost.grouping import Group, groups_of, smallest_and_largest
 from d2flops.passes.cost.structure import Structure
 from d2flops.passes.cost.totals import Totals
 from d2flops.passes.pipeline import Pass
+from d2flops.planning.inputs import pixel_arguments
 from d2flops.planning.plan import Plan
 from d2flops.planning.samples import inputs_for
 from d2flops.recording.capacity.bound.recorder import BoundedRecorder, Recording
 from d2flops.recording.recorder import Recorder
 from d2flops.recording.tracker import OpTracker
 from d2flops.results.cost_data import ReportData
-from d2flops.results.notes import WholeBatches
+from d2flops.results.notes import ChannelsAsFrames, WholeBatches
 from d2flops.torch_utils.call import Call, batch_size_of
 from d2flops.torch_utils.precision import precision_of
 
@@ -73,6 +74,7 @@ class CostPass(Pass[ReportData]):
             tracker_class=self.tracker_class,
         )
         self._recorder.lists_outputs = True
+        self._recorder.pixels.stated = pixel_arguments(self.plan.inputs)
         self._at_capacity = None
         if self.plan.mode == "capacity":
             self._at_capacity = BoundedRecorder(self._recorder, guard, self._needs_trials)
@@ -144,11 +146,15 @@ class CostPass(Pass[ReportData]):
             whole.merge(other)
         data = whole.to_data(self._structure, plan.mode, plan.settings.training)
         data.partial = partial
+        if plan.has_own_pipeline or plan.model.inputs:  # the user has said what the model takes
+            data.notes = [note for note in data.notes if not isinstance(note, ChannelsAsFrames)]
         data.precision = precision_of(plan.subject.model, plan.settings.precision)
         if self._at_capacity is not None:
             data.notes += self._at_capacity.finish()
         if plan.dataset.loader is None:
-            data.batch_size = plan.settings.batch_size
+            images = (spec for spec in plan.inputs if spec.holds_pixels or not plan.uses_images)
+            in_one_call = next((int(spec.shape[0]) for spec in images), 1)
+            data.batch_size = plan.settings.batch_size * in_one_call
         elif plan.has_own_inputs:
             data.batch_size = whole.batch_sizes.pop() if len(whole.batch_sizes) == 1 else None
         elif any(size and size > 1 for size in whole.batch_sizes):

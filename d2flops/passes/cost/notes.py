@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from d2flops.families.plain.subject import PlainSubject
 from d2flops.families.registry import library_versions
 from d2flops.families.subject import Subject
 from d2flops.guard.train_mode import notes_on_skipped_methods
@@ -52,7 +53,7 @@ def _without_gradients(data: ReportData) -> list[str]:
 
 def shape_notes(data: ReportData, plan: Plan) -> list[notes.Note]:
     """A note if the model or its mapper resized the shape that the user fixed. Padding is usual."""
-    if (shape := plan.settings.shape) is None:
+    if (shape := plan.settings.shape) is None or not plan.uses_images:
         return []
     padded = {"x".join(str(side + -side % stride) for side in shape) for stride in _STRIDES}
     resized = [size for size in data.input_sizes if size not in padded]
@@ -76,6 +77,9 @@ def input_notes(plan: Plan) -> Iterator[notes.Note]:
     yield from notes.as_notes([*subject.weights.notes, *plan.dataset.notes])
     if not plan.has_own_pipeline and plan.settings.shape is None:
         yield from notes.as_notes(subject.resizing_notes())
+    is_guessed = not (plan.has_own_pipeline or plan.model.inputs)
+    if is_guessed and isinstance(subject, PlainSubject) and (names := subject.left_out_arguments()):
+        yield notes.LeftOutArguments(names)
     if plan.mapper is not None and not any(image.path or image.draw for image in images):
         yield notes.BlankImages()
     if plan.model.setup and is_stock(plan.model) and not subject.capacity_is_a_bound:

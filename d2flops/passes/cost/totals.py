@@ -8,7 +8,12 @@ from d2flops.passes.cost.figures import FigureKey, GroupFigures
 from d2flops.passes.cost.structure import Structure
 from d2flops.recording import events
 from d2flops.results.cost_data import FirstOutputs, ReportData, Row
-from d2flops.results.notes import MergeableConvolutions, UncappedFilter, UnmeasuredMatches
+from d2flops.results.notes import (
+    ChannelsAsFrames,
+    MergeableConvolutions,
+    UncappedFilter,
+    UnmeasuredMatches,
+)
 from d2flops.results.summary import Moments
 
 
@@ -93,6 +98,8 @@ class Totals:
         data.notes = [UncappedFilter(str(line), kept) for line, kept in most_kept.items()]
         if events.EveryAnchorMatched() in counts:
             data.notes.append(UnmeasuredMatches())
+        if events.LayerRanPerChannel() in counts:
+            data.notes.append(ChannelsAsFrames())
         if blocks := [name for name in data.modules if events.Mergeable(name) in counts]:
             data.notes.append(MergeableConvolutions(blocks))
 

@@ -37,7 +37,7 @@ def _attempts(
         yield partial(_half_precision, steps, size)
     if largest:
         yield partial(_smaller_batch, steps, size, largest)
-    can_resize = setup.size_origin not in (Origin.MAPPER, Origin.LOADER)
+    can_resize = setup.size and setup.size_origin not in (Origin.MAPPER, Origin.LOADER)
     if can_resize and steps.need(size).fixed < gpu_memory:
         yield partial(_smaller_image, steps, size, gpu_memory)
     if isinstance(steps.plan.model.source, str):  # the caller's own module cannot be built again

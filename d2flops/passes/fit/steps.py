@@ -179,7 +179,7 @@ class ImageSteps(Steps):
         images = [] if batches.is_made_up else batches.images[:size]
         return replace(
             super().setup(size),
-            size=batches.size_for(size),
+            size=batches.size_for(size) if self.plan.uses_images else None,
             size_origin=batches.size_origin,
             is_padded=batches.size_for(size) != batches.size,
             takes_targets=self._has_targets,

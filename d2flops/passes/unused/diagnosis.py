@@ -21,7 +21,7 @@ from d2flops.planning.plan import Plan, plan_for_inputs, planned
 from d2flops.planning.subjects import load_subject
 from d2flops.results.diagnosis_data import DiagnosisData, names_at
 from d2flops.results.saved import is_saved_report
-from d2flops.settings import Model, Settings
+from d2flops.settings import INPUT_MAKERS, Model, Settings
 from d2flops.torch_utils.call import as_call, require_module
 from d2flops.torch_utils.devices import DeviceChoice
 
@@ -56,8 +56,8 @@ def diagnose_on_batches(
             f"Your `batches` are all run as they are, so `{for_data[0]}=` has no effect. "
             "Leave them out to have batches made from `data=`."
         )
-    if model.mapper is not None or model.loader is not None:
-        raise InputError("Your `batches` are run as they are. Leave out `mapper=` and `loader=`.")
+    if makers := [name for name in model.given if name in INPUT_MAKERS]:
+        raise InputError(f"Your `batches` are run as they are. Leave out `{makers[0]}=`.")
     settings = replace(settings, mode="measured", training=True, num_inputs=None)
     devices = DeviceChoice(settings.device or "cpu")
     with stubbed(model.stubs):

@@ -4,7 +4,7 @@ Samples that differ only in their pixels cost the same in capacity mode, so only
 """
 
 import re
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 import torch
 from torch import nn
@@ -27,13 +27,18 @@ class PixelInputs:
     """Says which of a model's input tensors hold pixels."""
 
     def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
+        #: The names, keys and positions of the inputs that are known to hold pixels.
+        self.stated: Collection[str | int] = ()
         self._argument_names = argument_names(unwrapped(model))
         self._known_inputs = frozenset(anatomy.known_inputs)
 
     def holds_pixels(self, tensor: torch.Tensor, path: Path) -> bool:
         """Judge by type, shape and name. `path` leads to the tensor from `(args, kwargs)`."""
+        is_stated = len(path) == 2 and path[1] in self.stated
         if path[0] == 0 and path[1] < len(self._argument_names):
             path = (self._argument_names[path[1]], *path[2:])
+        if is_stated or (isinstance(path[-1], str) and path[-1] in self.stated):
+            return True
         if tensor.dtype is torch.bool or not self._known_inputs.isdisjoint(path):
             return False
         names = [part.lower() for part in path if isinstance(part, str)] or [""]
