@@ -91,6 +91,11 @@ class CostReport(_View[ReportData], Generic[Figure]):
         return self._data.total.trainable_parameters
 
     @property
+    def used_parameters(self) -> int | None:
+        """The elements of the parameters that some sample's pass read. None in an older report."""
+        return self._data.total.used_parameters
+
+    @property
     def uncounted(self) -> dict[str, int]:
         """Operators that may be costly and have no rule, with their calls over all samples."""
         return dict(self._data.uncounted)

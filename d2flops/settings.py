@@ -182,6 +182,13 @@ class Settings:
         defaults={"tool": "measured"},
     )
     training: bool = setting(False, types.SWITCH, "", "count the backward pass too", _COUNTING)
+    sequence: bool = setting(
+        False,
+        types.SWITCH,
+        "",
+        "the samples are frames in order, and the model keeps its state between them",
+        _REPORTING,
+    )
     batch_size: int = setting(
         1,
         types.whole_number(1, LARGEST_BATCH),

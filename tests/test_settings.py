@@ -34,6 +34,7 @@ SPELLINGS = {
     "prompt": ("--prompt=7", "prompt: 7", ["7"]),
     "mode": ("--mode=capacity", "mode: capacity", "capacity"),
     "training": ("--training", "training: yes", True),
+    "sequence": ("--sequence", "sequence: true", True),
     "batch_size": ("--batch-size=2", "batch_size: 2", 2),
     "precision": ("--precision=bf16", "precision: bf16", "bf16"),
     "parts": ("--part=neck=0,1", "parts: {neck: [0, 1]}", {"neck": ["0", "1"]}),

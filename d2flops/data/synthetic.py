@@ -75,5 +75,9 @@ def one_scene(size: Size) -> Dataset:
     return _dataset(DataKind.ONE_SCENE, [scene(size, 0)])
 
 
+def scenes_of_one_size(size: Size, count: int | None) -> Dataset:
+    return _dataset(DataKind.SCENES, [scene(size, seed) for seed in range(count or _SCENES)])
+
+
 def _dataset(kind: DataKind, scenes: list[ImageInfo]) -> Dataset:
     return Dataset(DataSource(kind, NAME), scenes, read_categories=partial(list, _CLASSES))

@@ -54,6 +54,13 @@ class ModelGuard:
         #: The random generators that the model may use. They are not reset between runs.
         self.generators = Generators([*self.snapshot.held_objects, *self.caches.held_objects])
         self.generators.remember(self.generators.own)
+        #: Each run is a frame of a sequence, and starts from the state that the last one left.
+        self.keeps_state = False
+
+    def keeping_state(self) -> AbstractContextManager[None]:
+        """The context for a sequence. It restores the caches at its end, and not after each run."""
+        self.keeps_state = True
+        return self.caches.rolled_back()
 
     @contextmanager
     def run(self, inputs: Any, libraries: LibraryContext, adds_mode: bool = True) -> Iterator[bool]:
@@ -67,7 +74,8 @@ class ModelGuard:
             given = Snapshot(inputs, copy_buffers=True)
             stack.callback(given.restore)
             self.generators.remember(given.held_objects)
-            stack.enter_context(self.caches.rolled_back())
+            if not self.keeps_state:
+                stack.enter_context(self.caches.rolled_back())
             stack.enter_context(libraries())
             stack.enter_context(_plain_torch())
             if is_on_cpu := needs_no_gpu(self.model, inputs):

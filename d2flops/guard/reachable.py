@@ -57,7 +57,7 @@ def _is_plain_data(item: Any) -> bool:
 class Reachable:
     """The objects that can be reached from `root`, sorted by how they are saved and restored."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, enters_modules: bool = True) -> None:
         self.modules: list[nn.Module] = []
         #: Dicts, lists, sets and deques. An object's attributes are one of the dicts.
         self.containers: list[Any] = []
@@ -71,7 +71,7 @@ class Reachable:
         self._pending = deque([(root, _REACH_FROM_INPUTS)])
         while self._pending:
             item, reach = self._pending.popleft()
-            if id(item) not in self.objects:
+            if id(item) not in self.objects and (enters_modules or not isinstance(item, nn.Module)):
                 self.objects[id(item)] = item
                 self._visit(item, reach)
 

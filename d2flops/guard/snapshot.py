@@ -2,8 +2,9 @@
 
 import operator
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from itertools import accumulate, chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,16 +21,30 @@ _LARGEST_EAGER_COPY = 1 << 20
 _MOST_ARRAY_BYTES = 64 << 20
 
 
+class Change(NamedTuple):
+    """One thing that `Snapshot.restore` undid."""
+
+    #: The dict, list or object that changed, or the tensor or array that was overwritten.
+    holder: Any
+    #: A dict's key or an attribute's name. For a list or a set, `old` and `new` list its members.
+    key: Any = None
+    old: Any = None
+    new: Any = None
+
+
 class Snapshot:
     """Attributes, hooks, flags, gradients and tensor values, to be put back by `restore`.
 
     Copying every weight would double the model's memory, so a tensor is copied only when
     `before_write` announces a change. With `copy_buffers`, small buffers are copied at once, which
-    also covers writes that bypass torch, from NumPy or an extension.
+    also covers writes that bypass torch, from NumPy or an extension. An `earlier` snapshot is
+    told of each write too.
     """
 
-    def __init__(self, root: Any, copy_buffers: bool = False) -> None:
-        found = Reachable(root)
+    def __init__(
+        self, root: Any, copy_buffers: bool = False, earlier: "Snapshot | None" = None
+    ) -> None:
+        found, self.earlier = Reachable(root), earlier
         self.modules, self._tensors = found.modules, found.tensors
         #: All that the attributes and containers held, at any depth.
         self.held_objects = list(found.objects.values())
@@ -63,33 +78,42 @@ class Snapshot:
             for inner in tensors_in(vars(tensor)):
                 self.before_write(inner)
             return
+        if self.earlier is not None:
+            self.earlier.before_write(tensor)
         memory = memory_of(tensor)
         if id(memory) in self._owned and id(memory) not in self._copies:
             with private.no_dispatch(), torch.no_grad():
                 self._copies[id(memory)] = memory, memory.clone()
 
-    def copy_everything(self) -> None:
+    def copy_everything(self, but_parameters: bool = False) -> None:
         for tensor in self._tensors:
-            if not nn.parameter.is_lazy(tensor):
+            is_left_out = but_parameters and isinstance(tensor, nn.Parameter)
+            if not (is_left_out or nn.parameter.is_lazy(tensor)):
                 self.before_write(tensor)
 
-    def restore(self) -> None:
+    def restore(self) -> list[Change]:
+        """Put everything back. Returns what had changed, and the tensors that had been copied."""
         with Uninterrupted(), torch.no_grad():
-            self._containers.restore()
+            changes = self._containers.restore()
             for owner, slots in self._slots:
-                _restore_slots(owner, slots)
+                changes += _restore_slots(owner, slots)
             for array, saved in self._arrays:
                 if array.tobytes() != saved.tobytes():
                     array[...] = saved
+                    changes.append(Change(array.base))  # of which ours is a view
             for module, values in self._scripted:
                 for name, value in values.items():
+                    if (new := getattr(module, name)) is not value:
+                        changes.append(Change(module, name, value, new))
                     setattr(module, name, value)
-            self._restore_tensors()
+            changes += self._restore_tensors()
             for item, cls in self._classes:
                 if type(item) is not cls:
                     item.__class__ = cls
+            return changes
 
-    def _restore_tensors(self) -> None:
+    def _restore_tensors(self) -> list[Change]:
+        changes = []
         for memory, saved in self._copies.values():
             if memory.size() != saved.size():
                 memory.resize_(saved.size())
@@ -97,6 +121,7 @@ class Snapshot:
         for tensor, data, memory in zip(self._tensors, self._data, self._memories, strict=True):
             if memory_of(tensor) is not memory or id(memory) in self._copies:
                 tensor.data = data
+                changes.append(Change(tensor))
         self._copies.clear()
         for leaf, requires_grad, gradient, saved_hooks in self._leaves:
             if leaf.requires_grad is not requires_grad:
@@ -106,6 +131,7 @@ class Snapshot:
             if (hooks := private.gradient_hooks(leaf)) != saved_hooks:
                 hooks.clear()
                 hooks.update(saved_hooks)
+        return changes
 
 
 class WriteWatch(private.DispatchMode):
@@ -154,13 +180,24 @@ class _ContainerContents:
         others = chain.from_iterable(zip(self._others, repeat([None]), strict=False))
         return [*chain(*keys, *values, *others)]
 
-    def restore(self) -> None:
-        for container in filter(len, self._empty):
-            _plain_class(container).clear(container)
+    def restore(self) -> list[Change]:
+        changed: list[tuple[Any, list[Any]]] = [(c, []) for c in filter(len, self._empty)]
         if not _are_the_same(self._current(), self._everything):
-            for container, members in self._filled:
-                if not _are_the_same(_members(container), members):
-                    _refill(container, members)
+            changed += [(c, old) for c, old in self._filled if not _are_the_same(_members(c), old)]
+        changes = [change for pair in changed for change in _changes_in(*pair)]
+        for container, members in changed:
+            _refill(container, members)
+        return changes
+
+
+def _changes_in(container: Any, members: list[Any]) -> Iterator[Change]:
+    if not isinstance(container, dict):
+        yield Change(container, None, members, _members(container))
+        return
+    before = dict(zip(members[::2], members[1::2], strict=True))
+    for key, value in dict.items(container):
+        if value is not before.get(key):
+            yield Change(container, key, before.get(key), value)
 
 
 def _refill(container: Any, members: list[Any]) -> None:
@@ -173,14 +210,17 @@ def _refill(container: Any, members: list[Any]) -> None:
         (cls.update if cls is set else cls.extend)(container, members)
 
 
-def _restore_slots(owner: Any, saved: dict[Any, Any]) -> None:
+def _restore_slots(owner: Any, saved: dict[Any, Any]) -> list[Change]:
+    changes = []
     for slot, value in slots_of(owner).items():
         if value is saved.get(slot, value):
             continue
+        changes.append(Change(owner, slot.__name__, saved[slot], value))
         if saved[slot] is EMPTY_SLOT:
             slot.__delete__(owner)
         else:
             slot.__set__(owner, saved[slot])
+    return changes
 
 
 def _smallest_arrays(arrays: list[np.ndarray]) -> list[np.ndarray]:

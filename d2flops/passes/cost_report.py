@@ -91,7 +91,7 @@ def _add_report(plan: Plan, reports: list[ReportData]) -> None:
         with _noting_ctrl_c("memory", [data]):
             _add_memory(data, plan)
     is_a_subset = data.num_samples + data.skipped_images < len(dataset.images)
-    is_by_image = settings.batch_size == 1 and not settings.training
+    is_by_image = settings.batch_size == 1 and not (settings.training or settings.sequence)
     if settings.estimate and plan.mode == "measured" and is_a_subset and is_by_image:
         with _noting_ctrl_c("the whole dataset", [data]):
             data.estimate = estimate_of(data, plan)

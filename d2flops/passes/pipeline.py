@@ -133,6 +133,8 @@ def _guarded(plan: Plan) -> Iterator[ModelGuard]:
                 gc.freeze()  # or each collection would walk all of torch's objects
         is_eager = plan.purpose != "time"  # a compiled model is timed as it is
         guard = stack.enter_context(guarded(subject.runnable, settings.training, is_eager))
+        if settings.sequence:
+            stack.enter_context(guard.keeping_state())
         # The steps that a family skips at capacity have no MACs, but they do take memory.
         subject.adjust(plan.mode if plan.purpose == "count" else "measured", settings.shape)
         if plan.as_on_a_gpu and plan.device.type == "cpu":
@@ -187,7 +189,8 @@ def _results(
 def _num_workers(plan: Plan, num_jobs: int) -> int:
     if plan.world.size > 1 or plan.device.type != "cpu" or not workers.can_fork():
         return 1
-    if plan.mapper is not None and plan.settings.training:  # it may mix in earlier images
+    # A training mapper may mix in earlier images.
+    if plan.settings.sequence or (plan.mapper is not None and plan.settings.training):
         return 1
     if plan.settings.workers is not None:
         return min(plan.settings.workers, num_jobs)

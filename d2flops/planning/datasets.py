@@ -15,6 +15,8 @@ from d2flops.planning.mappers import loader_dataset
 from d2flops.results.method import Fallback
 from d2flops.settings import REPLACED_BY_A_LOADER, Model, Settings
 
+_SIZE_OF_A_FRAME = (480, 640)
+
 
 def with_data_of(model: Model, settings: Settings) -> Settings:
     """If the user named no data and the model is a training run's record, take that run's data."""
@@ -59,6 +61,8 @@ def datasets_for(
             datasets.append(loader_dataset(model.loader, config, settings.training))
             continue
         shared = shared or _named_dataset(settings)
+        if settings.sequence and shared is None:  # a video's frames have one size
+            shared = scenes_at(_SIZE_OF_A_FRAME, settings)
         shared = shared or _default_dataset(subject, settings.training, as_images, needs_own_data)
         if shared.loader is not None and len(models) > 1:
             raise InputError(
@@ -87,6 +91,8 @@ def _named_dataset(settings: Settings) -> Dataset | None:
 
 def scenes_at(size: Size, settings: Settings) -> Dataset:
     """The data for a count at one size, where the user named none."""
+    if settings.sequence:
+        return synthetic.scenes_of_one_size(size, settings.num_inputs)
     return synthetic.one_scene(size)
 
 

@@ -168,6 +168,8 @@ def planned(
     world = world or World()
     if settings.latency and world.size > 1:
         raise InputError("`latency=True` times one process alone. Run it without the others.")
+    if settings.sequence and world.size > 1:
+        raise InputError("`sequence=True` runs the frames in order, so it takes one process.")
     shares_setup = is_comparison and all(model.setup == models[0].setup for model in models)
     models = _without_mapper_on_baselines(models)
     devices = DeviceChoice(settings.device, world.local_rank if world.size > 1 else None)

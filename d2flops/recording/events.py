@@ -63,6 +63,19 @@ class LayerRanPerChannel:
     """The first convolution ran on one image for each channel of the input."""
 
 
+@dataclass(frozen=True)
+class ChangedState:
+    """An attribute in which the model left something for its next run."""
+
+    attribute: str
+
+
+class Unused(NamedTuple):
+    """The names of the parameters that a run never read, and the modules that it never called."""
+
+    names: frozenset[str]
+
+
 class Mergeable(NamedTuple):
     """A module that sums parallel convolutions, which can be merged for deployment."""
 
@@ -99,7 +112,7 @@ class WeightBranch:
 
 _Size = InputSize | BoxCount | OutputShapes | MemoryUse
 _Caveat = UnknownBranch | WeightBranch | OpenFilter | Mergeable | Decided | EveryAnchorMatched
-_OfTheModel = LayerRanPerChannel
+_OfTheModel = LayerRanPerChannel | ChangedState | Unused
 Event = CountedOp | UncountedOp | _Size | _Caveat | _OfTheModel
 
 

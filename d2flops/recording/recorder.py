@@ -12,9 +12,11 @@ from d2flops.guard.gradients import substitute_parameters
 from d2flops.guard.interception import intercept_modules
 from d2flops.guard.model_guard import LibraryContext, ModelGuard
 from d2flops.guard.snapshot import Snapshot
-from d2flops.recording.events import Event
+from d2flops.guard.state import AttributeNames, is_state
+from d2flops.recording.events import ChangedState, Event
 from d2flops.recording.executor import Executor
 from d2flops.recording.taint.pixels import PixelInputs
+from d2flops.recording.taint.table import TaintTable
 from d2flops.recording.taint.weights import WeightStorages
 from d2flops.recording.tracker import OpTracker
 from d2flops.torch_utils.call import Call
@@ -65,30 +67,41 @@ class Recorder:
         self._switch = _Switch()
         intercept_modules(model, self._switch)
         self._snapshot = Snapshot(model)
+        self._attributes = AttributeNames(model)
+        self._taints_of_a_sequence = TaintTable()
 
     def record(self, call: Call, executor: Executor | None = None) -> list[Event]:
         """Run the model on one sample, by default for real, and return the events in order.
 
-        The model is restored afterwards, so no run affects another.
+        The model is restored afterwards, so no run affects another, unless the guard keeps its
+        state. Then only a run that raises is undone.
         """
-        executor = executor or Executor()
+        guard, keeps_state = self._guard, self._guard.keeps_state
+        executor = executor or Executor(self._taints_of_a_sequence if keeps_state else None)
+        snapshot = Snapshot(guard.model, earlier=guard.snapshot) if keeps_state else self._snapshot
         tracker = self._tracker_class(
-            executor,
-            self._training,
-            self._snapshot,
-            self._weights,
-            self._box_heads,
-            self.lists_outputs,
+            executor, self._training, snapshot, self._weights, self._box_heads, self.lists_outputs
         )
         with ExitStack() as stack:  # Ctrl-C waits for its callbacks, but not for a `finally`
-            stack.callback(executor.end)
-            stack.callback(self._snapshot.restore)
             stack.callback(setattr, self._switch, "tracker", None)
+            undoing = stack.enter_context(ExitStack())
+            undoing.callback(executor.end)
+            undoing.callback(self._restore, snapshot, executor)
             self._switch.tracker = tracker
             grad_mode = torch.enable_grad() if self._training else torch.no_grad()
-            with self._guard.run(call, self._libraries, adds_mode=False) as is_on_cpu, grad_mode:
+            with guard.run(call, self._libraries, adds_mode=False) as is_on_cpu, grad_mode:
                 given = executor.begin(call, self.pixels, self._weights)
-                tracker.call(self._guard.model, given, is_on_cpu)
+                tracker.call(guard.model, given, is_on_cpu)
             if self._after_run:
                 self._after_run()
-            return executor.log.since(0)
+            if keeps_state:
+                undoing.pop_all()
+        return executor.log.since(0)
+
+    def _restore(self, snapshot: Snapshot, executor: Executor) -> None:
+        """Restore the model, and log the state that the run had left in it."""
+        changes = snapshot.restore()
+        if self._training:  # where batch norm overwrites its statistics
+            changes = [change for change in changes if not isinstance(change.holder, torch.Tensor)]
+        state = (change for change in changes if is_state(change, executor.taints.of))
+        executor.log.add(*map(ChangedState, {*filter(None, map(self._attributes.of, state))}))

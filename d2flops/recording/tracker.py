@@ -28,9 +28,10 @@ from d2flops.recording.sizes import Sizes
 from d2flops.recording.taint.weights import WeightStorages, WeightValues
 from d2flops.recording.uncounted.hand_written import HandWrittenProducts
 from d2flops.recording.uncounted.hidden_work import HiddenWork
+from d2flops.recording.used_weights import UsedWeights
 from d2flops.torch_utils import private, rules
 from d2flops.torch_utils.call import Call
-from d2flops.torch_utils.objects import memory_of
+from d2flops.torch_utils.objects import memory_of, tensors_in
 from d2flops.torch_utils.operators import Operator, flat_tensors, operator_of
 
 
@@ -64,6 +65,7 @@ class OpTracker(private.DispatchMode):
         self._products = HandWrittenProducts(executor.taints, self._weight_values)
         self._branches = MergeableBranches(executor.taints)
         self._sizes = Sizes(executor, box_heads)
+        self._used = UsedWeights(weights)
 
     def call(self, model: nn.Module, call: Call, is_on_cpu: bool) -> None:
         """Run the model. The events go into the executor's log."""
@@ -77,6 +79,7 @@ class OpTracker(private.DispatchMode):
                 self._back_propagate(output)
         if self._decisions.decided:
             self._log.add(Decided())
+        self._log.add(self._used.event())
         if self._sizes.ran_per_channel():
             self._log.add(LayerRanPerChannel())
         if self._lists_outputs:
@@ -97,7 +100,9 @@ class OpTracker(private.DispatchMode):
 
     def module(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         """Run a module's `forward`, with the work inside attributed to it."""
+        self._used.saw_call(name)
         if threading.get_ident() != self._thread:
+            self._used.saw_hidden_code(name)
             self._hidden_work.saw_other_thread(name, module)
             return forward(*args, **kwargs)
         call, is_forward = ModuleCall(name, module, args, kwargs), not self._pricing.in_backward
@@ -121,9 +126,11 @@ class OpTracker(private.DispatchMode):
         if (formula := rules.rule_for_class(type(module))) is not None:
             inputs = rules.in_signature_order(forward, call.args, call.kwargs)
             self._decisions.passed_to_hidden_code(inputs)
+            self._used.saw_hidden_code(call.name)
             return self._run_priced(formula, inputs, run, module=module)
         if isinstance(module, torch.jit.ScriptModule):
             self._decisions.passed_to_hidden_code((call.args, call.kwargs))
+            self._used.saw_hidden_code(call.name, but=self._weights.parameter_names)
             # `optimize_for_inference` takes convolutions out of the dispatcher.
             for name in re.findall("prim::mkldnn_convolution", str(getattr(module, "graph", ""))):
                 self._pricing.log_uncounted(name)
@@ -132,12 +139,14 @@ class OpTracker(private.DispatchMode):
                 return run()
         result, hid_work = self._hidden_work.run_module(call, run)
         if hid_work:
+            self._used.saw_hidden_code(call.name)
             self._pricing.log_uncounted(type(module).__name__)
             self._executor.inherit_taint(result, (call.args, call.kwargs))
         return result
 
     def _run_priced(self, formula: Formula, inputs: Any, run: Any, **details: Any) -> Any:
         """Run a module or an extension whose formula covers all that it does, seen or not."""
+        self._used.saw_operands(tensors_in(inputs))
         with self._hidden_work.priced_call(inputs):
             result = self._pricing.count_as_one_call(formula, inputs, run, **details)
         self._executor.inherit_taint(result, inputs)
@@ -170,6 +179,8 @@ class OpTracker(private.DispatchMode):
                 return kernel.run()
         if self._decisions.selections.has_any(kernel.storage_ids):  # from a script or an extension
             self._decisions.decided = True
+        if not (operator.allocates or self._weights.parameter_ids.isdisjoint(kernel.storage_ids)):
+            self._used.saw_operands(kernel.tensors)
         result = self._executor.run(kernel)
         self._executor.infinities.saw_kernel(kernel, result)
         self._hidden_work.saw_kernel(kernel, result)
@@ -216,6 +227,7 @@ class OpTracker(private.DispatchMode):
 
     def _exported(self, tensor: torch.Tensor, as_list: bool) -> None:
         """Note that a tensor's values are about to leave torch: as a Python list, or as memory."""
+        self._used.saw_operands([tensor])
         if as_list:
             self._weight_values.note_decision_by([tensor])
         self._hidden_work.saw_export(tensor, self._weight_values.are_in(tensor))
@@ -256,6 +268,7 @@ class OpTracker(private.DispatchMode):
         run = partial(self._executor.run_extension, name, run, inputs, context)
         if formula is not None:
             return self._run_priced(formula, inputs, run, has_node=name.startswith("autograd::"))
+        self._used.saw_operands(flat_tensors(inputs))
         result, hid_work = self._hidden_work.run_extension(inputs, run)
         if hid_work:
             self._pricing.log_uncounted(name.removeprefix("autograd::"))

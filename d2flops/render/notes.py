@@ -106,6 +106,12 @@ def note_text(note: notes.Note) -> str:
                 "Part of the cost depends on the weights. If they are random, it is not a trained "
                 "model's: load a trained checkpoint, or use capacity mode."
             )
+        case notes.StateRestored(attributes):
+            return (
+                f"The model changed its state, in {listed(attributes)}. That was undone after each "
+                "sample, so each was counted as a first frame. If the model remembers earlier "
+                "frames, count it with --sequence."
+            )
         case notes.ForwardOnly(modules):
             return (
                 f"{listed(modules, 1)} ran, but the loss that the model returned does not depend "

@@ -123,6 +123,12 @@ METRICS = {
 
 PARAMETERS = Column("parameters", "Parameters")
 TRAINABLE_PARAMETERS = Column("trainable_parameters", "Trainable parameters")
+USED_PARAMETERS = Column(
+    "used_parameters",
+    "Used parameters",
+    short_heading="Used",
+    meaning="Used parameters are those that the counted passes read.",
+)
 
 #: The figures of the memory and latency passes. They describe the whole model.
 RESOURCES = [
@@ -182,6 +188,6 @@ def cost_columns(where: Shown) -> list[Column]:
 
 def columns_by_table_name() -> dict[str, Column]:
     """The columns that a table file can ask for, by the name that it uses."""
-    costs = [*METRICS.values(), PARAMETERS, TRAINABLE_PARAMETERS]
+    costs = [*METRICS.values(), PARAMETERS, TRAINABLE_PARAMETERS, USED_PARAMETERS]
     resources = {column.table_name: column for column in RESOURCES if column.table_name}
     return {column.key: column for column in costs} | resources

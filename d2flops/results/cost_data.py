@@ -18,6 +18,8 @@ class Row:
     figures: dict[str, Summary] = field(default_factory=dict)
     parameters: int = 0
     trainable_parameters: int = 0
+    #: Those that some sample's pass read. None for an operator, or in an older report.
+    used_parameters: int | None = None
 
     def __getitem__(self, metric: str) -> Summary:
         if multiple := METRICS[metric].multiple_of:
@@ -45,6 +47,18 @@ class Estimate:
     #: The 95% interval. There is none if all the samples cost the same.
     low: int | float | None
     high: int | float | None
+
+
+@dataclass
+class SequenceCost:
+    """The MACs of a sequence's frames."""
+
+    first: int
+    last: int
+    #: The mean over the later half of the frames. None if they grow, or there is only one frame.
+    steady: int | float | None
+    #: What each frame of that half adds to the one before. None if the frames are too few to tell.
+    growth: int | float | None
 
 
 @dataclass
@@ -141,6 +155,7 @@ class ReportData:
     #: The number of samples that cost each number of MACs.
     distribution: dict[int, int] = field(default_factory=dict)
     estimate: Estimate | None = None
+    sequence: SequenceCost | None = None
     method: Method | SavedMethod = field(default_factory=Method)
     versions: dict[str, str] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
@@ -154,6 +169,13 @@ class ReportData:
     latency: LatencyData | None = None
     #: The pixels decided a shape or a branch, if only in free work such as NMS. This is not saved.
     depends_on_values: bool = field(default=False, compare=False)
+    #: The attributes in which the model left state, which was then undone. This is not saved.
+    changed_state: list[str] = field(default_factory=list, compare=False)
+
+    @property
+    def has_unused_parameters(self) -> bool:
+        """Whether some parameters are known to have been read by no sample's pass."""
+        return self.total.used_parameters not in (None, self.total.parameters)
 
     @property
     def total(self) -> Row:

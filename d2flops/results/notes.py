@@ -180,6 +180,12 @@ class MergeableConvolutions(Note, frozen=True):
     modules: list[str]
 
 
+class StateRestored(Note, frozen=True):
+    """The model left state in these attributes, and that was undone after each sample."""
+
+    attributes: list[str]
+
+
 class LeakedTensors(Note, frozen=True):
     """A hook or a cache kept tensors from capacity mode, which hold no real values."""
 

@@ -71,7 +71,8 @@ def _report(saved: dict[str, Any]) -> ReportData:
     figures = {m.key: saved[m.key] for m in stored_metrics() if m.key == "macs" or saved.get(m.key)}
     sizes = saved["parameters"]
     total = {"parameters": sizes["total"], "trainable_parameters": sizes["trainable"]}
-    total_row = msgspec.convert(total | {"figures": figures}, Row)
+    used = {"used_parameters": saved.get("used_parameters")}
+    total_row = msgspec.convert(total | used | {"figures": figures}, Row)
     notes = msgspec.convert(saved.get("notes", []), list[str])
     points = {point["macs"]: point["samples"] for point in saved.get("distribution", [])}
     reshaped: dict[str, Any] = {

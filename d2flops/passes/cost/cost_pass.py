@@ -9,6 +9,7 @@ from d2flops.families.registry import isolated_libraries
 from d2flops.guard.model_guard import ModelGuard
 from d2flops.passes.cost.figures import GroupFigures, figures_of
 from d2flops.passes.cost.grouping import Group, groups_of, smallest_and_largest
+from d2flops.passes.cost.sequence import sequence_cost
 from d2flops.passes.cost.structure import Structure
 from d2flops.passes.cost.totals import Totals
 from d2flops.passes.pipeline import Pass
@@ -52,6 +53,7 @@ class CostPass(Pass[ReportData]):
         self._needs_trials = is_unchecked and not plan.subject.capacity_is_a_bound
         self._by_signature: dict[Hashable, Recording] = {}
         self._extremes: set[int] = set()
+        self._macs_of_frames: list[int] = []
 
     def jobs(self) -> Iterable[Group]:
         groups = groups_of(self.plan)
@@ -78,6 +80,7 @@ class CostPass(Pass[ReportData]):
         self._at_capacity = None
         if self.plan.mode == "capacity":
             self._at_capacity = BoundedRecorder(self._recorder, guard, self._needs_trials)
+            stack.callback(self._at_capacity.evict_unknowns)  # a sequence leaves that to its end
 
     def run(self, job: Group) -> Counted:
         plan, first, figures, skipped = self.plan, job.samples[0], [], 0
@@ -108,7 +111,7 @@ class CostPass(Pass[ReportData]):
             return self._by_signature[signature]
         self._at_capacity.repeats_trials = repeats_trials
         recording = self.record_at_capacity(self._at_capacity, call)
-        if signature is not None and recording.is_repeatable:
+        if signature is not None and recording.is_repeatable and not self.plan.settings.sequence:
             if len(self._by_signature) >= _MOST_REMEMBERED:
                 del self._by_signature[next(iter(self._by_signature))]
             self._by_signature[signature] = recording
@@ -137,6 +140,8 @@ class CostPass(Pass[ReportData]):
     def add(self, found: Counted) -> None:
         for figures in found.figures:
             self.totals.add(figures)
+            if self.plan.settings.sequence:
+                self._macs_of_frames += [macs for macs, _ in figures.values(("module", "", "macs"))]
         self.totals.skipped_images += found.skipped_images
         self.totals.batch_sizes.add(found.batch_size)
 
@@ -146,6 +151,7 @@ class CostPass(Pass[ReportData]):
             whole.merge(other)
         data = whole.to_data(self._structure, plan.mode, plan.settings.training)
         data.partial = partial
+        data.sequence = sequence_cost(self._macs_of_frames) if self._macs_of_frames else None
         if plan.has_own_pipeline or plan.model.inputs:  # the user has said what the model takes
             data.notes = [note for note in data.notes if not isinstance(note, ChannelsAsFrames)]
         data.precision = precision_of(plan.subject.model, plan.settings.precision)

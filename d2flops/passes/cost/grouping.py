@@ -25,8 +25,8 @@ def groups_of(plan: Plan) -> Iterable[Group]:
     alone = (Group([sample], [()]) for sample in samples)
     if not isinstance(samples, list):
         return alone
-    if plan.mode == "measured" or settings.training or settings.batch_size > 1:
-        return list(alone)  # their pixels, objects or padding tell them apart
+    if plan.mode == "measured" or settings.training or settings.batch_size > 1 or settings.sequence:
+        return list(alone)  # their pixels, objects, padding or order tell them apart
 
     @cache
     def key_and_events(size: Size) -> tuple[Hashable, tuple[Event, ...]]:

@@ -31,6 +31,8 @@ def figure_notes(data: ReportData, subject: Subject) -> Iterator[notes.Note]:
         yield notes.FullForeground()
     if data.training and (modules := _without_gradients(data)):
         yield notes.ForwardOnly(modules)
+    if data.changed_state and not data.training:
+        yield notes.StateRestored(data.changed_state)
     depends_on_values = data.boxes or data.total["value_dependent_macs"].max
     if data.mode == "measured" and depends_on_values and not subject.weights.trained:
         yield notes.RandomHeads(may_be_trained=subject.weights.from_user_code)

@@ -4,7 +4,7 @@ Parameters are counted also where the weights are quantized, packed or sharded.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch import nn
 
 from d2flops.anatomy import OTHER, Anatomy, ancestors
 from d2flops.errors import InputError
+from d2flops.recording.taint.weights import is_seen_by_kernels
 from d2flops.results.cost_data import Row
 from d2flops.torch_utils import private
 from d2flops.torch_utils.objects import tensors_in
@@ -37,22 +38,28 @@ class Structure:
         listed = [*(part for part in anatomy.parts if part != OTHER), OTHER]
         self._part_names = [part for part in listed if part in present]
         self._model = model
+        self._seen_by_kernels = {n for n, w in model.named_parameters() if is_seen_by_kernels(w)}
         self._parameters: list[ParameterSize] = []
 
     def count_parameters(self) -> None:
         """Count the parameters once. A forward pass must come first, to size the lazy ones."""
         self._parameters = self._parameters or list(_parameter_sizes(self._model))
 
-    def rows(self) -> tuple[dict[str, Row], dict[str, Row]]:
-        """Rows for the modules and for the parts, with their parameters filled in."""
-        modules = {name: Row() for name in self.names}
-        parts = {part: Row() for part in self._part_names}
+    def rows(self, unused: Collection[str]) -> tuple[dict[str, Row], dict[str, Row]]:
+        """Rows for the modules and for the parts, with their parameters filled in.
+
+        `unused` names the parameters that were never read, and the modules that were never called.
+        """
+        modules = {name: Row(used_parameters=0) for name in self.names}
+        parts = {part: Row(used_parameters=0) for part in self._part_names}
         self.count_parameters()
-        for owner, size, trainable in self._parameters:
+        for owner, size, trainable, name in self._parameters:
+            is_used = (name if name in self._seen_by_kernels else owner) not in unused
             rows = [modules[above] for above in ancestors(owner) if above in modules]
             for row in rows + ([parts[self.part_of[owner]]] if owner in self.part_of else []):
                 row.parameters += size
                 row.trainable_parameters += size if trainable else 0
+                row.used_parameters = (row.used_parameters or 0) + (size if is_used else 0)
         return modules, parts
 
 
@@ -84,6 +91,8 @@ class ParameterSize(NamedTuple):
     module: str
     elements: int
     is_trainable: bool
+    #: Empty for packed weights, which are no parameters.
+    name: str = ""
 
 
 def _parameter_sizes(model: nn.Module) -> Iterator[ParameterSize]:
@@ -97,7 +106,7 @@ def _parameter_sizes(model: nn.Module) -> Iterator[ParameterSize]:
     for name, weight in model.named_parameters():
         owner = name.rpartition(".")[0]
         if owner not in packed:
-            yield ParameterSize(owner, _elements(weight), weight.requires_grad)
+            yield ParameterSize(owner, _elements(weight), weight.requires_grad, name)
 
 
 def _elements(weight: Any) -> int:

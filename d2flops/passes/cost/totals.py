@@ -58,7 +58,7 @@ class Totals:
         self._samples_by_macs += other._samples_by_macs
 
     def to_data(self, structure: Structure, mode: str, training: bool) -> ReportData:
-        modules, parts = structure.rows()
+        modules, parts = structure.rows(self._never_used())
         data = ReportData(mode, training, self.samples, modules, parts=parts)
         data.aliases = structure.aliases
         data.distribution = dict(sorted(self._samples_by_macs.items()))
@@ -70,6 +70,10 @@ class Totals:
         self._fill_from_events(data)
         return data
 
+    def _never_used(self) -> frozenset[str]:
+        by_run = [event.names for event in self._of_type(events.Unused)]
+        return frozenset.intersection(*by_run) if by_run else frozenset()
+
     def _fill_figures(self, data: ReportData) -> None:
         tables = {"module": data.modules, "part": data.parts, "operator": data.operators}
         for (table, name, metric), moments in sorted(self._moments.items(), key=lambda i: i[0]):
@@ -78,7 +82,7 @@ class Totals:
                 data.boxes[name] = summary
             elif table == "operator" or name in tables[table]:
                 tables[table].setdefault(name, Row()).figures[metric] = summary
-        if data.parts.get(OTHER) == Row() and OTHER not in data.uncounted_parts:
+        if data.parts.get(OTHER) == Row(used_parameters=0) and OTHER not in data.uncounted_parts:
             del data.parts[OTHER]
         by_cost = sorted(data.operators.items(), key=lambda item: -item[1]["fvcore"].mean)
         data.operators = dict(by_cost)
@@ -91,6 +95,7 @@ class Totals:
             data.uncounted_modules.setdefault(op.operator, []).append(op.module)
         sizes = sorted(self._of_type(events.InputSize), key=lambda size: (-counts[size], size))
         data.input_sizes = {f"{size.height}x{size.width}": counts[size] for size in sizes}
+        data.changed_state = sorted(one.attribute for one in self._of_type(events.ChangedState))
         data.depends_on_values = events.Decided() in counts
         data.unknown_branches = self._lines_of(events.UnknownBranch)
         data.weight_branches = self._lines_of(events.WeightBranch)

@@ -60,7 +60,7 @@ class LatencyPass(Pass[None]):
     def start(self, guards: list[ModelGuard], stack: ExitStack) -> None:
         for timer, guard in zip(self._timers, guards, strict=True):
             stack.enter_context(guard.undisturbed(isolated_libraries))
-            timer.stopwatch = Stopwatch(guard, timer.plan.settings.training)
+            timer.stopwatch = Stopwatch(guard, timer.plan.settings.training, timer.has_state)
 
     def run(self, job: tuple[Call, ...]) -> None:
         """The jobs are no list, so they never go to a worker, and the timers can keep the times."""
@@ -76,6 +76,9 @@ class LatencyPass(Pass[None]):
         for _ in range(self._repeats):
             for timer, call in pairs:
                 timer.times[_size_of(call)].append(timer.seconds(call))
+        for timer, call in pairs:
+            if timer.plan.settings.sequence:
+                timer.seconds(call, keeps_state=True)  # to go on to the next frame
 
     def finish(self, totals: list[None], partial: bool) -> None:
         """The timers have filled in the reports, unless Ctrl-C came first."""
@@ -97,6 +100,7 @@ class _Timer:
             with naming_row(plan.row_name):
                 counting = replace(self.plan, purpose="count")
                 timed = run_pass(CostPass(counting, "Counting what is timed"))
+        self.has_state = plan.settings.sequence or bool(data.changed_state or timed.changed_state)
         self._macs = timed.total["macs"].mean
         #: The seconds of each run, by the size of its images.
         self.times: defaultdict[Hashable, list[float]] = defaultdict(list)
@@ -105,11 +109,11 @@ class _Timer:
         """Make the samples' inputs afresh, outside the timing."""
         yield from filter(None, (inputs_for(self.plan, s)[0] for s in samples_of(self.plan)))
 
-    def seconds(self, call: Call) -> float:
+    def seconds(self, call: Call, keeps_state: bool = False) -> float:
         model = self.plan.model
         whose = f" of {model.label or model.name}" if self.plan.row_name else ""
         with self.plan.explaining(lambda: f"a timed run{whose}"):
-            return self.stopwatch.seconds(call)
+            return self.stopwatch.seconds(call, keeps_state)
 
     def warm_up(self, call: Call) -> float:
         """Run a new size a few times, and return the last run's seconds. 0 for a warm size."""

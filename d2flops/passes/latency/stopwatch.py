@@ -22,8 +22,9 @@ from d2flops.torch_utils.objects import map_tensors, memory_of, private_copy, te
 class Stopwatch:
     """Runs the model as its user would: forward without gradients, or forward and backward."""
 
-    def __init__(self, guard: ModelGuard, training: bool) -> None:
-        self._model, self._training = guard.model, training
+    def __init__(self, guard: ModelGuard, training: bool, has_state: bool) -> None:
+        """If the model `has_state`, each run is undone, so that all start from the same state."""
+        self._model, self._training, self._has_state = guard.model, training, has_state
         self.device = first_float_weight(guard.model).device
         if self.device.type == "meta":
             raise InputError("Nothing is computed on the meta device, so it cannot be timed there.")
@@ -36,19 +37,23 @@ class Stopwatch:
         self.backward_seconds = 0.0
         self._times_modules = False
 
-    def seconds(self, call: Call) -> float:
+    def seconds(self, call: Call, keeps_state: bool = False) -> float:
         """Time one run. Copying the inputs, which the model may overwrite, is not timed."""
         if self._calls_cuda is None:
             # Redirecting `.cuda()` slows every operator down, so only a model that needs it pays.
             self._calls_cuda = False
             try:
-                return self.seconds(call)
+                return self.seconds(call, keeps_state)
             except (AssertionError, RuntimeError):
                 self._calls_cuda = True
         safe_point()
         with ExitStack() as stack:
             stack.callback(Snapshot(call, copy_buffers=True).restore)
             stack.callback(self._drop_gradients)
+            if self._has_state and not keeps_state:
+                before = Snapshot(self._model)
+                before.copy_everything(but_parameters=True)
+                stack.callback(before.restore)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad() if self._training else torch.no_grad())
             if self._calls_cuda:

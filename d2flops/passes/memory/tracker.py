@@ -33,6 +33,8 @@ class MemoryTracker(OpTracker):
         self._lifetimes = Lifetimes(weights, first_float_weight(model).device)
         self._largest_convolution, self._in_linear = 0, False
         self._saw(tensors_in((call.args, call.kwargs)))
+        if self._snapshot.earlier:  # in a sequence, what earlier frames left is in memory too
+            self._saw([item for item in self._snapshot.held_objects if torch.is_tensor(item)])
         super().call(model, call, is_on_cpu)
         gradients = [w.grad for w in model.parameters() if self._training and w.grad is not None]
         self._log.add(self._lifetimes.peak(gradients, self._largest_convolution))

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from d2flops.recording.calls import KernelCall
 from d2flops.recording.events import EventLog, WeightBranch
 from d2flops.recording.taint.table import StorageTable, TaintTable
-from d2flops.torch_utils.objects import memory_of
+from d2flops.torch_utils import private
+from d2flops.torch_utils.objects import is_plain, memory_of
 from d2flops.torch_utils.operators import MASK_TYPES
 from d2flops.torch_utils.source_lines import running_line
 
@@ -15,6 +16,19 @@ from d2flops.torch_utils.source_lines import running_line
 def is_matrix(tensor: Tensor) -> bool:
     """Whether it could be the weight of a contraction, as a bias or a scale cannot."""
     return nn.parameter.is_lazy(tensor) or sum(size > 1 for size in tensor.shape) >= 2
+
+
+def byte_range(tensor: Tensor) -> tuple[int, int]:
+    """Where a dense tensor starts and ends in its storage."""
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return start, start + tensor.nbytes
+
+
+def is_seen_by_kernels(weight: Tensor) -> bool:
+    """Whether operators get this very storage, unlike a lazy or a quantized weight's."""
+    return not (nn.parameter.is_lazy(weight) or private.has_own_dispatch(weight)) and is_plain(
+        weight
+    )
 
 
 def _own_matrices(module: nn.Module) -> list[Tensor]:
@@ -39,6 +53,14 @@ class WeightStorages:
         self.parameter_ids = {id(memory_of(weight)) for weight in model.parameters()}
         #: By the id of each module, the matrices that its own code is expected to use.
         self.own_matrices = {id(module): _own_matrices(module) for module in model.modules()}
+        #: By the id of each storage, the names of the parameters in it and their `byte_range`s.
+        self.parameters_by_storage: dict[int, dict[str, tuple[int, int]]] = {}
+        seen = {name: w for name, w in model.named_parameters() if is_seen_by_kernels(w)}
+        for name, weight in seen.items():
+            sharing = self.parameters_by_storage.setdefault(id(memory_of(weight)), {})
+            sharing[name] = byte_range(weight)
+        self.parameter_names = frozenset(seen)
+        self.names = self.parameter_names | {name for name, _ in model.named_modules()}
 
 
 class WeightValues:

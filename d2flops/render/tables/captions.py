@@ -73,7 +73,7 @@ def _method(reports: list[ReportData], names: list[str], swept_shapes: list[str]
 def _work(data: ReportData) -> str:
     work = "a training step (forward and backward)" if data.training else "inference"
     batch = f" at batch size {data.batch_size:,}" if data.batch_size else ""
-    return work + batch + in_precision(data)
+    return work + batch + in_precision(data) + (" on frames in sequence" if data.sequence else "")
 
 
 def _data(data: ReportData) -> str:

@@ -4,7 +4,15 @@ from typing import Any, Literal, NamedTuple
 
 from d2flops.render.document import AT_LEAST, Cell, Document, Table, number
 from d2flops.render.tables import cost, mismatches, resources, sentences
-from d2flops.results.columns import METRICS, PARAMETERS, Column, Metric, Shown, cost_columns
+from d2flops.results.columns import (
+    METRICS,
+    PARAMETERS,
+    USED_PARAMETERS,
+    Column,
+    Metric,
+    Shown,
+    cost_columns,
+)
 from d2flops.results.cost_data import ReportData
 from d2flops.results.table_data import ComparisonData, PartColumn
 
@@ -57,6 +65,8 @@ def _subtitle(lettered: Lettered) -> str:
 
 def _totals(lettered: Lettered) -> Table:
     columns = [PartColumn(column) for column in cost_columns(Shown.HEADLINE)]
+    if any(data.has_unused_parameters for data in lettered.values()):
+        columns.append(PartColumn(USED_PARAMETERS))
     rows = [
         [Cell(f"{letter}: {sentences.variant_name(data)}"), *_means(data, columns)]
         for letter, data in lettered.items()

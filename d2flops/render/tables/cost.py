@@ -8,7 +8,15 @@ from d2flops.render.method import method_text
 from d2flops.render.tables import resources, sentences
 from d2flops.render.tables.module_lines import EVERY_LEVEL, Line, module_lines
 from d2flops.render.words import listed
-from d2flops.results.columns import METRICS, PARAMETERS, Column, Metric, Shown, cost_columns
+from d2flops.results.columns import (
+    METRICS,
+    PARAMETERS,
+    USED_PARAMETERS,
+    Column,
+    Metric,
+    Shown,
+    cost_columns,
+)
 from d2flops.results.cost_data import ReportData, Row
 
 _MOST_SHAPES = 2
@@ -66,7 +74,8 @@ def _totals(data: ReportData) -> Table:
 
 
 def _row_columns(data: ReportData) -> list[Column]:
-    return cost_columns(Shown.TRAINING_ROWS if data.training else Shown.INFERENCE_ROWS)
+    columns = cost_columns(Shown.TRAINING_ROWS if data.training else Shown.INFERENCE_ROWS)
+    return [*columns, USED_PARAMETERS] if data.has_unused_parameters else columns
 
 
 def _metrics(columns: list[Column]) -> list[Column]:
@@ -152,4 +161,5 @@ def csv_row(data: ReportData, section: str, line: Line) -> dict[str, Any]:
         **resources.csv_columns(data, section, line.name),
         "overrides": method.get("overrides"),
         "output_shapes": " ".join(_shapes(line)),
+        "used_parameters": row.used_parameters,
     }

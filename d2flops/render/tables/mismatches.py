@@ -13,6 +13,7 @@ _LONGEST, _SHORTENED = 90, 40
 _CONDITIONS: dict[str, Callable[[ReportData], object]] = {
     "mode": lambda data: data.mode,
     "passes": lambda data: "training" if data.training else "inference",
+    "state": lambda data: "kept between frames" if data.sequence else "restored",
     "batch size": lambda data: data.batch_size or 1,
     "precision": lambda data: data.precision or "fp32",
     "number of samples": lambda data: data.num_samples,

@@ -81,8 +81,10 @@ def _remainder(whole: Row, parts: list[Row]) -> Row:
         mean = figure.mean - sum(part[key].mean for part in parts)
         if METRICS[key].combine is sum and mean > _ROUNDING_ERROR:
             figures[key] = Summary(mean, 0.0, round(mean), round(mean))
+    used_by_parts = sum(part.used_parameters or 0 for part in parts)
     return Row(
         figures,
         whole.parameters - sum(part.parameters for part in parts),
         whole.trainable_parameters - sum(part.trainable_parameters for part in parts),
+        None if whole.used_parameters is None else whole.used_parameters - used_by_parts,
     )

@@ -7,7 +7,7 @@ from d2flops.render.method import labelled, method_text
 from d2flops.render.notes import note_text
 from d2flops.render.tables import resources
 from d2flops.render.words import listed, plural
-from d2flops.results.cost_data import Estimate, ReportData
+from d2flops.results.cost_data import Estimate, ReportData, SequenceCost
 from d2flops.results.notes import SkippedImages
 from d2flops.results.summary import Summary
 
@@ -31,6 +31,7 @@ def conditions(data: ReportData) -> str:
         samples += f" of {data.batch_size:,} images"
     work = "training (forward and backward)" if data.training else "inference"
     text = f"{data.mode} mode, {work}{in_precision(data)}, {samples}"
+    text += " in sequence" if data.sequence else ""
     return f"{text}, PARTIAL" if data.partial else text
 
 
@@ -81,7 +82,12 @@ def footer(data: ReportData) -> list[tuple[str, str]]:
     """The labelled lines under the tables: further figures, the method and the versions."""
     total = data.total
     counts = f"{total.parameters:,} total, {total.trainable_parameters:,} trainable"
-    lines = [("Parameters", counts)]
+    used = f", {total.used_parameters:,} used" if data.has_unused_parameters else ""
+    lines = [("Parameters", counts + used)]
+    if idle := _never_ran(data):
+        lines.append(("Never ran", listed(idle)))
+    if data.sequence:
+        lines.append(("Sequence", _sequence(data.sequence)))
     if data.training:
         forward, backward = total["forward_macs"].mean, total["backward_macs"].mean
         text = f"{formatted(forward)} MACs forward + {formatted(backward)} backward"
@@ -98,6 +104,26 @@ def footer(data: ReportData) -> list[tuple[str, str]]:
     if data.versions:
         lines.append(("Versions", ", ".join(map(" ".join, data.versions.items()))))
     return lines
+
+
+def _never_ran(data: ReportData) -> list[str]:
+    """The outermost modules that used none of their parameters, largest first, with their sizes."""
+    rows = data.modules.items()
+    idle = {name: row.parameters for name, row in rows if name and row.used_parameters == 0}
+    outermost = [name for name in idle if idle[name] and name.rpartition(".")[0] not in idle]
+    outermost.sort(key=idle.__getitem__, reverse=True)
+    return [f"{name} ({formatted(idle[name])})" for name in outermost]
+
+
+def _sequence(cost: SequenceCost) -> str:
+    text = f"{formatted(cost.first)} MACs for the first frame"
+    if cost.growth:
+        last, growth = formatted(cost.last), formatted(cost.growth)
+        return f"{text} and {last} for the last, still growing by {growth} with each"
+    if cost.steady is None:
+        return f"{text}, which is the only one"
+    is_known = cost.growth is not None
+    return f"{text}, and {formatted(cost.steady)} for {'a steady one' if is_known else 'the next'}"
 
 
 def _fixed_and_value_dependent(data: ReportData) -> str:

@@ -42,6 +42,8 @@ def _report(data: ReportData) -> dict[str, Any]:
         "skipped_images": data.skipped_images,
         **{metric: asdict(total[metric]) for metric in METRICS},
         "parameters": {"total": total.parameters, "trainable": total.trainable_parameters},
+        "used_parameters": total.used_parameters,
+        "sequence": data.sequence and asdict(data.sequence),
         "estimate": data.estimate and asdict(data.estimate),
         "memory": memory,
         "latency": data.latency and asdict(data.latency),
@@ -74,6 +76,8 @@ def _row(row: Row, has_parameters: bool = True) -> dict[str, Any]:
     saved: dict[str, Any] = {metric.key: row.mean(metric) for metric in stored_metrics()}
     if has_parameters:
         saved.update(parameters=row.parameters, trainable_parameters=row.trainable_parameters)
+    if row.used_parameters is not None:
+        saved["used_parameters"] = row.used_parameters
     spread = {
         metric: {"std": figure.std, "min": figure.min, "max": figure.max}
         for metric, figure in row.figures.items()

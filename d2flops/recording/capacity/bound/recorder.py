@@ -9,7 +9,7 @@ from d2flops.errors import CapacityError, Error, StubError, first_line
 from d2flops.guard.model_guard import ModelGuard
 from d2flops.recording.capacity.bound.check import BoundCheck, Changes, RunSummary
 from d2flops.recording.capacity.executor import CapacityExecutor, RanTooLong
-from d2flops.recording.capacity.guesses import Site, Variation, cannot_go_on
+from d2flops.recording.capacity.guesses import ReadKind, Site, Variation, cannot_go_on
 from d2flops.recording.capacity.shapes import ShapeInference
 from d2flops.recording.events import Event, UnknownBranch
 from d2flops.recording.recorder import Recorder
@@ -42,6 +42,7 @@ class BoundedRecorder:
     def __init__(self, recorder: Recorder, guard: ModelGuard, needs_trials: bool) -> None:
         self._recorder, self._needs_trials = recorder, needs_trials
         self._generators, self._caches = guard.generators, guard.caches
+        self._is_a_sequence = guard.keeps_state
         self._taints, self._shapes = TaintTable(), ShapeInference()
         #: For each path through the model that has had trials: whether its filters decide the cost.
         self._tried: dict[Hashable, bool] = {}
@@ -57,7 +58,8 @@ class BoundedRecorder:
     ) -> Recording:
         before = self._generators.state()
         with ExitStack() as stack:  # Ctrl-C waits for its callbacks, but not for a `finally`
-            stack.callback(self._evict_unknowns)
+            if not self._is_a_sequence:
+                stack.callback(self.evict_unknowns)
             run, usual = self._run_to_the_end(call, before, usual, make_executor)
             after, events = self._generators.state(), run.log.since(0)
             if self._needs_trials and has_trials and run.guesses.reads:
@@ -65,7 +67,7 @@ class BoundedRecorder:
                 self._generators.restore(after)
             return Recording(events, not run.drew_random_numbers and after == before)
 
-    def _evict_unknowns(self) -> None:
+    def evict_unknowns(self) -> None:
         """Take the run's tensors that have no values out of any cache that kept them."""
         if self._taints.by_id:
             self._caches.evict(self._taints.of)
@@ -105,6 +107,10 @@ class BoundedRecorder:
         self, call: Call, run: CapacityExecutor, usual: Variation, rng: bytes
     ) -> list[Event]:
         """Run the trials, each from the random state `rng`. Return the events that they add."""
+        if self._is_a_sequence:  # a value may raise a later frame's cost, which no trial would show
+            reads = run.guesses.reads
+            first = min(reads, key=lambda site: reads[site].kind is ReadKind.FILTER)
+            return [UnknownBranch(first.line)]
         path = _path_of(run)
         if path in self._tried and not self.repeats_trials:
             return [*run.open_filters.before_work] if self._tried[path] else []
@@ -131,6 +137,8 @@ class BoundedRecorder:
 
     def finish(self) -> list[Note]:
         """Notes for the report, once every sample has run."""
+        if self._is_a_sequence:  # the model still holds its state
+            return []
         if self._taints.by_id:
             gc.collect()  # only a reference cycle may be holding them
         return [LeakedTensors()] if self._taints.by_id else []
