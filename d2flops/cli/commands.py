@@ -32,6 +32,7 @@ MODEL is one of:
   torchvision:NAME, timm:NAME, hf:REPO_OR_FOLDER
   ultralytics:NAME_OR_FILE, mmdet:NAME_OR_FILE
   file.py:function, package.module:function a function that returns an nn.Module
+  model.pt2, a TorchScript file             an exported model
   PREFIX:NAME                               a model of an installed plug-in family
 """
 _TABLE = """\

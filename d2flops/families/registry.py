@@ -17,6 +17,7 @@ from torch import nn
 
 from d2flops.errors import InputError, first_line
 from d2flops.families.checkpoints.reading import checkpoint_file, read_checkpoint
+from d2flops.families.exported import FAMILY as EXPORTED
 from d2flops.families.family import BuildOptions, Family
 from d2flops.families.plain.subject import PlainSubject
 from d2flops.families.subject import Subject
@@ -75,7 +76,7 @@ def family_named(name: str) -> tuple[Family, str]:
     if colon and not os.path.exists(name):
         for family in families:
             if family.prefix == prefix:
-                return family, rest
+                return (EXPORTED if EXPORTED.owns(rest) else family), rest
         if prefix in failures:
             raise InputError(failures[prefix])
     return next(family for family in families if family.owns(name)), name

@@ -62,6 +62,8 @@ class InputHooks:
     pixel_type = torch.float32
     #: The model gets the image even where the user's `inputs=` name only its other arguments.
     needs_an_image = True
+    #: What `inputs=` is unless the user gives it, for a model that states its arguments' shapes.
+    own_inputs: Sequence[str] = ()
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model

@@ -14,13 +14,13 @@ from d2flops.data.dataset import Dataset
 from d2flops.data.targets import Purpose
 from d2flops.errors import Error, InputError
 from d2flops.families.importing.stubs import stubbed
+from d2flops.families.inputs import InputSpec, parse_inputs, size_without_images
 from d2flops.families.registry import family_named
 from d2flops.families.subject import Subject
 from d2flops.parallel.distributed import World
 from d2flops.planning.channels import other_channels
 from d2flops.planning.datasets import dataset_before_building, datasets_for, scenes_at
 from d2flops.planning.failures import model_failure
-from d2flops.planning.inputs import InputSpec, parse_inputs, size_without_images
 from d2flops.planning.mappers import build_mapper, is_stream
 from d2flops.planning.setups import run_setups
 from d2flops.planning.subjects import (
@@ -61,7 +61,7 @@ class Plan:
     mapper: Callable[[Any], Any] | None = None
     scratch_folder: str = ""
     prompt: Prompt | None = None
-    #: The arguments that the user described, or the image whose channels the model showed.
+    #: The arguments that the user described, or else that the model showed it takes.
     inputs: Sequence[InputSpec] = ()
     #: False if those leave no use for images, so that the dataset only stands in for some.
     uses_images: bool = True
@@ -235,7 +235,7 @@ def plan_for_inputs(
 def _with_inputs(plan: Plan) -> Plan:
     """Add the arguments that the user described, or else the channels that the model shows."""
     subject, settings = plan.subject, plan.settings
-    specs = parse_inputs(plan.model.inputs, subject)
+    specs = parse_inputs(plan.model.inputs or subject.own_inputs, subject)
     if not specs and (channels := other_channels(subject, settings.shape)):
         specs = [InputSpec("", (1, channels, "H", "W"))]
     if (size := size_without_images(specs, subject)) is None:

@@ -25,6 +25,7 @@ from d2flops.recording.function_mode import FunctionMode
 from d2flops.recording.mergeable import MergeableBranches
 from d2flops.recording.pricing import Pricing
 from d2flops.recording.sizes import Sizes
+from d2flops.recording.taint.pixels import is_an_image
 from d2flops.recording.taint.weights import WeightStorages, WeightValues
 from d2flops.recording.uncounted.hand_written import HandWrittenProducts
 from d2flops.recording.uncounted.hidden_work import HiddenWork
@@ -33,6 +34,7 @@ from d2flops.torch_utils import private, rules
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.objects import memory_of, tensors_in
 from d2flops.torch_utils.operators import Operator, flat_tensors, operator_of
+from d2flops.torch_utils.wrappers import SCRIPTS
 
 
 class OpTracker(private.DispatchMode):
@@ -79,6 +81,7 @@ class OpTracker(private.DispatchMode):
                 self._back_propagate(output)
         if self._decisions.decided:
             self._log.add(Decided())
+        self._hidden_work.log_work_outside_torch()
         self._log.add(self._used.event())
         if self._sizes.ran_per_channel():
             self._log.add(LayerRanPerChannel())
@@ -128,7 +131,7 @@ class OpTracker(private.DispatchMode):
             self._decisions.passed_to_hidden_code(inputs)
             self._used.saw_hidden_code(call.name)
             return self._run_priced(formula, inputs, run, module=module)
-        if isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, SCRIPTS):
             self._decisions.passed_to_hidden_code((call.args, call.kwargs))
             self._used.saw_hidden_code(call.name, but=self._weights.parameter_names)
             # `optimize_for_inference` takes convolutions out of the dispatcher.
@@ -228,6 +231,9 @@ class OpTracker(private.DispatchMode):
     def _exported(self, tensor: torch.Tensor, as_list: bool) -> None:
         """Note that a tensor's values are about to leave torch: as a Python list, or as memory."""
         self._used.saw_operands([tensor])
+        is_pixels = self._executor.taints.of(tensor) or self._decisions.pixels_untracked
+        if is_pixels and (is_an_image(tensor) or not as_list):
+            self._hidden_work.saw_pixels_leave(as_an_image=is_an_image(tensor))
         if as_list:
             self._weight_values.note_decision_by([tensor])
         self._hidden_work.saw_export(tensor, self._weight_values.are_in(tensor))
@@ -235,7 +241,7 @@ class OpTracker(private.DispatchMode):
     def _scripted_owner(self, operands: list[torch.Tensor]) -> str:
         """In a script, whose module calls are invisible: the module whose weight is an operand."""
         call = self._modules[-1] if self._modules else None
-        if call is None or not isinstance(call.module, torch.jit.ScriptModule):
+        if call is None or not isinstance(call.module, SCRIPTS):
             return ""
         inside = f"{call.name}." if call.name else ""
         owners = (self._weights.owners.get(id(memory_of(tensor)), "") for tensor in operands)

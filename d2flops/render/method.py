@@ -51,7 +51,7 @@ def method_text(method: Method | SavedMethod) -> dict[str, str]:
         return {key: text for key, text in method.saved.items() if key not in codes}
     parts = (f"{module or 'the rest'} in {part}" for module, part in method.part_of.items())
     precision = method.cpu_memory_precision
-    guessed = ", as its first convolution takes" if method.inputs_are_guessed else ""
+    guessed = ", as the model shows" if method.inputs_are_guessed else ""
     text = {
         "model": method.label or method.model,
         "source": method.label and method.model,

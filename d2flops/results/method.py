@@ -143,7 +143,7 @@ class Method:
     changed_defaults: Sequence[str] = ()
     stubs: Sequence[str] = ()
     mapper: str = ""
-    #: The model's arguments, as the user described them or as its first convolution suggested.
+    #: The model's arguments, as the user described them or as the model showed them.
     inputs: Sequence[str] = ()
     inputs_are_guessed: bool = False
     #: The part that the user chose for each module.

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from d2flops.torch_utils.interrupts import safe_point
 
@@ -30,6 +31,8 @@ under_vmap = torch._C._are_functorch_transforms_active
 #: The two ways in which CUDA computes `scaled_dot_product_attention`.
 fused_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 unfused_attention = torch.ops.aten._scaled_dot_product_attention_math
+#: Returns the leaves of nested containers, in the order that `torch.export` lists its inputs.
+pytree_leaves = tree_leaves
 #: Returns the number that autograd will give its next node.
 next_node_number = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
 
@@ -221,6 +224,16 @@ def script_attributes(module: torch.nn.Module) -> dict[str, Any]:
     concrete = getattr(module, "_concrete_type", None)
     names = ["training", *(concrete.get_attributes() if concrete else ())]
     return {name: getattr(module, name) for name in names if hasattr(module, name)}
+
+
+def is_an_exported_module(module: torch.nn.Module) -> bool:
+    """Whether it is what an exported program's `module()` returns."""
+    return any(cls.__name__ == "_StatefulGraphModule" for cls in type(module).__mro__)
+
+
+def example_size(size: Any) -> int:
+    """A number for a size of an exported program, which may be symbolic."""
+    return size if type(size) is int else int(size.node.hint or 1)
 
 
 def parameter_slots(module: torch.nn.Module) -> Any:

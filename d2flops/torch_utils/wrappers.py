@@ -2,9 +2,17 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+class RunsAScript(nn.Module):
+    """A module whose `forward` is a script's, in which the calls of its children are invisible."""
+
+
+SCRIPTS = (torch.jit.ScriptModule, RunsAScript)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import d2flops
-from d2flops.planning.inputs import InputSpec
+from d2flops.families.inputs import InputSpec
 
 SHAPE = (8, 10)
 
@@ -158,7 +158,7 @@ def test_on_the_command_line(cli):
 def test_the_channels_are_those_that_the_first_convolution_takes(build, channels, mode):
     report = count(model := build(), mode=mode)
     assert report.macs.mean == torch_macs(model, torch.rand(1, channels, *SHAPE))
-    assert ("first convolution" in str(report)) == (channels != 3)
+    assert ("as the model shows" in str(report)) == (channels != 3)
 
 
 def test_a_grey_timm_model():

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from d2flops.families.inputs import pixel_arguments
 from d2flops.families.registry import isolated_libraries
 from d2flops.guard.model_guard import ModelGuard
 from d2flops.passes.cost.figures import GroupFigures, figures_of
@@ -13,7 +14,6 @@ from d2flops.passes.cost.sequence import sequence_cost
 from d2flops.passes.cost.structure import Structure
 from d2flops.passes.cost.totals import Totals
 from d2flops.passes.pipeline import Pass
-from d2flops.planning.inputs import pixel_arguments
 from d2flops.planning.plan import Plan
 from d2flops.planning.samples import inputs_for
 from d2flops.recording.capacity.bound.recorder import BoundedRecorder, Recording

@@ -9,12 +9,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from d2flops.costs import CountedOp
 from d2flops.recording.calls import KernelCall, ModuleCall, ModuleStack
 from d2flops.recording.events import Event, EventLog, UncountedOp, is_work
+from d2flops.recording.taint.pixels import is_an_image
 from d2flops.recording.taint.table import StorageTable
 from d2flops.recording.taint.weights import WeightStorages, is_matrix
 from d2flops.torch_utils.objects import memory_of, tensors_in
@@ -103,11 +105,17 @@ class HiddenWork:
         self._extensions: list[_Extension] = []
         #: Memory that a running extension allocated, and that no visible operator has written.
         self._unwritten = StorageTable[bool]()
+        #: The module that handed the pixels to another library, before any counted work.
+        self._outside: UncountedOp | None = None
+        #: They left as an image, and no kernel has had an image since.
+        self._image_is_away = False
 
     def saw_kernel(self, kernel: KernelCall, result: Any) -> None:
         operator, ids = kernel.operator, kernel.storage_ids
         if not self._watches.by_id.keys().isdisjoint(ids):
             self._watches.saw_kernel(kernel, result)
+        if self._image_is_away and not self._log.contractions:
+            self._image_is_away = not any(map(self._is_the_image, kernel.tensors))
         if not self._extensions:
             return
         extension = self._extensions[-1]
@@ -136,16 +144,35 @@ class HiddenWork:
         if self._extensions and tensor.is_floating_point() and is_matrix(tensor):
             self._extensions[-1].hid_work = True
 
+    def _is_the_image(self, tensor: torch.Tensor) -> bool:
+        is_a_weight = id(memory_of(tensor)) in self._weights.owners
+        return is_an_image(tensor) and tensor.shape[-3] in (1, 3) and not is_a_weight
+
+    def saw_pixels_leave(self, as_an_image: bool) -> None:
+        if self._modules and not (self._log.contractions or self._outside):
+            call = self._modules[-1]
+            self._outside = UncountedOp(call.name, type(call.module).__name__)
+            self._image_is_away = as_an_image
+
+    def log_work_outside_torch(self) -> None:
+        """At a run's end, log a network that another library, such as ONNX Runtime, has run.
+
+        The pixels left only to be prepared, if they came back as they were for torch to work on.
+        """
+        if self._outside and (self._image_is_away or not self._log.contractions):
+            if not any(type(event) is UncountedOp for event in self._log.since(0)):
+                self._log.add(self._outside)
+
     @contextmanager
     def priced_call(self, inputs: Any) -> Iterator[None]:
         """Wrap a call that has a formula, which accounts for its inputs and all that it hides."""
         self._watches.saw_priced_call(inputs)
         self._pop_unwritten(inputs)
-        outer, self._extensions = self._extensions, []
+        outer, outside, self._extensions = self._extensions, self._outside, []
         try:
             yield
         finally:
-            self._extensions = outer
+            self._extensions, self._outside = outer, outside
 
     def saw_other_thread(self, name: str, module: nn.Module) -> None:
         """Log a layer as uncounted that runs in another thread, which torch's modes miss."""
@@ -187,6 +214,8 @@ class HiddenWork:
 
     def run_module(self, call: ModuleCall, run: Callable[[], Any]) -> tuple[Any, bool]:
         """The result of a module, and whether it hid work."""
+        if not call.name and tensors_in((call.args, call.kwargs), np.ndarray):
+            self.saw_pixels_leave(as_an_image=False)
         start = len(self._log)
         watches = list(map(self._watches.start, self._weights.own_matrices[id(call.module)]))
         try:
