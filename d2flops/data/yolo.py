@@ -6,6 +6,8 @@ class number, then a box, a polygon or a box with keypoints, in fractions of the
 
 import os
 import re
+import sys
+from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path, PurePosixPath
@@ -18,6 +20,7 @@ from d2flops.data.folders import SPLIT, Folder, one_image
 from d2flops.data.image_lists import read_list
 from d2flops.data.parsers import OtherFormat, read_lines, read_yaml
 from d2flops.errors import InputError
+from d2flops.files import read_json
 from d2flops.render.notes import note_text
 from d2flops.results.method import DataKind, DataSource
 from d2flops.results.notes import MissingSplit, Note
@@ -185,9 +188,21 @@ def _roots(content: dict[str, Any], path: Path) -> list[Path]:
         return [here, Path()]
     root = _path_in(content["path"], "path", path)
     starts = [here, Path(), here / "datasets", here / "../datasets", Path("datasets")]
+    starts += _datasets_folder()
     if named := [start / root for start in starts if os.path.isdir(start / root)]:
         return [*named, here]
     return [*(here / tail for tail in _tails(root)), here]
+
+
+def _datasets_folder() -> list[Path]:
+    """Returns the `datasets_dir` in Ultralytics' settings, if it has any, without importing it."""
+    usual = {"win32": "~/AppData/Roaming", "darwin": "~/Library/Application Support"}
+    home = usual.get(sys.platform) or os.getenv("XDG_CONFIG_HOME") or "~/.config"
+    chosen = Path(os.getenv("YOLO_CONFIG_DIR") or home).expanduser()
+    for folder in (chosen / "Ultralytics", chosen):  # older versions add no folder of their own
+        with suppress(InputError, KeyError, TypeError):
+            return [Path(read_json(folder / "settings.json")["datasets_dir"]).expanduser()]
+    return []
 
 
 def _locate(name: str, root: Path) -> Path | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ class BuildOptions:
     seed: int | None = None
     #: The user's setup functions that take a config, to call before its file is merged in.
     config_hooks: Sequence[Callable[[Any], Any]] = ()
+    #: Lists the Python modules that the user's setups have brought in.
+    setup_modules: Callable[[], Sequence[ModuleType]] = list
     #: The model is a baseline (`Family.is_stock`): undo others' changes to the library's keys.
     keeps_stock_defaults: bool = False
     devices: DeviceChoice = DeviceChoice("cpu")

@@ -17,10 +17,16 @@ class Layout(NamedTuple):
     neck: str
 
 
-_WHOLE_BACKBONE = Layout("backbone", "")
-_NAMED_NECK = r"(.*\.)?neck"
+_USUAL_LAYOUTS = (
+    # A pyramid that is built around the backbone, and takes its name, as in YOLOX.
+    Layout(r"backbone\.(backbone|bottom_up|trunk)", "backbone"),
+    Layout(r"(\w+_)?backbone(_net)?", ""),
+)
+_NAMED_NECK = r"(.*\.)?(?!bottle_)(\w+_)?neck"
+_NAME_OF_A_PYRAMID = r"(?i)(\w+_)?((bi|pa|nas)?fpn\d*|panet|feature_pyramid)|necks"
+_CLASS_OF_A_PYRAMID = r"\w*(FPN|Fpn|FeaturePyramid(Network)?|(?<!Bottle)Neck)"
 _USUAL_NECK = (
-    r"fpn|encoder|(encoder_)?input_proj(ection)?s?|(.*\.)?(pixel_decoder|transformer\.encoder)"
+    r"pan|encoder|(encoder_)?input_proj(ection)?s?|(.*\.)?(pixel_decoder|transformer\.encoder)"
 )
 _USUAL_HEAD = (
     r"(\w*_)?(heads?|predictors?|classifier)|head_\w+|decoder|proposal_generator|rpn|criterion"
@@ -63,7 +69,7 @@ def _detectors(names: Collection[str], layouts: Sequence[Layout]) -> dict[str, L
         for holder in (name for name in holders if len(ancestors(name)) == depth + 1):
             # With a neck beside it, the module `backbone` holds no pyramid.
             has_a_neck = _matching("neck", names, holder) and _matching("backbone", names, holder)
-            for layout in [*([] if has_a_neck else layouts), _WHOLE_BACKBONE]:
+            for layout in _USUAL_LAYOUTS[1:] if has_a_neck else [*layouts, *_USUAL_LAYOUTS]:
                 if _matching(layout.backbone, names, holder):
                     found.setdefault(holder, layout)
         if found:
@@ -95,6 +101,15 @@ def _detector_parts(
         # A DETR's transformer also holds the layers that pick its queries.
         if _matching(r"transformer\.decoder", modules, detector):
             head += _matching("transformer", modules, detector)
+    # A pyramid may have any name, but one inside a head, as in DETR's mask head, is the head's.
+    taken = {*head, *_matching(_USUAL_HEAD, modules)} - {"", *detectors}
+    neck += [
+        name
+        for name, module in modules.items()
+        if re.fullmatch(_NAME_OF_A_PYRAMID, name.rpartition(".")[2])
+        or re.fullmatch(_CLASS_OF_A_PYRAMID, type(module).__name__)
+        if taken.isdisjoint(ancestors(name)) and name not in (*backbone, *detectors, "")
+    ]
     return {"backbone": backbone, "neck": neck, "head": head}
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import inspect
 import os
 import pkgutil
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ from d2flops.errors import InputError, first_line
 from d2flops.families.checkpoints.reading import checkpoint_file, read_checkpoint
 from d2flops.families.exported import FAMILY as EXPORTED
 from d2flops.families.family import BuildOptions, Family
+from d2flops.families.importing.known_kernels import with_known_kernels
 from d2flops.families.plain.subject import PlainSubject
 from d2flops.families.subject import Subject
 from d2flops.guard.randomness import seed_everything
@@ -69,6 +72,16 @@ def _installed() -> _Installed:
     return _Installed(sorted([*plug_ins, *_built_in()], key=lambda family: family.order), failures)
 
 
+def add_families_in(module: ModuleType) -> None:
+    """Install the families that a user's module defines, as if it were a plug-in's package."""
+    families = _installed().families
+    for cls in list(vars(module).values()):
+        is_a_family = inspect.isclass(cls) and issubclass(cls, Family)
+        if is_a_family and cls.__module__ == module.__name__ and cls not in map(type, families):
+            families.insert(0, cls())
+    families.sort(key=lambda family: family.order)
+
+
 def family_named(name: str) -> tuple[Family, str]:
     """The family that builds a model, and the model's name without the prefix."""
     families, failures = _installed()
@@ -87,9 +100,13 @@ def build(name: str, options: BuildOptions) -> Subject:
     if options.weights is not None:
         checkpoint_file(options.weights)  # fail before the build
     family, own_name = family_named(name)
-    with made_current(options.device()):
+
+    def seeded_build() -> Subject | nn.Module:
         seed_everything(options.seed or 0)
-        subject = family.build(own_name, options)
+        return family.build(own_name, options)
+
+    with made_current(options.device()):
+        subject = with_known_kernels(seeded_build)
     if isinstance(subject, nn.Module):
         subject = adopt(subject, replace(options, overrides={}), built_by=name)
     if not isinstance(subject, Subject):

@@ -123,6 +123,10 @@ class TrainingHooks:
             return call
         return map_tensors(call, lambda images, _: torch.cat([images, images.flip(-1)]))
 
+    def changes_targets_after(self, error: BaseException) -> bool:
+        """If the model's error shows that it wants another form of ground truth, give it that."""
+        return False
+
     def recipe(self) -> Recipe:
         """How the model is trained, as far as that is known. `d2flops.fit` starts from it."""
         return Recipe()

@@ -55,6 +55,12 @@ def _subclasses(cls: Any) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
+def autograd_functions() -> set[Any]:
+    """The classes of all autograd functions but torch's own."""
+    every = _subclasses(torch.autograd.Function)
+    return {cls for cls in every if not cls.__module__.startswith("torch.")}
+
+
 def takes_context(cls: Any) -> bool:
     """Whether an autograd function's `forward` gets `ctx` ahead of its inputs."""
     return cls.setup_context is torch.autograd.Function.setup_context
@@ -78,8 +84,7 @@ def intercept_functions(forward: AroundFunction, backward: AroundFunction) -> It
 
     wrappers = [
         (cls, name, wrap(cls, getattr(cls, name), around))
-        for cls in set(_subclasses(torch.autograd.Function))
-        if not cls.__module__.startswith("torch.")
+        for cls in autograd_functions()
         for name, around in (("forward", forward), ("backward", backward))
         if getattr(cls, name) is not getattr(torch.autograd.Function, name)
     ]

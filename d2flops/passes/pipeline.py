@@ -169,6 +169,11 @@ def _results(
     """Each job's size and what it found, in order. Any workers live as long as `stack`."""
 
     def work(job: Any) -> tuple[int, Any]:
+        try:
+            return analysis.size(job), analysis.run(job)
+        except Error as error:
+            if plan.has_own_pipeline or not plan.subject.changes_targets_after(error):
+                raise
         return analysis.size(job), analysis.run(job)
 
     plan, first = analysis.plan, []
@@ -189,8 +194,9 @@ def _results(
 def _num_workers(plan: Plan, num_jobs: int) -> int:
     if plan.world.size > 1 or plan.device.type != "cpu" or not workers.can_fork():
         return 1
-    # A training mapper may mix in earlier images.
-    if plan.settings.sequence or (plan.mapper is not None and plan.settings.training):
+    # A training mapper may mix in earlier images, and timing needs the targets that a count chose.
+    settings = plan.settings
+    if settings.sequence or (settings.training and (plan.mapper is not None or settings.latency)):
         return 1
     if plan.settings.workers is not None:
         return min(plan.settings.workers, num_jobs)

@@ -3,8 +3,10 @@
 import copy
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from d2flops.data.dataset import ImageInfo, Size
@@ -12,6 +14,7 @@ from d2flops.data.targets import Targets
 from d2flops.families.subject import LabelRanges
 
 _GREY = (128, 128, 128)
+_MOST_IN_A_BYTE = 255  # and the value 255 means ignore
 _XYWH_ABS = 1  # detectron2's `BoxMode`
 
 
@@ -35,6 +38,25 @@ def registered(info: ImageInfo, file_name: str, size: Size) -> dict[str, Any]:
         gone = [key for key in dataset_dict if key.endswith("_file_name")]
         dataset_dict = {k: v for k, v in dataset_dict.items() if k not in gone or os.path.exists(v)}
     return dataset_dict | {"file_name": file_name, "height": size[0], "width": size[1]}
+
+
+def with_label_images(
+    dataset_dict: dict[str, Any], targets: Targets, classes: int, folder: str, name: str
+) -> dict[str, Any]:
+    """Add the keys of a semantic and of a panoptic dataset, and write the images that they name."""
+    labels = Image.fromarray(targets.label_map(min(classes, _MOST_IN_A_BYTE)).byte().numpy())
+    numbered = [replace(obj, label=n) for n, obj in enumerate(targets.objects, start=1)]
+    ids = Targets(targets.size, numbered).label_map(len(numbered) + 1).numpy()
+    colours = np.dstack([ids, ids >> 8, ids >> 16]).astype(np.uint8)
+    segments = [
+        {"id": number, "category_id": label, "iscrowd": 0, "isthing": True}
+        for number, label in enumerate(targets.labels(classes).tolist(), start=1)
+    ]
+    return dataset_dict | {
+        "sem_seg_file_name": saved_file(folder, labels, f"{name}-labels"),
+        "pan_seg_file_name": saved_file(folder, Image.fromarray(colours), f"{name}-segments"),
+        "segments_info": segments,
+    }
 
 
 def made_up(

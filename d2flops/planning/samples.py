@@ -1,6 +1,7 @@
 """Dividing a plan's data into samples, and making the model's inputs for each."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -178,12 +179,11 @@ class _ImageInputs:
 
     def mapped(self) -> Call:
         """The model's inputs as the project's own mapper makes them."""
-        assert self._plan.mapper is not None
         dataset_dict, name = self._dataset_dict(), self._info.name
         keys = ", ".join(dataset_dict)
         try:
             with kept_on(self._plan.device):
-                mapped = self._plan.mapper(dataset_dict)
+                mapped = self._run_mapper(dataset_dict)
         except Error:
             raise
         except Exception as error:
@@ -198,6 +198,20 @@ class _ImageInputs:
             raise ModelError(f"The mapper returned None for {name}. Return the model's input.")
         return self._subject.call_mapped(mapped, self.call_on)
 
+    def _run_mapper(self, dataset_dict: dict[str, Any]) -> Any:
+        """A semantic or panoptic mapper may refuse objects, which its own datasets do not have."""
+        mapper = self._plan.mapper
+        assert mapper is not None
+        if self._info.dataset_dict is not None or "sem_seg_file_name" not in dataset_dict:
+            return mapper(dataset_dict)
+        without_objects = {key: one for key, one in dataset_dict.items() if key != "annotations"}
+        try:
+            return mapper(dataset_dict)
+        except (AssertionError, ValueError):
+            with suppress(KeyError):  # it does take objects, so the first error is the one to show
+                return mapper(without_objects)
+            raise
+
     def _dataset_dict(self) -> dict[str, Any]:
         info, ranges = self._info, self._subject.label_ranges
         if info.dataset_dict is not None and self._shape is None:
@@ -207,9 +221,10 @@ class _ImageInputs:
         image_id = self._position if info.identifier is None else info.identifier
         made = dataset_dicts.made_up(image_id, self._file(), targets, ranges)
         if self._training and ranges.pixel_classes:
-            labels = Image.fromarray(targets.label_map(ranges.pixel_classes).byte().numpy())
-            folder, name = self._plan.scratch_folder, f"{self._position}-labels"
-            made["sem_seg_file_name"] = dataset_dicts.saved_file(folder, labels, name)
+            folder, name = self._plan.scratch_folder, str(self._position)
+            return dataset_dicts.with_label_images(
+                made, targets, ranges.pixel_classes, folder, name
+            )
         return made
 
     def _file(self) -> str:

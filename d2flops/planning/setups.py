@@ -4,17 +4,23 @@ What a setup does to a library's global defaults is kept for its own model, and 
 """
 
 import os
-from collections.abc import Callable, Hashable
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from d2flops.errors import InputError
 from d2flops.families.importing import user_code
-from d2flops.families.registry import libraries_as_set_up_by
+from d2flops.families.registry import add_families_in, libraries_as_set_up_by
 from d2flops.settings import Code, Model, name_of
 
 # What each function returned. It runs only once, since registering a name twice is an error.
 _already_run: dict[Callable[..., Any], Any] = {}
+# The names of the modules that each package or function was the first to import.
+_imported_by: defaultdict[Hashable, set[str]] = defaultdict(set)
 
 
 @dataclass
@@ -26,15 +32,31 @@ class Setups:
     #: The packages and functions whose changes to a library's defaults apply to this model.
     owners: list[Hashable] = field(default_factory=list)
 
+    def modules(self) -> list[ModuleType]:
+        """The modules of the setups' own packages, and those that they have imported so far."""
+        imported = {name for owner in self.owners for name in _imported_by[owner]}
+        return [
+            module
+            for name, module in list(sys.modules.items())
+            if name in imported or name.partition(".")[0] in self.owners
+        ]
+
+
+@contextmanager
+def _noting_imports(owner: Hashable) -> Iterator[None]:
+    before = set(sys.modules)
+    yield
+    _imported_by[owner] |= sys.modules.keys() - before
+
 
 def run_setups(model: Model) -> Setups:
     """Import each project, and call each function that takes no config, once in this process."""
     setups = Setups()
     for setup in model.setup:
         setups.owners.append(_package_of(setup))
-        with libraries_as_set_up_by(setups.owners):
+        with libraries_as_set_up_by(setups.owners), _noting_imports(setups.owners[-1]):
             if isinstance(setup, str) and ":" not in setup:  # it names only a module
-                user_code.import_file_or_module(setup)
+                add_families_in(user_code.import_file_or_module(setup))
                 continue
             function = user_code.find_function(setup) if isinstance(setup, str) else setup
         setups.owners.append(function)
@@ -58,10 +80,10 @@ def _call_or_keep(function: Callable[..., Any], setups: Setups) -> None:
             "it calls on the config, such as add_ours_config, in `setup=`."
         )
     if first is not None and (user_code.names_a_config(first) or first.default is first.empty):
-        setups.config_hooks.append(function)
+        setups.config_hooks.append(_noting_imports(function)(function))
         return
     if function not in _already_run:
-        with libraries_as_set_up_by(setups.owners):
+        with libraries_as_set_up_by(setups.owners), _noting_imports(function):
             _already_run[function] = function()
     if (returned := _already_run[function]) is not None:  # as a project's own `get_cfg` does
         setups.config_hooks.append(lambda _: returned)

@@ -47,6 +47,7 @@ def load_subject(
         training=settings.training,
         seed=settings.seed,
         config_hooks=setups.config_hooks,
+        setup_modules=setups.modules,
         keeps_stock_defaults=is_stock(model) and (shares_its_setup or not model.setup),
         devices=devices,
         data=data,

@@ -18,17 +18,12 @@ from torch.overrides import TorchFunctionMode
 
 from d2flops.errors import InputError, first_line
 from d2flops.torch_utils import private
+from d2flops.torch_utils.absent_cuda import cuda_substitutes
 from d2flops.torch_utils.call import first_float_weight
 from d2flops.torch_utils.objects import tensors_in
 
-#: The methods that move a tensor. Any other function names a device only by the keyword `device`.
-MOVES = frozenset({Tensor.cuda, Tensor.to})
-# These raise where there is no GPU, start CUDA where there is, and change no result.
-_WITHOUT_A_GPU: dict[str, Any] = {
-    "synchronize": lambda device=None: None,
-    "set_device": lambda device: None,
-    "current_device": lambda: 0,
-}
+#: The methods that may need a GPU. Any other function names one only by the keyword `device`.
+MOVES = frozenset({Tensor.cuda, Tensor.to, Tensor.type, Tensor.pin_memory})
 
 
 @dataclass(frozen=True)
@@ -127,7 +122,9 @@ def _is_a_gpu(value: Any) -> bool:
 
 def for_the_cpu(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """The same call, with the CPU in the place of a GPU."""
-    if function is Tensor.cuda:
+    if function is Tensor.type and len(args) > 1 and isinstance(args[1], str):
+        args = (args[0], args[1].replace("torch.cuda.", "torch."), *args[2:])
+    if function in (Tensor.cuda, Tensor.pin_memory):
         return Tensor.to, (args[0], "cpu"), {}
     if function is Tensor.to and len(args) > 1 and _is_a_gpu(args[1]):
         args = (args[0], "cpu", *args[2:])
@@ -162,7 +159,7 @@ def cuda_on_cpu(adds_mode: bool = True, hides_gpus: bool = True) -> Iterator[Non
     Turn off `hides_gpus` around imports, as a library remembers for good whether it found a GPU.
     """
     with ExitStack() as stack:
-        stack.enter_context(patch.multiple(torch.cuda, **_WITHOUT_A_GPU))
+        stack.enter_context(cuda_substitutes())
         if hides_gpus:
             stack.enter_context(patch.object(torch.cuda, "is_available", lambda: False))
         if adds_mode:

@@ -34,6 +34,10 @@ def detr():
     return Tree(backbone=1, input_proj=16, transformer=transformer, class_embed=32, bbox_embed=64)
 
 
+def named(class_name, **children):
+    return type(class_name, (Tree,), {})(**children)
+
+
 def with_fusion():
     return Tree(backbone=Tree(bottom_up=1, lateral=2), fusion=Tree(a=4, b=8), box_head=16)
 
@@ -53,6 +57,14 @@ def with_fusion():
             {"backbone": 1, "head": 2},
         ),
         (with_fusion(), {"backbone": 1, "neck": 2, "head": 16, "other": 12}),
+        # YOLOX, EfficientDet, a detector of two sensors, and pyramids that only their class names.
+        (Tree(backbone=Tree(backbone=1, lateral=2), head=4), {"backbone": 1, "neck": 2, "head": 4}),
+        (Tree(backbone_net=1, bifpn=2, heads=4), {"backbone": 1, "neck": 2, "head": 4}),
+        (Tree(img_backbone=1, pts_backbone=2, img_neck=4), {"backbone": 3, "neck": 4}),
+        (Tree(backbone=Tree(bottle_neck=1, fpn=2)), {"backbone": 1, "neck": 2}),
+        (Tree(backbone=1, fuse=named("YoloPAFPN", a=2)), {"backbone": 1, "neck": 2}),
+        (Tree(backbone=Tree(a=named("BottleNeck", a=1))), {"backbone": 1}),
+        (Tree(backbone=1, mask_head=Tree(fpn=2)), {"backbone": 1, "head": 2}),
         # A hybrid ViT, which is a classifier.
         (Tree(patch_embed=Tree(backbone=1), blocks=2, head=4), {"backbone": 3, "head": 4}),
     ],

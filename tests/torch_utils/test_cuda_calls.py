@@ -5,11 +5,26 @@ import torch
 from counting_cases import Net
 from helpers import TINY, python
 from torch import nn
+from torch.cuda import Event
 
 import d2flops
 from d2flops.torch_utils.devices import cuda_settings
 
+
+def timed_on_a_stream():
+    start, stream = Event(enable_timing=True), torch.cuda.Stream()
+    start.record()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        (ones := torch.ones(5, 4).pin_memory()).record_stream(stream)
+    assert start.elapsed_time(stream.record_event()) > 0 == torch.cuda.max_memory_allocated()
+    return ones
+
+
 ASKS_FOR_A_GPU = {
+    "events and streams": timed_on_a_stream,
+    "a tensor type": lambda: torch.cuda.FloatTensor(5, 4).fill_(1).type(torch.cuda.FloatTensor),
+    "a type's name": lambda: torch.ones(5, 4).type("torch.cuda.FloatTensor"),
     "cuda": lambda: torch.ones(5, 4).cuda(),
     "cuda with a number": lambda: torch.ones(5, 4).cuda(torch.cuda.current_device(), True),
     "to": lambda: torch.ones(5, 4).to("cuda:0", torch.float32),
@@ -90,5 +105,5 @@ def test_the_user_is_not_told_that_there_is_a_gpu(cli):
     assert cli("analyze", TINY, "--shape=4x4", "--device=cuda").is_refusal("Cannot use the device")
     d2flops.analyze(model_with(ASKS_FOR_A_GPU["cuda"]), torch.ones(5, 4))
     for asks in ASKS_FOR_A_GPU.values():
-        with pytest.raises((AssertionError, RuntimeError)):
+        with pytest.raises((AssertionError, RuntimeError, TypeError)):
             asks()

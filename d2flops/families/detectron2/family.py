@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from d2flops.families.checkpoints.reading import read_checkpoint
 from d2flops.families.detectron2.checkpoints import own_checkpoint, weights_not_loaded
 from d2flops.families.detectron2.config import Config
 from d2flops.families.detectron2.defaults import defaults_of
+from d2flops.families.detectron2.downloads import downloads_allowed
 from d2flops.families.detectron2.lazy_config import LazyConfigFile
+from d2flops.families.detectron2.registries import notes_on_registries, registries_of
 from d2flops.families.detectron2.subject import Detectron2Subject
 from d2flops.families.detectron2.yacs_config import YacsConfig
 from d2flops.families.detectron2.zoo import INSTALL, config_path
@@ -49,13 +52,14 @@ class Detectron2(Family):
         from detectron2.utils.file_io import PathManager
 
         PathManager.set_logging(False)  # its telemetry fails, and prints a traceback
-        config = _load_config(path, options)
+        with downloads_allowed(options.pretrained):
+            config = _load_config(path, options)
         skips_own_weights = options.weights or options.structure_only
         checkpoint = None if skips_own_weights else own_checkpoint(path, config, options)
         device = options.device(config.device, loads_weights=checkpoint is not None)
         seed_everything(next(s for s in (options.seed, config.seed, 0) if s is not None))
         with building(options, loads_weights=checkpoint is not None):
-            subject: Subject = _BuiltFromConfig(path, config, device)
+            subject: Subject = _BuiltFromConfig(path, config, device, options)
         if checkpoint is not None:
             subject.load(read_checkpoint(checkpoint, options.trust_checkpoint))
         elif config.weights and not skips_own_weights:
@@ -80,24 +84,34 @@ class Detectron2(Family):
 class _BuiltFromConfig(Detectron2Subject):
     """A model that we built. It may have stored the config's device, so `.to` cannot move it."""
 
-    def __init__(self, path: Path, config: Config, device: torch.device) -> None:
-        super().__init__(_build_model(path, config, device), config)
-        self._path, self._built_on = path, device
+    def __init__(
+        self, path: Path, config: Config, device: torch.device, options: BuildOptions
+    ) -> None:
+        self._build = partial(_build_model, path, config, options)
+        model, from_own_registries = self._build(device)
+        super().__init__(model, config)
+        self.changed_defaults = [*self.changed_defaults, *from_own_registries]
+        self._built_on = device
 
     def move_to(self, device: torch.device) -> None:
         """Rebuild it if the expected device was wrong, as when the checkpoint did not match."""
         if device != self._built_on:
-            model = _build_model(self._path, self._config, device)
+            model, _ = self._build(device)
             model.load_state_dict(self.model.state_dict())
             self.model = self.runnable = model
             self._built_on = device
 
 
-def _build_model(path: Path, config: Config, device: torch.device) -> nn.Module:
+def _build_model(
+    path: Path, config: Config, options: BuildOptions, device: torch.device
+) -> tuple[nn.Module, list[str]]:
+    """The model, and a phrase for each of its classes that a project's own registry gave."""
+    project = () if options.keeps_stock_defaults else options.setup_modules()
     advice = _advice_on_a_dump(path) if isinstance(config, LazyConfigFile) else ""
     with explained(f"Cannot build the model of {path}", advice, cause_of=_cause_of):
-        with kept_on(device):
-            return config.build_model(str(device)).to(device)
+        with kept_on(device), downloads_allowed(options.pretrained), registries_of(project) as own:
+            model = config.build_model(str(device)).to(device)
+    return model, notes_on_registries(model, own)
 
 
 def _load_config(path: Path, options: BuildOptions) -> Config:

@@ -55,6 +55,8 @@ class Detectron2Subject(PaddingDetector):
 
     pixel_type = torch.uint8
     takes_targets = True
+    #: `gt_masks` is an (N, H, W) tensor, as in MaskFormer, and not one of detectron2's classes.
+    _takes_plain_masks = False
 
     def __init__(self, model: nn.Module, config: Config | None) -> None:
         super().__init__(model)
@@ -183,8 +185,18 @@ class Detectron2Subject(PaddingDetector):
         stated = (getattr(module, "num_classes", None) for module in modules.values())
         classes = min((count for count in stated if isinstance(count, int)), default=1)
         keypoints = getattr(modules.get("roi_heads.keypoint_head"), "num_keypoints", 0)
-        pixel_classes = getattr(modules.get("sem_seg_head.predictor"), "out_channels", 1)
+        pixel_classes = getattr(modules.get("sem_seg_head"), "num_classes", 1)
+        pixel_classes = getattr(
+            modules.get("sem_seg_head.predictor"), "out_channels", pixel_classes
+        )
         return LabelRanges(classes, keypoints, pixel_classes if "sem_seg_head" in modules else 0)
+
+    def changes_targets_after(self, error: BaseException) -> bool:
+        """Nothing but running a model shows which form of masks it takes."""
+        if self._takes_plain_masks or "BitMasks" not in str(error):
+            return False
+        self._takes_plain_masks = True
+        return True
 
     def _instances(self, targets: Targets) -> Any:
         """An `Instances` with the classes, boxes, keypoints and masks that the model takes."""
@@ -203,7 +215,7 @@ class Detectron2Subject(PaddingDetector):
         # A stock detector without a mask head reads no masks. Any other model might.
         if "roi_heads.mask_head" in modules or not self._is_a_stock_detector:
             if (masks := self._masks(targets, modules)) is not None:
-                instances.gt_masks = masks
+                instances.gt_masks = masks.tensor if self._takes_plain_masks else masks
         return instances
 
     def _masks(self, targets: Targets, modules: dict[str, nn.Module]) -> Any:
@@ -214,7 +226,8 @@ class Detectron2Subject(PaddingDetector):
         if targets.purpose == "count":
             return BitMasks(targets.masks())
         head = modules.get("roi_heads.mask_head")
-        if isinstance(head, BaseMaskRCNNHead) and self._config.has_polygon_masks:
+        takes_polygons = self._config.has_polygon_masks and not self._takes_plain_masks
+        if isinstance(head, BaseMaskRCNNHead) and takes_polygons:
             is_timed = targets.purpose == "time"
             return PolygonMasks(
                 targets.outlines() if is_timed else [[_SPECK]] * len(targets.objects)

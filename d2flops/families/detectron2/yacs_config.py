@@ -43,6 +43,10 @@ class YacsConfig(Config):
                     f"The override {key} is a dict. Use dotted keys, as in MODEL.MASK_ON."
                 )
             self._override(key, str(value))
+        for key in () if options.pretrained else _keys(cfg.MODEL, "MODEL."):
+            *section, name = key.split(".")
+            if name == "INIT_FILE" and "://" in str(_value_at(cfg, [*section, name])):
+                _value_at(cfg, section)[name] = ""  # DensePose's embeddings stay random
         self.weights, self.device = cfg.MODEL.WEIGHTS or "", cfg.MODEL.DEVICE
         self.seed = cfg.SEED if cfg.SEED >= 0 else None
         self.image_format = cfg.INPUT.FORMAT

@@ -3,26 +3,62 @@
 import importlib
 import importlib.util
 import sys
+import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
+
+import numpy as np
 
 from d2flops.anatomy import ancestors
 from d2flops.errors import StubError
 
 
+def _segment_ids(colours: Any) -> Any:
+    """Decode COCO's panoptic format, in which a pixel's red, green and blue spell an id."""
+    return np.asarray(colours, np.int32) @ np.array([1, 1 << 8, 1 << 16], np.int32)
+
+
+# Every panoptic mapper calls this one, and its package is not on PyPI.
+_KNOWN_FUNCTIONS = {"panopticapi.utils.rgb2id": _segment_ids}
+
+
+def _is_importing() -> bool:
+    """Whether a file's top level is running, inside the nearest call from d2flops."""
+    is_at_a_top_level = False
+    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+        if frame.f_globals.get("__name__", "").startswith("d2flops."):
+            return is_at_a_top_level
+        code = frame.f_code  # that of `eval` is called "<module>" too, but has no file
+        is_at_a_top_level |= code.co_name == "<module>" and code.co_filename != "<string>"
+    return False
+
+
 class _Stub(ModuleType):
-    """A module that has every attribute, each of them a stub too. Calling a stub is an error."""
+    """A module that has every attribute, each of them a stub too.
+
+    Calling a stub is an error, except as a file is imported. That gives a stub too, so a function
+    that it decorates, such as a Triton kernel, is an error only if the model calls it.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return _Stub(f"{self.__name__}.{name}")
+        path = f"{self.__name__}.{name}"
+        return _KNOWN_FUNCTIONS.get(path) or _Stub(path)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __getitem__(self, key: Any) -> "_Stub":
+        return self  # as in `kernel[grid](...)`, or an annotation
+
+    __iter__ = None  # or `__getitem__` would make it endless
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_importing():
+            decorates_a_class = len(args) == 1 and not kwargs and isinstance(args[0], type)
+            return args[0] if decorates_a_class else self
         raise StubError(
             f"{self.__name__} was called, but `stubs=` made it an empty stub. "
             "Build or install it, or use a config that does not call it."

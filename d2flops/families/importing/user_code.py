@@ -75,15 +75,27 @@ def import_failure(error: ImportError) -> str:
     place = f" at {files[-1].filename}:{files[-1].lineno}" if files else ""
     advice = ""
     if missing := _missing_module(error):
-        advice = f' Install it, or if counting needs nothing from it, pass `stubs=["{missing}"]`.'
+        remedy = _other_version(missing) or "Install it"
+        advice = f' {remedy}, or if counting needs nothing from it, pass `stubs=["{missing}"]`.'
     return f"{type(error).__name__}{place}: {text}.{advice}"
 
 
+def _other_version(missing: str) -> str:
+    """Advice for a name that an installed library lacks. Empty for an unbuilt extension."""
+    package = missing.partition(".")[0]
+    version = getattr(sys.modules.get(package), "__version__", None)
+    if version is None or missing.endswith("._C"):
+        return ""
+    if package == "detectron2":
+        return f"The project needs a newer detectron2 than {version}: install it from its git main"
+    return f"Install the version of {package} that the project needs, in the place of {version}"
+
+
 def _missing_module(error: BaseException | None) -> str | None:
-    """The module that was not found, even if the project caught that error and raised another."""
+    """The module or name that was not found, even if the project then raised another error."""
     while isinstance(error, ImportError):
-        if extension := re.match(r"cannot import name '(_\w+)' from", str(error)):
-            return f"{error.name}.{extension[1]}"
+        if name := re.match(r"cannot import name '(\w+)' from '", str(error)):
+            return f"{error.name}.{name[1]}"
         if isinstance(error, ModuleNotFoundError) and error.name:
             return error.name
         error = error.__cause__ or error.__context__

@@ -7,7 +7,7 @@ d2flops downloads nothing unless asked, so those get random weights.
 import inspect
 import sys
 from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,7 +19,6 @@ from d2flops.errors import explained
 from d2flops.families.family import BuildOptions, no_published_weights
 from d2flops.families.mmdet.config import class_name, mappings_in
 from d2flops.families.mmdet.zoo import published_url
-from d2flops.families.transformers.hub import hub_closed
 
 _CHECKPOINT_KEYS = ("pretrained", "load_from", "teacher_ckpt", "checkpoint", "checkpoint_path")
 
@@ -64,11 +63,8 @@ def initialise(model: Any, pretrained: set[str]) -> None:
 
 
 @contextmanager
-def random_language_models(may_download: bool) -> Iterator[None]:
-    """Within the block, transformers' `from_pretrained` builds from the config and loads nothing.
-
-    Unless `may_download`, that config and the tokenizer must be on this machine.
-    """
+def random_language_models() -> Iterator[None]:
+    """In this block, transformers' `from_pretrained` builds from the config and loads nothing."""
     if "transformers" not in sys.modules:
         yield
         return
@@ -81,8 +77,7 @@ def random_language_models(may_download: bool) -> Iterator[None]:
         return cls(config, *args, **{key: kwargs[key] for key in own}).eval()
 
     with patch.object(PreTrainedModel, "from_pretrained", classmethod(from_config)):
-        with nullcontext() if may_download else hub_closed():
-            yield
+        yield
 
 
 def published_weights(path: Path, options: BuildOptions) -> Path | None:

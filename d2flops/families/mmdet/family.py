@@ -19,6 +19,7 @@ from d2flops.families.checkpoints.reading import read_checkpoint
 from d2flops.families.family import BuildOptions, Family, building
 from d2flops.families.mmdet import checkpoints, config
 from d2flops.families.mmdet.global_state import own_state, scope_of
+from d2flops.families.mmdet.offline import kept_offline
 from d2flops.families.mmdet.subject import Detector
 from d2flops.families.mmdet.zoo import find_config, package_folder
 from d2flops.families.subject import Subject
@@ -78,6 +79,7 @@ class MMDetection(Family):
         model = _build_model(path, cfg, options)
         subject = Detector(model, cfg, only_predicts=not options.training)
         subject.seed, subject.takes_overrides = seed, True
+        subject.may_download = options.pretrained
         subject.notes = [*subject.notes, *config.notes_on_overrides(options.overrides)]
         if checkpoint is not None:
             subject.load(read_checkpoint(checkpoint, options.trust_checkpoint))
@@ -113,7 +115,8 @@ def _build_model(path: Path, cfg: Any, options: BuildOptions) -> nn.Module:
             own_state(config.default_scope(cfg)),
             kept_on(options.device()),
             building(options),
-            checkpoints.random_language_models(may_download=options.pretrained),
+            checkpoints.random_language_models(),
+            kept_offline(options.pretrained),
         ):
             model = MODELS.build(model_cfg)
             if options.expects_to_be_measured() and hasattr(model, "init_weights"):

@@ -23,6 +23,7 @@ from d2flops.families.mmdet import shortcuts
 from d2flops.families.mmdet.config import default_scope
 from d2flops.families.mmdet.datasets import instantiate, named_dataset
 from d2flops.families.mmdet.global_state import own_state
+from d2flops.families.mmdet.offline import kept_offline
 from d2flops.families.mmdet.preprocessing import Preprocessing, unchanged
 from d2flops.families.mmdet.recipe import recipe_of
 from d2flops.families.mmdet.savings import savings_of
@@ -51,6 +52,8 @@ class Detector(PaddingDetector):
     takes_targets = True
     #: We built it from its config, so overrides would change it.
     takes_overrides = False
+    #: The user asked for pretrained weights, so a tokenizer may be downloaded too.
+    may_download = False
 
     def __init__(self, model: nn.Module, cfg: Any, only_predicts: bool = False) -> None:
         super().__init__(model)
@@ -170,7 +173,8 @@ class Detector(PaddingDetector):
     def project_config(self) -> ProjectConfig:
         if self._cfg is None:
             return ProjectConfig()
-        return ProjectConfig(self._cfg, instantiate=partial(instantiate, self._cfg))
+        offline = kept_offline(self.may_download)  # a pipeline may load a tokenizer
+        return ProjectConfig(self._cfg, instantiate=offline(partial(instantiate, self._cfg)))
 
     def call_mapped(self, mapped: Any, call_on: Callable[[torch.Tensor], Call]) -> Call:
         """Make a batch of one from a pipeline's result."""
@@ -192,6 +196,8 @@ class Detector(PaddingDetector):
         if mode == "capacity":
             shortcuts.skip_mask_resampling(self.model)
         _accept_batches(self.model, default_scope(self._cfg))
+        if self.takes_prompt:
+            vars(self.model)["forward"] = kept_offline(self.may_download)(self.model.forward)
 
     @cached_property
     def _shortcuts(self) -> shortcuts.Shortcuts:

@@ -12,8 +12,14 @@ from d2flops.families.family import BuildOptions, Family, building
 from d2flops.families.subject import Subject
 from d2flops.families.transformers import segmenters, text_models
 from d2flops.families.transformers.config import library_class, model_class, read_config
-from d2flops.families.transformers.hub import Repository, hub_closed, pretrained
+from d2flops.families.transformers.hub import Repository, has_weights_here, hub_closed, pretrained
 from d2flops.families.transformers.subject import TransformersSubject, arguments_of
+from d2flops.results.method import Weights
+
+_COST_NEEDS_WEIGHTS = (
+    "This model's trained weights may turn its attention masks off, which lowers its cost. Ask for "
+    "pretrained weights to count that."
+)
 
 
 def _subject(model: Any, repository: Repository) -> TransformersSubject:
@@ -50,21 +56,28 @@ class Transformers(Family):
         source = str(folder) if folder.is_dir() else name
         config = read_config(source, options.keywords())
         cls, repository = model_class(config), Repository(source, may_download=not folder.is_dir())
-        has_weights = not folder.is_dir() or [*folder.glob("*.safetensors"), *folder.glob("*.bin")]
+        has_weights = has_weights_here(source) or (options.pretrained and not folder.is_dir())
         # EoMT's weights say whether it still masks its attention, which changes its cost.
         cost_needs_weights = config.model_type.startswith("eomt") and not options.structure_only
         needs_weights = options.needs_values or options.pretrained or cost_needs_weights
         if not has_weights or options.weights or not needs_weights:
             subject = _subject(_from_config(cls, config, source, options), repository)
+            if not (has_weights or folder.is_dir()):
+                why = "they are not downloaded unless you ask for pretrained weights"
+                subject.weights = Weights(why_random=why)
         else:
             errors = (OSError, ValueError, RuntimeError)
             with explained(f"Cannot load the weights of hf:{source}", only=errors):
-                model, missing, left_over = pretrained(cls, source, config)
+                model, missing, left_over = pretrained(
+                    cls, source, config, local_files_only=not options.pretrained
+                )
             subject = _subject(model, repository)
             subject.weights = weights_after_loading(model, source, missing, left_over)
         if config.architectures and cls.__name__ not in config.architectures:
             named = config.architectures[0]
             subject.notes = [f"The config names {named}, but {cls.__name__} is what was counted."]
+        if cost_needs_weights and not (has_weights or options.weights or folder.is_dir()):
+            subject.notes = [*subject.notes, _COST_NEEDS_WEIGHTS]
         return subject
 
     def adopt(self, model: nn.Module) -> Subject | None:

@@ -76,6 +76,18 @@ def without_class_names(config: Any) -> Iterator[dict[str, str]]:
         yield {"repo_path": folder, "class_info_file": "classes.json"}
 
 
+def has_weights_here(source: str) -> bool:
+    """Whether a folder, or this machine's copy of a repository, holds a checkpoint."""
+    from huggingface_hub import try_to_load_from_cache
+
+    folder = Path(source)
+    if not folder.is_dir():
+        if not isinstance(config := try_to_load_from_cache(source, "config.json"), str):
+            return False
+        folder = Path(config).parent
+    return any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "*.bin"))
+
+
 def pretrained(
     cls: Any, source: str | None, config: Any, **keywords: Any
 ) -> tuple[nn.Module, set[str], list[str]]:

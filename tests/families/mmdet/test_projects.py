@@ -200,6 +200,14 @@ def test_a_text_encoder_is_not_downloaded(cli, tmp_path):
     assert done.is_refusal("hf download nobody/no-such-bert")
 
 
+def test_nor_is_a_pipelines_tokenizer(tmp_path):
+    sampler = {"type": "RandomSamplingNegPos", "tokenizer_name": "nobody/no-such-bert"}
+    path = small(MASK_RCNN, tmp_path)
+    path.write_text(f"{path.read_text()}\nwith_text = [{sampler}]")
+    with pytest.raises(d2flops.Error, match="Cannot build the mapper"):
+        d2flops.count(d2flops.Model(path, mapper="with_text"), shape=(64, 96))
+
+
 def test_a_batch_its_memory_and_whether_it_fits(tmp_path):
     path, asked = small(MASK_RCNN, tmp_path), {"shape": (64, 96), "training": True, "memory": True}
     one, two = (d2flops.count(path, batch_size=images, **asked) for images in (1, 2))
