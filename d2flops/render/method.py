@@ -60,7 +60,7 @@ def method_text(method: Method | SavedMethod) -> dict[str, str]:
         "changed": ", ".join(method.changed_defaults),
         "stubs": ", ".join(method.stubs),
         "mapper": method.mapper,
-        "inputs": method.inputs and " ".join(method.inputs) + guessed,
+        "inputs": " ".join(method.inputs) + guessed if method.inputs else "",
         "parts": ", ".join(parts),
         "data": method.data and data_text(method.data, method.shape),
         "prompt": method.prompt and _prompt_text(method.prompt),

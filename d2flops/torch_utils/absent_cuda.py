@@ -73,7 +73,7 @@ def _while_in_place(name: str) -> Callable[..., Any]:
 def cuda_substitutes() -> Iterator[None]:
     """Within the block, timers, streams, statistics and `torch.cuda.FloatTensor` use the CPU."""
     with ExitStack() as stack:
-        functions = {name: _while_in_place(name) for name in _SUBSTITUTES}
+        functions: dict[str, Any] = {name: _while_in_place(name) for name in _SUBSTITUTES}
         types = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TENSOR_TYPES}
         stack.enter_context(patch.multiple(torch.cuda, **functions, **types))
         stack.enter_context(patch.object(torch.Tensor, "record_stream", _nothing))

@@ -30,7 +30,8 @@ def registries_of(project: Iterable[ModuleType]) -> Iterator[list[Any]]:
 
     own = _registries_in(project)
     library = (m for name, m in list(sys.modules.items()) if name.startswith("detectron2.modeling"))
-    stock, entries = {one._name: one for one in _registries_in(library if own else ())}, []
+    stock = {one._name: one for one in _registries_in(library if own else ())}
+    entries: list[Any] = []
     with ExitStack() as stack:
         for registry in own:
             if stock.get(registry._name, registry) is not registry:

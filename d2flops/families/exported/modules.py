@@ -37,7 +37,7 @@ def weights_among_constants(script: Any) -> dict[str, torch.Tensor]:
     """A frozen script's weights, by the names that they still have. Empty for any other script."""
     if next(script.parameters(), None) is not None or not hasattr(script, "forward"):
         return {}
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for node in script.graph.findAllNodes("prim::Constant"):
         value, name = node.output().toIValue(), node.output().debugName()
         # Saving drops the names, and with them the modules.
