@@ -76,17 +76,17 @@ def test_a_plug_in_can_be_tried_as_a_setup():
 # ---- stubs and kernels
 
 STUBBED = """
-import torch, kernels
-EXTENSION = kernels.load("ops", verbose=False)
+import torch, compiler
+EXTENSION = compiler.load("ops", verbose=False)
 
-@kernels.jit
+@compiler.jit
 def fast(x): pass
 
-@kernels.autotune(configs=[kernels.Config(1)])
-@kernels.jit
-def tuned(x: kernels.Pointer[int]): pass
+@compiler.autotune(configs=[compiler.Config(1)])
+@compiler.jit
+def tuned(x: compiler.Pointer[int]): pass
 
-@kernels.MODELS.register()
+@compiler.MODELS.register()
 class Net(torch.nn.Conv2d):
     def __init__(self, calls=""):
         super().__init__(3, 4, 1)
@@ -100,10 +100,10 @@ class Net(torch.nn.Conv2d):
 
 def test_a_stub_may_be_called_at_import_but_what_it_returns_may_not(module):
     name = f"{module(STUBBED)}:Net"
-    assert d2flops.count(Model(name, stubs="kernels"), shape=(5, 6)).macs.mean == 360
+    assert d2flops.count(Model(name, stubs="compiler"), shape=(5, 6)).macs.mean == 360
     for call in ("fast(x)", "tuned[(1,)](x)", "EXTENSION.forward(x)"):
-        model = Model(name, stubs="kernels", overrides={"calls": call})
-        with pytest.raises(d2flops.Error, match=r"kernels\.\S+ was called"):
+        model = Model(name, stubs="compiler", overrides={"calls": call})
+        with pytest.raises(d2flops.Error, match=r"compiler\.\S+ was called"):
             d2flops.count(model, shape=(5, 6))
 
 

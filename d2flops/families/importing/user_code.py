@@ -94,7 +94,9 @@ def _other_version(missing: str) -> str:
 def _missing_module(error: BaseException | None) -> str | None:
     """The module or name that was not found, even if the project then raised another error."""
     while isinstance(error, ImportError):
-        if name := re.match(r"cannot import name '(\w+)' from '", str(error)):
+        name = re.match(r"cannot import name '(\w+)' from (partially)?", str(error))
+        # In a package that is still being imported, any but an extension is a circular import.
+        if name and (name[1].startswith("_") or not name[2]):
             return f"{error.name}.{name[1]}"
         if isinstance(error, ModuleNotFoundError) and error.name:
             return error.name

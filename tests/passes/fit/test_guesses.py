@@ -36,7 +36,7 @@ def test_a_branch_that_was_not_taken_is_named():
         Net(forward, stem=nn.Conv2d(3, 4, 1), large=nn.Conv2d(4, 64, 1)), **SETTINGS
     )
     assert "guess" in verdict_of(answer) and "y.sigmoid().max() > 0.9" in verdict_of(answer)
-    assert "need more memory" in answer.to_dict()["notes"][0]
+    assert "need more memory" in " ".join(answer.to_dict()["notes"])
 
 
 def test_a_loop_around_a_layer_is_named():

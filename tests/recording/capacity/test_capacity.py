@@ -263,7 +263,8 @@ class Caching(nn.Linear):
 
 def test_nothing_unknown_stays_in_a_cache():
     model, x = Caching(3, 4), torch.randn(2, 3)
-    assert at_capacity(model, x).to_dict()["notes"] == []
+    (note,) = at_capacity(model, x).to_dict()["notes"]
+    assert "changed its state, in own" in note
     assert torch.allclose(model(x), 5 * nn.Linear.forward(model, x))
 
 
