@@ -13,7 +13,6 @@ from torch import nn
 
 from d2flops.guard.reachable import Reachable
 from d2flops.guard.snapshot import Change
-from d2flops.torch_utils.objects import tensors_in
 
 _NUMBERS = (bool, int, float)
 
@@ -22,13 +21,14 @@ def is_state(change: Change, is_from_pixels: Callable[[torch.Tensor], Any]) -> b
     holder, _, old, new = change
     if isinstance(holder, torch.Tensor | np.ndarray):  # it was overwritten
         return not isinstance(holder, nn.Parameter)
-    if tensors := tensors_in(new):
+    held = Reachable(new, enters_modules=False)
+    if held.tensors:
         are_single = all(isinstance(one, torch.Tensor) and not one.ndim for one in (old, new))
-        return any(map(is_from_pixels, tensors)) or (are_single and old.item() != new.item())
+        return any(map(is_from_pixels, held.tensors)) or (are_single and old.item() != new.item())
     if type(old) in _NUMBERS and type(new) in _NUMBERS:
         return old != new
     has_grown = isinstance(old, list) and isinstance(new, list) and len(new) > len(old)
-    return has_grown or bool(tensors_in(new, np.ndarray))
+    return has_grown or bool(held.arrays)
 
 
 class AttributeNames:

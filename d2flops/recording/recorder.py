@@ -83,10 +83,11 @@ class Recorder:
             executor, self._training, snapshot, self._weights, self._box_heads, self.lists_outputs
         )
         with ExitStack() as stack:  # Ctrl-C waits for its callbacks, but not for a `finally`
-            stack.callback(setattr, self._switch, "tracker", None)
             undoing = stack.enter_context(ExitStack())
             undoing.callback(executor.end)
             undoing.callback(self._restore, snapshot, executor)
+            # This comes before the restoring, which would take the tracker for the model's state.
+            stack.callback(setattr, self._switch, "tracker", None)
             self._switch.tracker = tracker
             grad_mode = torch.enable_grad() if self._training else torch.no_grad()
             with guard.run(call, self._libraries, adds_mode=False) as is_on_cpu, grad_mode:

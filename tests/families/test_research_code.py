@@ -67,6 +67,12 @@ def test_a_project_that_needs_a_newer_detectron2(module, cli):
     del sys.modules["detectron2.layers"].a_later_helper
 
 
+def test_a_missing_name_in_a_file_that_is_not_yet_imported(module):
+    older = module("").removesuffix(".py")
+    model = Model(TINY, setup=module(f"from {older} import helper"), stubs=f"{older}.helper")
+    assert d2flops.count(model, shape=(4, 4)).macs.mean > 0
+
+
 def test_a_plug_in_can_be_tried_as_a_setup():
     plug_in = TESTS / "plugin" / "toy_family.py"
     done = python("-m", "d2flops", "analyze", "toy:4", f"--setup={plug_in}", "--format=csv", "-n1")

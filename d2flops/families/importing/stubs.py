@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -74,22 +74,28 @@ class _Finder(MetaPathFinder, Loader):
 
     def __init__(self, names: Collection[str]) -> None:
         self._names = set(names)
+        self.parents = {name.rpartition(".")[0] for name in names}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        is_ours = not self._names.isdisjoint(ancestors(name))
-        return ModuleSpec(name, self, is_package=True) if is_ours else None
+        if not self._names.isdisjoint(ancestors(name)):
+            return ModuleSpec(name, self, is_package=True)
+        if name in self.parents and (real := PathFinder.find_spec(name, path)):
+            if real.submodule_search_locations is None:
+                self.add_names_in(name)
+        return None
+
+    def add_names_in(self, file: str) -> None:
+        """No finder is asked for `from file import name`, but `sys.modules` is."""
+        for name in self._names:
+            if name.rpartition(".")[0] == file:
+                spec = ModuleSpec(name, self, is_package=True)
+                sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return _Stub(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         pass
-
-
-def _is_a_name_in_a_file(name: str) -> bool:
-    """Whether its parent is a loaded file and no package, as for a function since removed."""
-    parent = sys.modules.get(name.rpartition(".")[0])
-    return parent is not None and not hasattr(parent, "__path__")
 
 
 @contextmanager
@@ -103,10 +109,9 @@ def stubbed(names: Collection[str]) -> Iterator[None]:
         importlib.import_module(library)
     finder = _Finder(names)
     sys.meta_path.insert(0, finder)
-    for name in filter(_is_a_name_in_a_file, names):
-        # No finder is asked for `from file import name`, but `sys.modules` is.
-        spec = ModuleSpec(name, finder, is_package=True)
-        sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
+    for parent in finder.parents & sys.modules.keys():
+        if not hasattr(sys.modules[parent], "__path__"):
+            finder.add_names_in(parent)
     try:
         yield
     finally:
