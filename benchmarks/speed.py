@@ -3,7 +3,7 @@
     python benchmarks/speed.py instances_val2017.json
 
 Each time is that of a whole process in capacity mode, which needs only the file's image sizes.
-`fit` and `table` are timed too.
+Subclasses of the R-CNNs, `fit` and `table` are timed too.
 
 detectron2's method is to trace each image with fvcore. It is timed on a few noise images at the
 first sizes and scaled, since 5,000 would take hours. Its weights are random, so its ROI heads get
@@ -32,6 +32,14 @@ OTHER_MODELS = [
     "hf:facebook/detr-resnet-50",
 ]
 PAPERS_TABLE = Path(__file__).parents[1] / "configs" / "table_detr_paper.yaml"
+SUBCLASS = """
+from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
+
+@META_ARCH_REGISTRY.register()
+class Ours(GeneralizedRCNN):
+    def forward(self, batched_inputs):
+        return super().forward(batched_inputs)
+"""
 TRACED_IMAGES = 8
 REPEATS = 5
 
@@ -64,9 +72,9 @@ def timed(*command: str) -> tuple[float, str]:
     return time.perf_counter() - start, done.stdout
 
 
-def d2flops_seconds(name: str, runs: list[tuple[Path, str]]) -> list[float]:
+def d2flops_seconds(name: str, runs: list[tuple[Path, str]], *flags: str) -> list[float]:
     """The median seconds for each (file, `-n`) pair. They take turns, so noise hits all alike."""
-    command = ("-m", "d2flops", "analyze", name, "--mode=capacity")
+    command = ("-m", "d2flops", "analyze", name, "--mode=capacity", *flags)
     rounds = [
         [timed(*command, f"--data={file}", "-n", count)[0] for file, count in runs]
         for _ in range(REPEATS)
@@ -81,6 +89,17 @@ def against_one_image(once: Path, tenfold: Path) -> None:
         one, every, longer = d2flops_seconds(name, [(once, "1"), (once, "all"), (tenfold, "all")])
         cells = f"{one:.1f} s | {every:.1f} s | {every / one:.2f}× | {longer:.1f} s"
         print(f"| {name} | {cells} |", flush=True)
+
+
+def subclasses(file: Path, folder: Path) -> None:
+    (setup := folder / "ours.py").write_text(SUBCLASS)
+    flags = f"--setup={setup}", "--set=MODEL.META_ARCHITECTURE=Ours"
+    print("| subclass of | `-n 1` | `-n 100` | ratio | `-n all` | ratio |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    for name in MODELS:
+        one, *more = d2flops_seconds(name, [(file, n) for n in ("1", "100", "all")], *flags)
+        cells = " | ".join(f"{seconds:.1f} s | {seconds / one:.2f}×" for seconds in more)
+        print(f"| {name} | {one:.1f} s | {cells} |", flush=True)
 
 
 def against_detectron2(file: Path, images: int) -> None:
@@ -123,6 +142,8 @@ def main(annotations: Path, folder: Path) -> None:
     once.write_text(json.dumps({"images": sizes}))
     tenfold.write_text(json.dumps({"images": [s | {"id": n} for n, s in enumerate(sizes * 10)]}))
     against_one_image(once, tenfold)
+    print()
+    subclasses(once, folder)
     print()
     against_detectron2(once, len(sizes))
     print()
