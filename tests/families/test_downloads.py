@@ -41,13 +41,13 @@ def test_a_base_that_is_a_url(fetched, tmp_path):
 
 
 @pytest.mark.detectron2
-def test_a_constructor_that_opens_a_url(fetched, monkeypatch):
+def test_a_constructor_that_opens_a_url(fetched, monkeypatch, tmp_path):
     from detectron2.config import CfgNode
     from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet
     from detectron2.utils.file_io import PathManager
 
     def build(cfg):
-        for file in filter(None, cfg.MODEL.EMBEDDER.values()):  # as DensePose's CSE heads do
+        for file in filter(None, [cfg.MODEL.WEIGHTS, *cfg.MODEL.EMBEDDER.values()]):  # as DensePose
             PathManager.open(file, "rb").close()
         return RetinaNet(cfg)
 
@@ -55,9 +55,10 @@ def test_a_constructor_that_opens_a_url(fetched, monkeypatch):
         def add_keys(cfg):
             cfg.MODEL.EMBEDDER = CfgNode(files)
 
-        model = Model(SMALL, setup=add_keys, overrides={"MODEL.META_ARCHITECTURE": "Embeds"})
+        model = Model(config, setup=add_keys, overrides={"MODEL.META_ARCHITECTURE": "Embeds"})
         return d2flops.count(model, shape=(64, 64))
 
+    (config := tmp_path / "ours.yaml").write_text(f"_BASE_: {SMALL}\nMODEL:\n  WEIGHTS: {URL}.pkl")
     monkeypatch.setitem(META_ARCH_REGISTRY._obj_map, "Embeds", build)
     assert count(INIT_FILE=URL).macs == d2flops.count(SMALL, shape=(64, 64)).macs
     with pytest.raises(d2flops.Error, match=f"needs {URL}"):

@@ -67,6 +67,13 @@ def test_a_project_that_needs_a_newer_detectron2(module, cli):
     del sys.modules["detectron2.layers"].a_later_helper
 
 
+@DETECTRON2
+def test_a_model_that_reads_a_newer_detectron2s_key(module, cli):
+    setup = module(OWN_REGISTRY.replace("(9, 10)", "(9, cfg.MODEL.RPN.A_LATER_KEY)"))
+    done = cli("analyze", SMALL, "--shape=64x64", f"--setup={setup}")
+    assert done.is_refusal("reads the key A_LATER_KEY", "--setup", "newer detectron2")
+
+
 def test_a_missing_name_in_a_file_that_is_not_yet_imported(module):
     older = module("").removesuffix(".py")
     model = Model(TINY, setup=module(f"from {older} import helper"), stubs=f"{older}.helper")

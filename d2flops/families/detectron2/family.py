@@ -156,6 +156,11 @@ def _cause_of(error: Exception) -> str:
         return f"its encoding is not one that Python allows ({text}). Save it as UTF-8"
     if "registry!" in text:  # fvcore's error for a name that is not registered
         return f"{text.rstrip('.')}. A function named in `setup=` can register it"
+    if isinstance(cause, AttributeError) and re.fullmatch(r"[A-Z][A-Z\d_]*", text):  # from yacs
+        return (
+            f"it reads the key {text}, which the config lacks. If the project adds it, pass that "
+            "function in `setup=`. If not, it needs a newer detectron2: install its git main"
+        )
     if "Non-existent config key" in text:
         key = text.strip("'").rpartition(" ")[2]
         if key in ("rows", "columns", "caption", "data"):

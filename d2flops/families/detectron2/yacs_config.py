@@ -22,6 +22,8 @@ _BESIDE_THE_MODEL = ("SOLVER.", "DATALOADER.", "DATASETS.", "FLOAT32_PRECISION")
 # A newer detectron2's keys that change the model only when on, and those that depend on them.
 _SWITCHES = ("MODEL.ROI_BOX_HEAD.USE_FED_LOSS", "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE")
 _BEHIND_A_SWITCH = "MODEL.ROI_BOX_HEAD.FED_LOSS_"
+# A constructor may load these itself, as DensePose's does. Without them its weights are random.
+_WEIGHT_FILES = ("WEIGHTS", "INIT_FILE")
 
 
 class YacsConfig(Config):
@@ -43,11 +45,11 @@ class YacsConfig(Config):
                     f"The override {key} is a dict. Use dotted keys, as in MODEL.MASK_ON."
                 )
             self._override(key, str(value))
+        self.weights, self.device = cfg.MODEL.WEIGHTS or "", cfg.MODEL.DEVICE
         for key in () if options.pretrained else _keys(cfg.MODEL, "MODEL."):
             *section, name = key.split(".")
-            if name == "INIT_FILE" and "://" in str(_value_at(cfg, [*section, name])):
-                _value_at(cfg, section)[name] = ""  # DensePose's embeddings stay random
-        self.weights, self.device = cfg.MODEL.WEIGHTS or "", cfg.MODEL.DEVICE
+            if name in _WEIGHT_FILES and "://" in str(_value_at(cfg, [*section, name])):
+                _value_at(cfg, section)[name] = ""
         self.seed = cfg.SEED if cfg.SEED >= 0 else None
         self.image_format = cfg.INPUT.FORMAT
         self.proposals = cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
