@@ -93,6 +93,10 @@ def parse_inputs(texts: Sequence[str], subject: Subject) -> list[InputSpec]:
         shape = tuple(size if size in _SIDES else int(size) for size in sizes)
         dtype = getattr(torch, found["dtype"]) if found["dtype"] else None
         specs.append(InputSpec(found["name"] or "", shape, dtype))
+    batches = {spec.shape[0] for spec in specs if len(spec.shape) > 3} | {1}
+    for spec in specs:
+        if spec.shape[1:] == _SIDES and spec.shape[0] not in batches:
+            raise refusal(f"has {spec}. Put the batch first: 1x{spec.shape[0]}xHxW.")
     names = [spec.name for spec in specs if spec.name]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise refusal(f"gives {repeated[0]} twice.")

@@ -102,9 +102,10 @@ class Snapshot:
                     array[...] = saved
                     changes.append(Change(array.base))  # of which ours is a view
             for module, values in self._scripted:
+                now = private.script_attributes(module)
                 for name, value in values.items():
-                    if (new := getattr(module, name)) is not value:
-                        changes.append(Change(module, name, value, new))
+                    if now.get(name) is not value:
+                        changes.append(Change(module, name, value, now.get(name)))
                     setattr(module, name, value)
             changes += self._restore_tensors()
             for item, cls in self._classes:

@@ -18,7 +18,7 @@ _NUMBERS = (bool, int, float)
 
 
 def is_state(change: Change, is_from_pixels: Callable[[torch.Tensor], Any]) -> bool:
-    holder, _, old, new = change
+    holder, key, old, new = change
     if isinstance(holder, torch.Tensor | np.ndarray):  # it was overwritten
         return not isinstance(holder, nn.Parameter)
     held = Reachable(new, enters_modules=False)
@@ -26,7 +26,7 @@ def is_state(change: Change, is_from_pixels: Callable[[torch.Tensor], Any]) -> b
         are_single = all(isinstance(one, torch.Tensor) and not one.ndim for one in (old, new))
         return any(map(is_from_pixels, held.tensors)) or (are_single and old.item() != new.item())
     if type(old) in _NUMBERS and type(new) in _NUMBERS:
-        return old != new
+        return old != new and "warn" not in str(key)  # a flag for warning only once
     has_grown = isinstance(old, list) and isinstance(new, list) and len(new) > len(old)
     return has_grown or bool(held.arrays)
 

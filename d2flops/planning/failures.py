@@ -13,6 +13,7 @@ _ADVICE = {
     "not supported on CPU": _WITHOUT_A_GPU,
     "implementation for device cpu not found": f" This operator needs a GPU.{_WITHOUT_A_GPU}",
     "allocate memory": " This machine has too little memory for it. Use a smaller batch or size.",
+    "through the graph a second time": " If it keeps state, it must detach that after each frame.",
     _SINGLE_IMAGE: " Its batch norm cannot train on one image: use `batch_size=2`.",
 }
 _OUR_INPUTS = (

@@ -240,10 +240,12 @@ def _with_inputs(plan: Plan) -> Plan:
         specs = [InputSpec("", (1, channels, "H", "W"))]
     if (size := size_without_images(specs, subject)) is None:
         return replace(plan, inputs=specs)
-    if "data" in settings.given:
+    has_another_size = settings.shape not in (None, size) and len(specs[0].shape) > 3
+    if "data" in settings.given or has_another_size:
+        idle = "data" if "data" in settings.given else "shape"
         raise InputError(
-            "None of `inputs=` has H and W, so `data=` has no effect. Leave it out, or write HxW "
-            "for the size of the image."
+            f"None of `inputs=` has H and W, so `{idle}=` has no effect. Leave it out, or write "
+            "HxW for the size of the image."
         )
     plan = replace(plan, inputs=specs, uses_images=False, dataset=scenes_at(size, settings))
     return plan.with_settings(shape=size)

@@ -167,7 +167,7 @@ RESOURCES = [
         "FPS",
         Shown.HEADLINE,
         unit=PER_SECOND,
-        meaning="FPS is at the median latency.",
+        meaning="FPS is at the median latency, or over all the frames of a sequence.",
         needs="latency",
         table_name="fps",
     ),

@@ -55,9 +55,9 @@ class SequenceCost:
 
     first: int
     last: int
-    #: The mean over the later half of the frames. None if they grow, or there is only one frame.
+    #: The mean once the model has settled. None if the cost grows, or there is only one frame.
     steady: int | float | None
-    #: What each frame of that half adds to the one before. None if the frames are too few to tell.
+    #: What each of the later frames adds to the one before. None if they are too few to tell.
     growth: int | float | None
 
 
@@ -106,7 +106,7 @@ class LatencyData:
 
     median_ms: float
     p90_ms: float
-    #: Images per second at the median. None where the size of a batch is not known.
+    #: Images per second, at the median or over a whole sequence. None for an unknown batch size.
     fps: float | None
     macs_per_second: float
     #: The interquartile range of the times of equal work, as a share of their median.

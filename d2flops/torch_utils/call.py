@@ -56,8 +56,8 @@ def signature_of(model: nn.Module) -> inspect.Signature:
 
 def _parameter_of(argument: Any) -> inspect.Parameter:
     default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
-    name = argument.name.partition(".")[0]
-    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+    name, kind = argument.name.partition(".")[0], inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Parameter(name, kind, default=default, annotation=str(argument.type))
 
 
 def signature_text(model: nn.Module) -> str:

@@ -4,7 +4,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
@@ -223,7 +223,11 @@ def script_attributes(module: torch.nn.Module) -> dict[str, Any]:
     """The state that a scripted module keeps in C++, outside its `__dict__`."""
     concrete = getattr(module, "_concrete_type", None)
     names = ["training", *(concrete.get_attributes() if concrete else ())]
-    return {name: getattr(module, name) for name in names if hasattr(module, name)}
+    found = {}
+    for name in names:
+        with suppress(AttributeError, RuntimeError):  # Python has no class for a loaded object
+            found[name] = getattr(module, name)
+    return found
 
 
 def is_an_exported_module(module: torch.nn.Module) -> bool:

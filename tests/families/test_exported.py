@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from counting_cases import Net
+from helpers import python
 from torch import nn
 
 import d2flops
@@ -27,7 +28,7 @@ class Attention(nn.Module):
 
 
 def detector(neck=None):
-    backbone = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())
+    backbone = nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8))
     parts = {"backbone": backbone, "neck": neck or nn.Conv2d(8, 8, 3), "head": nn.Conv2d(8, 4, 1)}
     return nn.Sequential(OrderedDict(parts)).eval()
 
@@ -100,6 +101,28 @@ def test_torchscript_has_its_models_figures(make, tmp_path, cli):
         trusted = d2flops.Model(tmp_path / name, trust_checkpoint=True)
         assert figures(d2flops.count(trusted, shape=(16, 16))) == expected | {"parts": parts}
         assert cli("analyze", tmp_path / name).is_refusal("TorchScript", "--trust-checkpoint")
+
+
+class Scale:
+    def __init__(self):
+        self.factor = 2.0
+
+
+class HoldsAnObject(nn.Module):
+    """As torchvision's detectors do, it takes a list and holds an object of its own class."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.scale = nn.Conv2d(3, 4, 5), Scale()
+
+    def forward(self, images: list[torch.Tensor]):
+        return self.conv(torch.stack(images)) * self.scale.factor
+
+
+def test_a_scripted_detector_in_a_process_that_lacks_its_classes(tmp_path):
+    torch.jit.script(HoldsAnObject()).save(tmp_path / "net.pt")
+    words = ("-m", "d2flops", "analyze", tmp_path / "net.pt", "--trust-checkpoint", "--format=csv")
+    assert f",total,,{4 * 75}," in python(*words, "--shape=5x5").stdout
 
 
 def test_a_programs_pickles_run_no_code_unless_it_is_trusted(tmp_path):

@@ -113,9 +113,23 @@ def test_growth_is_the_slope(first, slope, count):
     assert cost.steady == (None if slope else first)
 
 
-def test_key_frames_and_a_full_bank_are_steady():
-    assert sequence_cost([9, 1, 1, 1] * 10).steady == 3
-    assert sequence_cost([1, 2, 3] + [4] * 9).steady == 4
+@given(st.integers(2, 30), st.integers(0, 40))
+def test_the_steady_cost_of_key_frames_is_the_mean_of_a_period(period, more):
+    cost = sequence_cost([100 if n % period == 0 else 1 for n in range(2 * period + 1 + more)])
+    assert (cost.steady, cost.growth) == (pytest.approx((99 + period) / period), 0)
+
+
+@given(st.integers(1, 60), st.integers(2, 60))
+def test_a_bank_that_has_filled_is_steady(size, more):
+    cost = sequence_cost([min(n + 1, size) for n in range(size + more)])
+    assert (cost.steady, cost.growth) == (size, 0)
+
+
+def test_growth_in_steps_or_beside_key_frames():
+    assert sequence_cost([n // 5 for n in range(99)]).growth == pytest.approx(0.2, rel=0.05)
+    assert sequence_cost([500, *range(20)]).growth == 1
+    assert sequence_cost([n + 100 * (n % 5 == 0) for n in range(200)]).growth > 0.7
+    assert sequence_cost([9] + [1] * 9 + [9]).growth == 0
     assert (sequence_cost([5]).steady, sequence_cost([5, 7]).growth) == (None, None)
 
 
@@ -174,5 +188,5 @@ def test_latency_times_the_passes_that_were_counted(monkeypatch):
     assert set(seen) == {1}
     seen.clear()
     d2flops.analyze_dataset(memory_bank(seen), [torch.rand(4, 8)] * 5, latency=True, sequence=True)
-    timed = seen[5:]
-    assert timed == sorted(timed) and set(timed) >= {1, 2, 3, 4, 5} and max(timed) <= 6
+    timed, by_module = seen[5:-5], seen[-5:]
+    assert timed == sorted(timed) and sorted(set(timed)) == by_module == [1, 2, 3, 4, 5]

@@ -68,6 +68,17 @@ def test_tokens_need_no_images(tmp_path):
         d2flops.count(model, write_coco(tmp_path))
 
 
+def test_an_image_of_a_fixed_size_takes_no_other_shape():
+    assert count(TINY, "1x3x8x10").macs.mean == tiny_macs(8, 10)
+    with pytest.raises(d2flops.Error, match="`shape=` has no effect"):
+        count(TINY, "1x3x4x4")
+
+
+def test_torchvisions_video_models_are_pointed_to():
+    with pytest.raises(d2flops.Error, match=r"as torchvision\.models\.video\.resnet:r3d_18"):
+        d2flops.count("torchvision:r3d_18")
+
+
 def test_an_optional_image_is_given_only_if_it_is_named():
     class Towers(nn.Module):
         def __init__(self):
@@ -119,6 +130,7 @@ def test_a_library_s_detector_gets_its_own_form_and_targets():
         (["1x0xHxW"], "as in 1x4xHxW"),
         (["=1x3"], "as in 1x4xHxW"),
         (["HxWx3"], "batch first"),
+        (["3xHxW"], "batch first: 1x3xHxW"),
         (["1x3xH"], "once each"),
         (["1x3xHxW:real"], "'real'"),
         (["depth=1x1xHxW"], "'depth'"),

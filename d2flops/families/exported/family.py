@@ -11,9 +11,8 @@ from d2flops.errors import InputError, explained
 from d2flops.families.exported import files
 from d2flops.families.exported.modules import FrozenScript, weights_among_constants
 from d2flops.families.exported.program import Program
-from d2flops.families.exported.subject import ProgramSubject
+from d2flops.families.exported.subject import ProgramSubject, ScriptSubject
 from d2flops.families.family import BuildOptions, Family, no_published_weights
-from d2flops.families.plain.subject import PlainSubject
 from d2flops.families.subject import Subject
 from d2flops.torch_utils import private
 
@@ -50,8 +49,8 @@ class Exported(Family):
     def adopt(self, model: nn.Module) -> Subject | None:
         if private.is_an_exported_module(model):
             return ProgramSubject(Program(model))
-        if isinstance(model, torch.jit.ScriptModule) and weights_among_constants(model):
-            return PlainSubject(FrozenScript(model))
+        if isinstance(model, torch.jit.ScriptModule):
+            return ScriptSubject(FrozenScript(model) if weights_among_constants(model) else model)
         return None
 
 

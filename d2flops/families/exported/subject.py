@@ -1,4 +1,4 @@
-"""Feeding a `torch.export` program the inputs that it was exported with."""
+"""Feeding an exported model the inputs that its file says it takes."""
 
 from typing import Any
 
@@ -6,13 +6,22 @@ import torch
 from PIL import Image
 
 from d2flops.data.dataset import Size
+from d2flops.data.targets import Targets
 from d2flops.families.exported.program import Program
 from d2flops.families.inputs import InputSpec
 from d2flops.families.plain.subject import PlainSubject
 from d2flops.torch_utils import private
-from d2flops.torch_utils.call import Call
+from d2flops.torch_utils.call import Call, signature_of
 
 _MOST_CHANNELS_LAST = 4
+
+
+class ScriptSubject(PlainSubject):
+    """A script that takes a list of tensors gets one of images, as torchvision's detectors do."""
+
+    def call(self, image: torch.Tensor, original: Size, targets: Targets | None) -> Call:
+        types = [one.annotation for one in signature_of(self.model).parameters.values()]
+        return Call([image] if types[:1] == ["List[Tensor]"] else image[None])
 
 
 class ProgramSubject(PlainSubject):

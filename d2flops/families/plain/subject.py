@@ -12,8 +12,10 @@ from d2flops.families.torchvision import subject as torchvision
 from d2flops.families.transformers import anatomy as transformers
 from d2flops.torch_utils.call import signature_of
 
-# Ground truth and switches, which a model's users do not miss.
-_NO_INPUT = re.compile(r"targets?|(\w*_)?labels?|annotations|(gt|return|output|use|is)_\w+")
+# Ground truth, attention masks and switches, which a model's users do not miss.
+_NO_INPUT = re.compile(
+    r"targets?|(\w*_)?labels?|annotations|att\w*_mask|(gt|return|output|use|is)_\w+"
+)
 
 
 class PlainSubject(Subject):

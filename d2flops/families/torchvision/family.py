@@ -4,7 +4,7 @@ import inspect
 
 from torch import nn
 
-from d2flops.errors import UnknownNameError, explained, suggestion
+from d2flops.errors import InputError, UnknownNameError, explained, suggestion
 from d2flops.families.family import BuildOptions, Family, building
 from d2flops.families.importing.user_code import keywords_of
 from d2flops.families.recipes import Recipe
@@ -31,6 +31,12 @@ class Torchvision(Family):
 
         tasks = (models, models.detection, models.segmentation)
         known = [known_name for task in tasks for known_name in models.list_models(task)]
+        if name.lower() in set(models.list_models()) - set(known):
+            module = models.get_model_builder(name).__module__
+            raise InputError(
+                f"{name} is no model of one image. Name it as {module}:{name}, and describe its "
+                "arguments in `inputs=`."
+            )
         if name.lower() not in known:
             hint = suggestion(name, known) or " torchvision.models.list_models() has the names."
             raise UnknownNameError(f"torchvision has no image model {name!r}.{hint}")

@@ -59,6 +59,8 @@ def shape_notes(data: ReportData, plan: Plan) -> list[notes.Note]:
         return []
     padded = {"x".join(str(side + -side % stride) for side in shape) for stride in _STRIDES}
     resized = [size for size in data.input_sizes if size not in padded]
+    if data.sequence and len(resized) < len(data.input_sizes):
+        return []  # a tracker crops its template from one frame
     return [notes.ShapeChanged(shape, size, plan.mapper is not None) for size in resized[:1]]
 
 

@@ -14,6 +14,7 @@ import torch
 from d2flops.data.synthetic import with_pixels
 from d2flops.families.registry import isolated_libraries
 from d2flops.guard.model_guard import ModelGuard
+from d2flops.guard.snapshot import Snapshot
 from d2flops.passes.cost.cost_pass import CostPass
 from d2flops.passes.latency.stopwatch import Stopwatch
 from d2flops.passes.pipeline import Pass, run_pass
@@ -61,6 +62,8 @@ class LatencyPass(Pass[None]):
         for timer, guard in zip(self._timers, guards, strict=True):
             stack.enter_context(guard.undisturbed(isolated_libraries))
             timer.stopwatch = Stopwatch(guard, timer.plan.settings.training, timer.has_state)
+            if timer.plan.settings.sequence:
+                timer.first_state = timer.stopwatch.saved_state()
 
     def run(self, job: tuple[Call, ...]) -> None:
         """The jobs are no list, so they never go to a worker, and the timers can keep the times."""
@@ -88,6 +91,8 @@ class _Timer:
     """One model's timed runs, and the report that they go into."""
 
     stopwatch: Stopwatch
+    #: For a sequence, the model as it was before the first frame.
+    first_state: Snapshot | None = None
 
     def __init__(self, plan: Plan, data: ReportData) -> None:
         dataset = plan.dataset
@@ -130,10 +135,11 @@ class _Timer:
         if not batch_size and len(sizes := set(map(batch_size_of, self.calls()))) == 1:
             batch_size = sizes.pop()
         modules, backward_ms = self._by_module()
+        typical = statistics.fmean(seconds) if data.sequence else median  # with its key frames
         data.latency = LatencyData(
             median_ms=1000 * median,
             p90_ms=1000 * float(np.percentile(seconds, 90)),
-            fps=batch_size / median if batch_size else None,
+            fps=batch_size / typical if batch_size else None,
             macs_per_second=self._macs / statistics.fmean(seconds),
             spread=self._spread(),
             runs=len(seconds),
@@ -158,15 +164,22 @@ class _Timer:
         return float(high - low)
 
     def _by_module(self) -> tuple[dict[str, float], float | None]:
-        """The mean milliseconds of each module and of the backward pass, on the first samples."""
-        calls = list(islice(self.calls(), _RUNS_BY_MODULE))
-        calls *= _RUNS_BY_MODULE // len(calls)
-        totals, backward = self.stopwatch.time_modules(), 0.0
+        """The mean milliseconds of each module and of the backward pass.
+
+        They are over the first samples, or over a whole sequence, whose frames differ.
+        """
+        calls: Iterable[Call] = self.calls()
+        if self.first_state is None:
+            first = list(islice(calls, _RUNS_BY_MODULE))
+            calls = first * (_RUNS_BY_MODULE // len(first))
+        else:
+            self.first_state.restore()
+        totals, backward = self.stopwatch.time_modules(), []
         for call in calls:
-            self.seconds(call)
-            backward += self.stopwatch.backward_seconds
-        scale = 1000 / len(calls)
-        return {name: total * scale for name, total in totals.items()}, backward * scale or None
+            self.seconds(call, keeps_state=self.first_state is not None)
+            backward.append(self.stopwatch.backward_seconds)
+        scale = 1000 / len(backward)
+        return {name: sum_ * scale for name, sum_ in totals.items()}, sum(backward) * scale or None
 
 
 def _size_of(call: Call) -> Hashable:

@@ -37,6 +37,11 @@ class Stopwatch:
         self.backward_seconds = 0.0
         self._times_modules = False
 
+    def saved_state(self) -> Snapshot:
+        state = Snapshot(self._model)
+        state.copy_everything(but_parameters=True)
+        return state
+
     def seconds(self, call: Call, keeps_state: bool = False) -> float:
         """Time one run. Copying the inputs, which the model may overwrite, is not timed."""
         if self._calls_cuda is None:
@@ -51,9 +56,7 @@ class Stopwatch:
             stack.callback(Snapshot(call, copy_buffers=True).restore)
             stack.callback(self._drop_gradients)
             if self._has_state and not keeps_state:
-                before = Snapshot(self._model)
-                before.copy_everything(but_parameters=True)
-                stack.callback(before.restore)
+                stack.callback(self.saved_state().restore)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad() if self._training else torch.no_grad())
             if self._calls_cuda:

@@ -43,12 +43,10 @@ class WeightStorages:
     """The ids of the storages of a model's weights. It is worked out once, and serves every run."""
 
     def __init__(self, model: nn.Module) -> None:
-        #: The name of the module that holds each matrix, be it a parameter or a buffer.
-        self.owners = {
-            id(memory_of(weight)): name.rpartition(".")[0]
-            for name, weight in [*model.named_parameters(), *model.named_buffers()]
-            if is_matrix(weight)
-        }
+        weights = dict([*model.named_parameters(), *model.named_buffers()])
+        #: The name of the module that holds each parameter or buffer.
+        self.owners = {id(memory_of(w)): name.rpartition(".")[0] for name, w in weights.items()}
+        self.matrix_ids = {id(memory_of(w)) for w in weights.values() if is_matrix(w)}
         self.matrix_parameter_ids = {id(memory_of(w)) for w in model.parameters() if is_matrix(w)}
         self.parameter_ids = {id(memory_of(weight)) for weight in model.parameters()}
         #: By the id of each module, the matrices that its own code is expected to use.

@@ -138,14 +138,14 @@ class HiddenWork:
 
     def saw_export(self, tensor: torch.Tensor, is_from_weights: bool) -> None:
         """Note that a tensor goes to NumPy, to a list or to a raw pointer."""
-        is_a_weight = is_from_weights or id(memory_of(tensor)) in self._weights.owners
+        is_a_weight = is_from_weights or id(memory_of(tensor)) in self._weights.matrix_ids
         if self._modules and is_a_weight and is_matrix(tensor):
             self._exporters.add(self._modules[-1])
         if self._extensions and tensor.is_floating_point() and is_matrix(tensor):
             self._extensions[-1].hid_work = True
 
     def _is_the_image(self, tensor: torch.Tensor) -> bool:
-        is_a_weight = id(memory_of(tensor)) in self._weights.owners
+        is_a_weight = id(memory_of(tensor)) in self._weights.matrix_ids
         return is_an_image(tensor) and tensor.shape[-3] in (1, 3) and not is_a_weight
 
     def saw_pixels_leave(self, as_an_image: bool) -> None:

@@ -162,4 +162,6 @@ def csv_row(data: ReportData, section: str, line: Line) -> dict[str, Any]:
         "overrides": method.get("overrides"),
         "output_shapes": " ".join(_shapes(line)),
         "used_parameters": row.used_parameters,
+        "inputs": method.get("inputs"),
+        "sequence": data.sequence is not None,
     }

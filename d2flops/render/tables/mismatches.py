@@ -19,6 +19,7 @@ _CONDITIONS: dict[str, Callable[[ReportData], object]] = {
     "number of samples": lambda data: data.num_samples,
     "data": lambda data: method_text(data.method).get("data"),
     "input sizes": lambda data: ", ".join(sorted(data.input_sizes)) or None,
+    "inputs": lambda data: method_text(data.method).get("inputs", "one image"),
     "d2flops version": lambda data: data.versions.get("d2flops"),
     "prompt": lambda data: method_text(data.method).get("prompt", ""),
 }

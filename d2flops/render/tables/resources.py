@@ -114,9 +114,11 @@ def warnings(data: ReportData) -> Iterator[str]:
                 f"A real image needs between {formatted(memory.fixed_peak, BYTES)} and that peak."
             )
     if latency and is_unsteady(data):
+        frames_differ = data.sequence and data.total["macs"].std
+        remedy = "Its frames differ in cost." if frames_differ else "Time it on an idle machine."
         yield (
             "The latency is too unsteady to quote: the middle half of the times spans "
-            f"{latency.spread:.0%} of their median. Time it on an idle machine."
+            f"{latency.spread:.0%} of their median. {remedy}"
         )
 
 
