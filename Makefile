@@ -5,6 +5,8 @@ BIN := $(abspath $(ENV_DIR))/bin
 MMDET_DIR ?= $(ENV_DIR)-mmdet
 MMDET_PYTHON := $(abspath $(MMDET_DIR))/bin/python
 PIP := $(BIN)/python -m pip install --quiet
+# Many tests start a Python, which would otherwise compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-mmdet lint env
 
