@@ -46,7 +46,35 @@ class _Stream(nullcontext[None]):
         return event
 
 
-_TENSOR_TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
+class _TensorType(type):
+    """The class of each substitute for a type such as `torch.cuda.FloatTensor`.
+
+    A library may import one and keep it, so out of place it acts as the real type. `Tensor.type`
+    goes by its name.
+    """
+
+    real: Any
+
+    def _meant(cls) -> Any:  # noqa: N805
+        name = cls.real.__name__
+        return getattr(torch, name) if getattr(torch.cuda, name) is cls else cls.real
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._meant()(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls._meant())
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls._meant(), name)
+
+
+_TENSOR_TYPES = {
+    name: _TensorType(f"torch.cuda.{name}", (), {"real": getattr(torch.cuda, name)})
+    for name in map(
+        "{}Tensor".format, "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
+    )
+}
 _IDLE = """synchronize set_device set_stream empty_cache reset_peak_memory_stats
     reset_max_memory_allocated""".split()
 _ZERO = "current_device memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
@@ -74,8 +102,7 @@ def cuda_substitutes() -> Iterator[None]:
     """Within the block, timers, streams, statistics and `torch.cuda.FloatTensor` use the CPU."""
     with ExitStack() as stack:
         functions: dict[str, Any] = {name: _while_in_place(name) for name in _SUBSTITUTES}
-        types = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TENSOR_TYPES}
-        stack.enter_context(patch.multiple(torch.cuda, **functions, **types))
+        stack.enter_context(patch.multiple(torch.cuda, **functions, **_TENSOR_TYPES))
         stack.enter_context(patch.object(torch.Tensor, "record_stream", _nothing))
         # The classes themselves stay, as libraries that are imported meanwhile derive from them.
         for cls, substitute in ((torch.cuda.Event, _Event), (torch.cuda.Stream, _Stream)):

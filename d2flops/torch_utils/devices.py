@@ -122,8 +122,9 @@ def _is_a_gpu(value: Any) -> bool:
 
 def for_the_cpu(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """The same call, with the CPU in the place of a GPU."""
-    if function is Tensor.type and len(args) > 1 and isinstance(args[1], str):
-        args = (args[0], args[1].replace("torch.cuda.", "torch."), *args[2:])
+    if function is Tensor.type and len(args) > 1:
+        if (name := str(getattr(args[1], "__name__", args[1]))).startswith("torch.cuda."):
+            args = (args[0], name.replace("torch.cuda.", "torch."), *args[2:])
     if function in (Tensor.cuda, Tensor.pin_memory):
         return Tensor.to, (args[0], "cpu"), {}
     if function is Tensor.to and len(args) > 1 and _is_a_gpu(args[1]):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.cuda import Event
 
 import d2flops
+from d2flops.torch_utils.absent_cuda import cuda_substitutes
 from d2flops.torch_utils.devices import cuda_settings
 
 
@@ -107,3 +108,10 @@ def test_the_user_is_not_told_that_there_is_a_gpu(cli):
     for asks in ASKS_FOR_A_GPU.values():
         with pytest.raises((AssertionError, RuntimeError, TypeError)):
             asks()
+
+
+def test_a_tensor_type_that_a_library_imports_and_keeps():
+    with cuda_substitutes():
+        kept = torch.cuda.BoolTensor  # mmengine makes a Union of it and the CPU's type
+        assert kept is not torch.BoolTensor and isinstance(kept([True]), kept)
+    assert not isinstance(torch.tensor([True]), kept) and kept.is_cuda
