@@ -161,7 +161,8 @@ def test_sharing_runs_changes_no_figure(tmp_path, monkeypatch, name, changes):
 
     monkeypatch.setattr(Detector, "call", watched_call)
     shared = d2flops.count(path, data, workers=1).to_dict()
-    assert (sizes_run < set(sizes)) == (name != CONDINST)  # it resizes masks to the original size
+    # CondInst resizes its masks to the original size.
+    assert bool(set(sizes) - sizes_run) == (name != CONDINST)
     sizes_run.clear()
     each = d2flops.count(model, data, workers=1).to_dict()
     assert sizes_run == set(sizes)

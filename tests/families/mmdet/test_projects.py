@@ -203,7 +203,8 @@ def test_a_text_encoder_is_not_downloaded(cli, tmp_path):
 def test_nor_is_a_pipelines_tokenizer(tmp_path):
     sampler = {"type": "RandomSamplingNegPos", "tokenizer_name": "nobody/no-such-bert"}
     path = small(MASK_RCNN, tmp_path)
-    path.write_text(f"{path.read_text()}\nwith_text = [{sampler}]")
+    with open(path.removeprefix("mmdet:"), "a") as config:
+        config.write(f"\nwith_text = [{sampler}]")
     with pytest.raises(d2flops.Error, match="Cannot build the mapper"):
         d2flops.count(d2flops.Model(path, mapper="with_text"), shape=(64, 96))
 
