@@ -3,7 +3,7 @@
     python benchmarks/speed.py instances_val2017.json
 
 Each time is that of a whole process in capacity mode, which needs only the file's image sizes.
-Subclasses of the R-CNNs, `fit` and `table` are timed too.
+Subclasses of the R-CNNs, `fit`, `--gpu` and `table` are timed too.
 
 detectron2's method is to trace each image with fvcore. It is timed on a few noise images at the
 first sizes and scaled, since 5,000 would take hours. Its weights are random, so its ROI heads get
@@ -125,6 +125,14 @@ def fit_against_one_image() -> None:
     print(f"`fit` on {name}, for 16 and 80 GiB, takes {ratios} the time of `analyze -n 1`.")
 
 
+def gpu_against_a_count(file: Path) -> None:
+    for name, count in ((MODELS[1], "1"), (MODELS[1], "100"), ("ultralytics:yolov8n", "100")):
+        plain = ("-m", "d2flops", "analyze", name, f"--data={file}", "-n", count)
+        rounds = [(timed(*plain)[0], timed(*plain, "--gpu=a100")[0]) for _ in range(REPEATS)]
+        without, with_it = map(statistics.median, zip(*rounds, strict=True))
+        print(f"`--gpu` on {name}, with `-n {count}`, takes {with_it / without:.2f}× the time.")
+
+
 def table_against_its_rows(file: Path) -> None:
     command, data = ("-m", "d2flops"), f"--data={file}"
     table = (*command, "table", str(PAPERS_TABLE), data)
@@ -148,6 +156,7 @@ def main(annotations: Path, folder: Path) -> None:
     against_detectron2(once, len(sizes))
     print()
     fit_against_one_image()
+    gpu_against_a_count(once)
     table_against_its_rows(once)
 
 

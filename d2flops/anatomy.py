@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from d2flops.errors import InputError
 
@@ -58,3 +59,20 @@ def children_of(names: Iterable[str]) -> dict[str, list[str]]:
     for name in filter(None, names):
         children.setdefault(name.rpartition(".")[0], []).append(name)
     return children
+
+
+def largest_modules(sizes: Mapping[str, Any], most: int) -> dict[str, Any]:
+    """The largest modules that do not overlap, from the size of each with its descendants.
+
+    One with over a quarter of the whole is split into its children and its own work.
+    """
+    children = children_of(sizes)
+
+    def split_up(name: str) -> dict[str, Any]:
+        if name not in children or sizes[name] <= sizes[""] / 4:
+            return {name or OWN_WORK: sizes[name]}
+        inner = {key: size for child in children[name] for key, size in split_up(child).items()}
+        return {f"{name}.{OWN_WORK}".lstrip("."): sizes[name] - sum(inner.values())} | inner
+
+    parts = [pair for pair in split_up("").items() if pair[1] > 0] if sizes else []
+    return dict(sorted(parts, key=lambda pair: -pair[1])[:most])

@@ -75,6 +75,7 @@ def count(
     precision: Precision = "fp32",
     memory: bool = False,
     latency: bool = False,
+    gpu: str | None = None,
 ) -> DatasetReport:
     """What a model costs over a dataset, as `d2flops analyze` reports it.
 
@@ -114,6 +115,7 @@ def compare(
     precision: Precision = "fp32",
     memory: bool = False,
     latency: bool = False,
+    gpu: str | None = None,
 ) -> Comparison:
     """Count models on the same images in the same mode, as `d2flops compare` does.
 
@@ -138,6 +140,7 @@ def analyze(
     parts: Parts | None = None,
     memory: bool = False,
     latency: bool = False,
+    gpu: str | None = None,
 ) -> Report:
     """Count one call of `model` on your own inputs. The model is left as it was found.
 
@@ -162,6 +165,7 @@ def analyze_dataset(
     parts: Parts | None = None,
     memory: bool = False,
     latency: bool = False,
+    gpu: str | None = None,
 ) -> DatasetReport:
     """Count `model` on each of your own `samples`, and summarise the costs.
 
@@ -178,7 +182,8 @@ def fit(
     model: "PathName | Model | nn.Module",
     data: PathName | None = None,
     *,
-    gpu_memory: str | int,
+    gpu_memory: str | int | None = None,
+    gpu: str | None = None,
     batch_size: int | None = None,
     ddp: bool = False,
     optimizer: str | None = None,

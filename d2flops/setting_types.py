@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from d2flops.errors import InputError
+from d2flops.gpus.cards import key_of
 
 _BYTES_IN = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _OPTIMIZERS = {"sgd": "sgd"} | dict.fromkeys(("adam", "adamw", "adamax", "nadam", "radam"), "adam")
@@ -205,4 +206,5 @@ OVERRIDES = SettingType(
     _instance(Mapping, "a dict of keys and values"), _parse_override, join=dict, in_yaml=dict
 )
 PARTS = SettingType(_parts, _parse_part, _join_parts, dict[str, list])
+GPU = SettingType(key_of, in_yaml=str)
 OPTIMIZER = SettingType(_optimizer)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from d2flops import setting_types as types
 from d2flops.errors import InputError
+from d2flops.gpus.cards import refuse_precision
 from d2flops.results.method import Mode
 
 if TYPE_CHECKING:
@@ -220,8 +221,15 @@ class Settings:
     latency: bool = setting(
         False, types.SWITCH, "", "also time the real model and each of its modules", _REPORTING
     )
+    gpu: str | None = setting(
+        None,
+        types.GPU,
+        "NAME",
+        "also estimate the time on this GPU, such as rtx4090; `fit` takes its memory too",
+        (*_REPORTING, "fit"),
+    )
     gpu_memory: int | None = setting(
-        None, types.BYTES, "SIZE", "the memory of one GPU, such as 16GiB (required)", ["fit"]
+        None, types.BYTES, "SIZE", "the memory of one GPU, such as 16GiB", ["fit"]
     )
     ddp: bool = setting(False, types.SWITCH, "", "count DDP's gradient buckets", ["fit"])
     optimizer: str | None = setting(
@@ -256,6 +264,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         _check(self)
+        if self.gpu is not None:
+            refuse_precision(self.gpu, self.precision)
 
 
 def as_model(model: Any) -> Model:

@@ -13,7 +13,7 @@ import d2flops
 PACKAGE = Path(d2flops.__file__).parent
 FILES = sorted(PACKAGE.rglob("*.py"))
 # Each imports only those before it.
-LAYERS = """version errors files progress anatomy costs results render reports setting_types
+LAYERS = """version errors files progress anatomy costs results gpus render reports setting_types
     settings torch_utils guard recording data families tracing parallel planning passes tables api
     compat hooks __init__ cli __main__""".split()
 CORE = ("anatomy", "results", "render", "reports", "torch_utils", "guard", "recording")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -57,10 +58,11 @@ class ModelGuard:
         #: Each run is a frame of a sequence, and starts from the state that the last one left.
         self.keeps_state = False
 
-    def keeping_state(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def keeping_state(self) -> Iterator[None]:
         """The context for a sequence. It restores the caches at its end, and not after each run."""
-        self.keeps_state = True
-        return self.caches.rolled_back()
+        with patch.object(self, "keeps_state", True), self.caches.rolled_back():
+            yield
 
     @contextmanager
     def run(self, inputs: Any, libraries: LibraryContext, adds_mode: bool = True) -> Iterator[bool]:

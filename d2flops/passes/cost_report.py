@@ -13,6 +13,7 @@ from d2flops.guard.randomness import same_randomness_after
 from d2flops.passes.cost import notes
 from d2flops.passes.cost.cost_pass import CostPass
 from d2flops.passes.cost.estimate import estimate_of
+from d2flops.passes.gpu.gpu_time import time_of_a_sample
 from d2flops.passes.latency.latency_pass import add_latencies
 from d2flops.passes.memory.memory_pass import MemoryPass
 from d2flops.passes.pipeline import run_pass
@@ -72,7 +73,7 @@ def _add_report(plan: Plan, reports: list[ReportData]) -> None:
     """Append the report as soon as it has a sample, so that Ctrl-C loses nothing, and finish it."""
     dataset, settings = plan.dataset, plan.settings
     require_images(plan)
-    if dataset.loader is not None and (settings.memory or settings.latency):
+    if dataset.loader is not None and (settings.memory or settings.latency or settings.gpu):
         with same_randomness_after():  # each pass must see the same samples
             dataset.loader = list(loader_calls(plan))
     try:
@@ -90,6 +91,9 @@ def _add_report(plan: Plan, reports: list[ReportData]) -> None:
         # A peak over only some of the samples would pass for that of all, so Ctrl-C leaves none.
         with _noting_ctrl_c("memory", [data]):
             _add_memory(data, plan)
+    if settings.gpu:
+        with _noting_ctrl_c("gpu_time", [data]):
+            data.gpu_time = time_of_a_sample(plan, data.batch_size)
     is_a_subset = data.num_samples + data.skipped_images < len(dataset.images)
     is_by_image = settings.batch_size == 1 and not (settings.training or settings.sequence)
     if settings.estimate and plan.mode == "measured" and is_a_subset and is_by_image:

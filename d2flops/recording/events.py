@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from d2flops.costs import CountedOp, non_contractions
+from d2flops.gpus.kernels import Launches
 from d2flops.torch_utils.source_lines import SourceLine
 
 
@@ -70,6 +71,11 @@ class ChangedState:
     attribute: str
 
 
+@dataclass(frozen=True)
+class FilledCache:
+    """The run left something in the model that is no state, such as anchors for its size."""
+
+
 class Unused(NamedTuple):
     """The names of the parameters that a run never read, and the modules that it never called."""
 
@@ -110,9 +116,9 @@ class WeightBranch:
     line: SourceLine
 
 
-_Size = InputSize | BoxCount | OutputShapes | MemoryUse
+_Size = InputSize | BoxCount | OutputShapes | MemoryUse | Launches
 _Caveat = UnknownBranch | WeightBranch | OpenFilter | Mergeable | Decided | EveryAnchorMatched
-_OfTheModel = LayerRanPerChannel | ChangedState | Unused
+_OfTheModel = LayerRanPerChannel | ChangedState | FilledCache | Unused
 Event = CountedOp | UncountedOp | _Size | _Caveat | _OfTheModel
 
 

@@ -13,7 +13,7 @@ from d2flops.recording.calls import KernelCall, ModuleStack
 from d2flops.recording.events import EventLog
 from d2flops.recording.taint.decisions import INDEXING, Decisions, Infinities, may_be_filtered
 from d2flops.recording.taint.pixels import PixelInputs
-from d2flops.recording.taint.table import Taint, TaintTable
+from d2flops.recording.taint.table import StorageTable, Taint, TaintTable
 from d2flops.recording.taint.weights import WeightStorages
 from d2flops.torch_utils.call import Call
 from d2flops.torch_utils.objects import Path, map_tensors, memory_of, private_copy, tensors_in
@@ -39,6 +39,8 @@ class Executor:
         #: How many planes of H x W pixels they have in all.
         self.input_planes = 0
         self._weight_ids: set[int] = set()
+        #: The copies that autocast, or the model, has made of weight matrices.
+        self._cast_weights = StorageTable[bool]()
         #: The tainted tensors whose raw pointers were taken since the last priced operator.
         self._pointed_at: list[Tensor] = []
 
@@ -89,13 +91,17 @@ class Executor:
                 self.decisions.decided = self._is_decision(operator.name, kernel.args)
         return result
 
+    def saw_cast(self, kernel: KernelCall, result: Tensor) -> None:
+        if kernel.storage_ids[0] in self._weight_ids:
+            self._cast_weights.set(result, True)
+
     def _touches_pixels(self, kernel: KernelCall) -> bool:
         """Whether its results are tainted. Those of a layer with weights always are."""
         ids = kernel.storage_ids
         if kernel.operator.formula is None:
             return self.taints.has_any(ids)
         self._pointed_at.clear()
-        has_weights = not self._weight_ids.isdisjoint(ids)
+        has_weights = not self._weight_ids.isdisjoint(ids) or self._cast_weights.has_any(ids)
         return has_weights or self.decisions.pixels_untracked or self.taints.has_any(ids)
 
     def _is_decision(self, name: str, args: Any) -> bool:

@@ -13,7 +13,7 @@ from d2flops.guard.interception import intercept_modules
 from d2flops.guard.model_guard import LibraryContext, ModelGuard
 from d2flops.guard.snapshot import Snapshot
 from d2flops.guard.state import AttributeNames, is_state
-from d2flops.recording.events import ChangedState, Event
+from d2flops.recording.events import ChangedState, Event, FilledCache
 from d2flops.recording.executor import Executor
 from d2flops.recording.taint.pixels import PixelInputs
 from d2flops.recording.taint.table import TaintTable
@@ -105,4 +105,7 @@ class Recorder:
         if self._training:  # where batch norm overwrites its statistics
             changes = [change for change in changes if not isinstance(change.holder, torch.Tensor)]
         state = (change for change in changes if is_state(change, executor.taints.of))
-        executor.log.add(*map(ChangedState, {*filter(None, map(self._attributes.of, state))}))
+        attributes = {*filter(None, map(self._attributes.of, state))}
+        executor.log.add(*map(ChangedState, attributes))
+        if changes and not attributes:
+            executor.log.add(FilledCache())

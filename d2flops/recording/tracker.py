@@ -76,7 +76,7 @@ class OpTracker(private.DispatchMode):
         )
         autograd_functions = intercept_functions(self._autograd_forward, self._autograd_backward)
         with autograd_functions, function_mode, self:
-            output = model(*call.args, **call.kwargs)
+            output = self._forward(model, call)
             if self._training and self._executor.runs_backward:
                 self._back_propagate(output)
         if self._decisions.decided:
@@ -87,6 +87,9 @@ class OpTracker(private.DispatchMode):
             self._log.add(LayerRanPerChannel())
         if self._lists_outputs:
             self._log.add(self._sizes.output_shapes())
+
+    def _forward(self, model: nn.Module, call: Call) -> Any:
+        return model(*call.args, **call.kwargs)
 
     def _back_propagate(self, output: Any) -> None:
         results = differentiable_results(output)
@@ -185,6 +188,8 @@ class OpTracker(private.DispatchMode):
         if not (operator.allocates or self._weights.parameter_ids.isdisjoint(kernel.storage_ids)):
             self._used.saw_operands(kernel.tensors)
         result = self._executor.run(kernel)
+        if operator.name == "aten::_to_copy":
+            self._executor.saw_cast(kernel, result)
         self._executor.infinities.saw_kernel(kernel, result)
         self._hidden_work.saw_kernel(kernel, result)
         if self._modules:

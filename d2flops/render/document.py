@@ -8,6 +8,8 @@ from d2flops.results.columns import BYTES, COUNT, MILLISECONDS, PER_SECOND, Unit
 
 #: Goes before a figure that leaves out uncounted operators.
 AT_LEAST = "≥ "
+#: Goes before a time that was not measured.
+ESTIMATED = "≈ "
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 

@@ -15,6 +15,7 @@ COUNT: Unit = (("G", 1e9), ("M", 1e6), ("k", 1e3))  # papers stay in G past 1,00
 BYTES: Unit = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 MILLISECONDS: Unit = (("ms", 1),)
 PER_SECOND: Unit = ()
+WHOLE: Unit = (("", float("inf")),)  # it is never shortened
 
 
 class Shown(enum.Flag):
@@ -43,8 +44,8 @@ class Column:
     paper_heading: str = ""
     #: A sentence for the caption of a paper's table that shows it.
     meaning: str = ""
-    #: For a figure of an optional pass: the setting that runs the pass, which is also the field of
-    #: `ReportData` that holds its result. The key is this name, "_" and a field of that result.
+    #: For a figure of an optional pass: the field of `ReportData` that holds its result, which for
+    #: memory and latency is also the setting. The key is this name, "_" and a field of the result.
     needs: str = ""
     #: What a table file calls such a figure. Without a name, a table file cannot show it.
     table_name: str = ""
@@ -175,6 +176,31 @@ RESOURCES = [
     Column("latency_allocator_peak", "Allocator's peak", unit=BYTES, needs="latency"),
 ]
 
+GPU_TIME = Column(
+    "gpu_time_ms",
+    "Estimated time",
+    Shown.HEADLINE,
+    unit=MILLISECONDS,
+    needs="gpu_time",
+    table_name="gpu_time",
+)
+#: The figures for a GPU that is named.
+ON_A_GPU = [
+    GPU_TIME,
+    Column("gpu_time_low_ms", "Low end", unit=MILLISECONDS, needs="gpu_time"),
+    Column("gpu_time_high_ms", "High end", unit=MILLISECONDS, needs="gpu_time"),
+    *(
+        Column(
+            f"gpu_time_{name}", text, Shown.HEADLINE, unit=unit, needs="gpu_time", table_name=name
+        )
+        for name, text, unit in [
+            ("kernels", "Kernels", WHOLE),
+            ("bytes_moved", "Bytes moved", BYTES),
+            ("waits", "Waits", WHOLE),
+        ]
+    ),
+]
+
 
 def stored_metrics() -> list[Metric]:
     """The metrics that a report keeps. The others are worked out from these."""
@@ -189,5 +215,5 @@ def cost_columns(where: Shown) -> list[Column]:
 def columns_by_table_name() -> dict[str, Column]:
     """The columns that a table file can ask for, by the name that it uses."""
     costs = [*METRICS.values(), PARAMETERS, TRAINABLE_PARAMETERS, USED_PARAMETERS]
-    resources = {column.table_name: column for column in RESOURCES if column.table_name}
+    resources = {column.table_name: column for column in RESOURCES + ON_A_GPU if column.table_name}
     return {column.key: column for column in costs} | resources

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from d2flops.results.columns import METRICS, Column, Metric
+from d2flops.results.gpu_data import GpuTime
 from d2flops.results.method import Method, SavedMethod
 from d2flops.results.notes import Note
 from d2flops.results.summary import Summary
@@ -167,6 +168,7 @@ class ReportData:
     precision: str | None = None
     memory: MemoryData | None = None
     latency: LatencyData | None = None
+    gpu_time: GpuTime | None = None
     #: The pixels decided a shape or a branch, if only in free work such as NMS. This is not saved.
     depends_on_values: bool = field(default=False, compare=False)
     #: The attributes in which the model left state, which was then undone. This is not saved.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from d2flops.results.gpu_data import GpuTime
 from d2flops.results.method import Method
 from d2flops.results.notes import Note
 
@@ -119,3 +120,5 @@ class FitData(Need):
     notes: list[Note]
     step: StepSetup
     remedies: list[Remedy]
+    #: The time of a step at `batch_size`, if a GPU was named.
+    gpu_time: GpuTime | None

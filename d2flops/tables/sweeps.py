@@ -48,6 +48,7 @@ def sweep_of(
     columns = [column.key for column in cost_columns(Shown.HEADLINE)]
     columns += ["memory"] if settings.memory else []
     columns += ["latency", "fps"] if settings.latency else []
+    columns += ["gpu_time"] if settings.gpu else []
     name = f"{model.name} [{overrides_text(model.overrides)}]" if model.overrides else model.name
     layout = TableLayout(columns, [{} for _ in rows], f"{name} by {key}", key, values)
     from d2flops.passes.cost_report import cost_reports  # it imports torch

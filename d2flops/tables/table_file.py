@@ -104,7 +104,8 @@ def read_table_file(path: Path, asked: Mapping[str, Any]) -> TableFile:
             entries.append(_converted(entry, _ROW_KEYS))
     values = [entry.get("values") or {} for entry in entries]
     given = list(dict.fromkeys(name for own in values for name in own))
-    columns = _with_asked_passes(top.get("columns") or [*given, "parameters", "macs"], top, given)
+    asks = top | {"gpu_time": any(entry.get("gpu") for entry in [top, *entries])}
+    columns = _with_asked_passes(top.get("columns") or [*given, "parameters", "macs"], asks, given)
     top |= {column_named(name).column.needs: True for name in columns if name not in given}
     rows = []
     for entry, row_name in zip(entries, names, strict=True):
@@ -132,9 +133,10 @@ def _absolute(name: str, value: Any) -> Any:
 
 
 def _with_asked_passes(columns: list[str], top: Mapping[str, Any], given: list[str]) -> list[str]:
-    """Add a column for memory or latency, if it is asked for and has none."""
+    """Add a column for memory, latency or the time on a GPU, if it is asked for and has none."""
     shown = {column_named(name).column.needs for name in columns if name not in given}
-    return columns + [name for name in ("memory", "latency") if top.get(name) and name not in shown]
+    passes = ("memory", "latency", "gpu_time")
+    return columns + [name for name in passes if top.get(name) and name not in shown]
 
 
 def _check_spelling(values: Mapping[str, Value], columns: list[str]) -> None:
@@ -155,6 +157,8 @@ def _row(entry: dict[str, Any], top: dict[str, Any], name: str) -> TableRow:
     replaced = REPLACED_BY_A_LOADER if entry.get("loader") else ()
     own = {key: value for key, value in top.items() if key not in replaced} | entry
     own["overrides"] = top["overrides"] | (entry.get("overrides") or {})
+    if own.get("gpu_time") and not own.get("gpu"):
+        raise InputError("A column needs a GPU, and none is named. Add `gpu=`, such as rtx4090.")
     keywords = {key: own[key] for key in declared(Model) if own.get(key) is not None}
     model, settings = Model(source, label=label, **keywords), Settings.for_command("table", own)
     return TableRow(model, settings, name, shares_its_setup="setup" not in entry)

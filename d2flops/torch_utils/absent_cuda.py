@@ -69,7 +69,7 @@ class _TensorType(type):
         return getattr(cls._meant(), name)
 
 
-_TENSOR_TYPES = {
+_TENSOR_TYPES: dict[str, Any] = {
     name: _TensorType(f"torch.cuda.{name}", (), {"real": getattr(torch.cuda, name)})
     for name in map(
         "{}Tensor".format, "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()

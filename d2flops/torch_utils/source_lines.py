@@ -26,21 +26,33 @@ class SourceLine(NamedTuple):
     file: str
     number: int
 
+    @property
+    def place(self) -> str:
+        """Such as "head.py:12". An installed package is named from its own root."""
+        return f"{self.file.rpartition('-packages' + os.sep)[2]}:{self.number}"
+
+    @property
+    def code(self) -> str:
+        """The line's text, if the file can be read."""
+        return linecache.getline(self.file, self.number).strip()
+
     def __str__(self) -> str:
-        code = linecache.getline(self.file, self.number).strip()
-        # An installed package is named from its own root.
-        place = f"{self.file.rpartition('-packages' + os.sep)[2]}:{self.number}"
-        return f"{place} (`{code}`)" if code else place
+        return f"{self.place} (`{self.code}`)" if self.code else self.place
 
 
 _NOWHERE = SourceLine("<unknown>", 0)
+
+
+def is_the_models(frame: FrameType) -> bool:
+    """Whether its code is neither torch's nor ours."""
+    return not frame.f_code.co_filename.startswith(_NOT_THE_MODEL)
 
 
 def model_frames() -> Iterator[FrameType]:
     """The running frames that are neither torch's nor ours, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
+        if is_the_models(frame):
             yield frame
         frame = frame.f_back
 

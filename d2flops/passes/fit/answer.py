@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from d2flops.errors import CapacityError, InputError, Interrupted
+from d2flops.gpus.cards import known_cards
 from d2flops.guard.randomness import same_randomness_after
 from d2flops.passes.cost.notes import versions_of
 from d2flops.passes.fit.remedies import remedies_for
@@ -23,8 +24,14 @@ _MEASURE_INSTEAD = (
 @same_randomness_after()
 def fit_answer(model: Model, settings: Settings) -> FitData:
     """Count the worst batch that training can make, at as many sizes as the answer needs."""
-    if (gpu_memory := settings.gpu_memory) is None:
-        raise InputError("`gpu_memory=` is required. Give the memory of one GPU, as in 16GiB.")
+    gpu_memory = settings.gpu_memory
+    if gpu_memory is None and settings.gpu is not None:
+        gpu_memory = known_cards().cards[settings.gpu].memory_gib << 30
+    if gpu_memory is None:
+        raise InputError(
+            "`gpu_memory=` or `gpu=` is required. Give the memory of one GPU, as in 16GiB, or "
+            "its name, as in rtx4090."
+        )
     if is_saved_report(model.source):
         raise InputError("A saved report does not say whether training fits. Name the model.")
     with planned_for_fit(model, with_data_of(model, settings)) as plan:
@@ -69,4 +76,5 @@ def _answer(steps: Steps, size: int, largest: int | None, gpu_memory: int) -> Fi
         notes=notes,
         step=steps.setup(size),
         remedies=[] if fits else remedies_for(steps, size, largest, gpu_memory),
+        gpu_time=steps.gpu_time(size) if plan.settings.gpu else None,
     )

@@ -14,6 +14,7 @@ from d2flops.passes.fit.forward_checks import ForwardChecks, check_forward
 from d2flops.passes.fit.own_pipelines import first_batches, image_size
 from d2flops.passes.fit.training_memory import need_of
 from d2flops.passes.fit.worst_batch import worst_batches
+from d2flops.passes.gpu.gpu_time import time_of_a_step
 from d2flops.passes.memory.memory_pass import MemoryPass
 from d2flops.passes.pipeline import run_pass
 from d2flops.planning.plan import Plan, planned
@@ -21,6 +22,7 @@ from d2flops.recording.capacity.matchers.replay import Matches
 from d2flops.results import notes
 from d2flops.results.cost_data import ReportData
 from d2flops.results.fit_data import Need, Origin, StepSetup
+from d2flops.results.gpu_data import GpuTime
 from d2flops.settings import Model, Settings
 from d2flops.torch_utils.call import Call, batch_size_of
 from d2flops.torch_utils.precision import precision_of
@@ -71,8 +73,18 @@ class Steps:
         other.plan, other._counted = replace(self.plan, **changes), {}
         return other
 
-    def _count(self, size: int) -> ReportData:
+    def _worst_step(self, size: int) -> tuple[Plan, Matches | None]:
+        """The plan of the batch that needs the most, and its matches if they are known."""
         raise NotImplementedError
+
+    def _count(self, size: int) -> ReportData:
+        plan, matches = self._worst_step(size)
+        return run_pass(MemoryPass(plan, f"A batch of {size}", matches))
+
+    def gpu_time(self, size: int) -> GpuTime:
+        gradients = self.need(size).split["gradients"]
+        plan, matches = self._worst_step(size)
+        return time_of_a_step(plan, size, matches, self._optimizer, gradients)
 
     @cached_property
     def _checks(self) -> ForwardChecks:
@@ -138,6 +150,9 @@ class LoaderSteps(Steps):
         self._worst = max(counts, key=lambda call: self._need_of(counts[call]).peak)
         return counts[self._worst]
 
+    def _worst_step(self, size: int) -> tuple[Plan, Matches | None]:
+        return self._plan_of(self._worst), None
+
     @cached_property
     def _checks(self) -> ForwardChecks:
         return check_forward(self._plan_of(self._worst))
@@ -161,11 +176,10 @@ class ImageSteps(Steps):
         with_objects = partial(batches.plan_to_probe, plan)
         return check_forward(with_objects(_OBJECTS_IN_A_TRIAL, copies=2), objects, with_objects)
 
-    def _count(self, size: int) -> ReportData:
+    def _worst_step(self, size: int) -> tuple[Plan, Matches | None]:
         may_match = self._has_targets and not self._is_vouched_for
         matches = self._checks.matches(self._batches.objects_in(size)) if may_match else Matches()
-        plan = self._batches.plan_for(self.plan, size)
-        return run_pass(MemoryPass(plan, f"A batch of {size}", matches))
+        return self._batches.plan_for(self.plan, size), matches
 
     def notes_on(self, size: int) -> list[notes.Note]:
         plan = self._batches.plan_for(self.plan, size)

@@ -1,15 +1,12 @@
 """Working out what a trainer holds on a GPU from the tensors of one forward and backward pass."""
 
-from collections import Counter
-
-from d2flops.anatomy import OWN_WORK, children_of
-from d2flops.results.cost_data import ReportData, TrainingStep
+from d2flops.anatomy import largest_modules
+from d2flops.results.cost_data import ReportData
 from d2flops.results.fit_data import STEADY_FRAGMENTATION, VARYING_FRAGMENTATION, Need
 
 # The tensors that each optimizer keeps for a parameter.
 _OPTIMIZER_STATES = {"sgd": 1, "adam": 2}
 _MOST_CONSUMERS = 6
-_LARGEST_SHARE = 0.25
 
 
 def need_of(
@@ -34,17 +31,5 @@ def need_of(
     }
     varies = inputs_vary or data.depends_on_values
     fragmentation = VARYING_FRAGMENTATION if varies else STEADY_FRAGMENTATION
-    return Need(split, step.largest_convolution, _largest_consumers(step), fragmentation)
-
-
-def _largest_consumers(step: TrainingStep) -> dict[str, int]:
-    """The modules that hold the most activations. A large one is split into its children."""
-    held, children = step.activations, children_of(step.activations)
-
-    def split_up(name: str) -> dict[str, int]:
-        if name not in children or held[name] <= _LARGEST_SHARE * held[""]:
-            return {name or OWN_WORK: held[name]}
-        inner = {key: size for child in children[name] for key, size in split_up(child).items()}
-        return inner | {f"{name}.{OWN_WORK}".lstrip("."): held[name] - sum(inner.values())}
-
-    return dict((+Counter(split_up("") if held else {})).most_common(_MOST_CONSUMERS))
+    consumers = largest_modules(step.activations, _MOST_CONSUMERS)
+    return Need(split, step.largest_convolution, consumers, fragmentation)

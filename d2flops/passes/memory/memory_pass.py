@@ -37,11 +37,17 @@ class MemoryPass(CostPass):
         self._matches = Matches() if plan.subject.capacity_is_a_bound else matches
 
     def record_at_capacity(self, recorder: BoundedRecorder, call: Call) -> Recording:
-        if not self.plan.settings.training:
-            return recorder.record(call)
-        if self._matches is None:
-            return probed_and_replayed(recorder, call, batch_size_of(call))
-        return replayed(recorder, call, self._matches)
+        return recorded_with_matches(recorder, call, self.plan.settings.training, self._matches)
+
+
+def recorded_with_matches(
+    recorder: BoundedRecorder, call: Call, training: bool, matches: Matches | None
+) -> Recording:
+    if not training:
+        return recorder.record(call)
+    if matches is None:
+        return probed_and_replayed(recorder, call, batch_size_of(call))
+    return replayed(recorder, call, matches)
 
 
 class _TotalsWithPeaks(Totals):

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from d2flops.render.method import data_phrase, method_text
+from d2flops.render.tables.gpu import caption_text
 from d2flops.render.tables.mismatches import missing_rows, names_by_text
 from d2flops.render.tables.resources import is_unsteady
 from d2flops.render.tables.sentences import in_precision
 from d2flops.render.words import joined, plural
+from d2flops.results.columns import GPU_TIME
 from d2flops.results.cost_data import ReportData
 from d2flops.results.method import DataKind
 from d2flops.results.table_data import TableLayout
@@ -35,6 +37,8 @@ def caption(reports: list[ReportData], names: list[str], layout: TableLayout) ->
     if any(column.needs == "latency" for column in columns):
         sentences += _machines(reports, names)
         caveats = caveats | _TIMING_CAVEATS
+    if GPU_TIME in columns:
+        sentences += _for_rows(names, list(map(caption_text, reports)))
     for text, applies in caveats.items():
         own = [text.format(uncounted=joined([*d.uncounted])) if applies(d) else "" for d in reports]
         sentences += _for_rows(names, own)

@@ -1,10 +1,13 @@
 """A comparison: several reports side by side, and how much each differs from the first."""
 
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from d2flops.render.document import AT_LEAST, Cell, Document, Table, number
-from d2flops.render.tables import cost, mismatches, resources, sentences
+from d2flops.render.tables import cost, gpu, mismatches, resources, sentences
+from d2flops.render.tables.paper import sign_of
 from d2flops.results.columns import (
+    GPU_TIME,
     METRICS,
     PARAMETERS,
     USED_PARAMETERS,
@@ -107,11 +110,16 @@ def _difference_rows(lettered: Lettered, columns: list[PartColumn]) -> list[list
 def _resource_table(lettered: Lettered) -> Table:
     columns = resources.compared(list(lettered.values()))
     rows = [
-        [Cell(letter), *(number(data.value(column), column.unit) for column in columns)]
+        [Cell(letter), *(number(data.value(c), c.unit, sign_of(data, c)) for c in columns)]
         for letter, data in lettered.items()
     ]
     percentages = _difference_rows(lettered, list(map(PartColumn, columns)))[1::2]
     headings = ["Model", *(column.heading for column in columns)]
+    if GPU_TIME in columns:
+        headings.append("Range of the estimate")
+        for row, data in zip_longest(rows + percentages, lettered.values()):
+            time = data and data.gpu_time
+            row.append(Cell(gpu.range_text(time, data.is_lower_bound()) if time else ""))
     return Table("Memory and latency", headings, rows + percentages)
 
 
@@ -136,7 +144,8 @@ def _difference(data: ReportData, first: ReportData, column: Column, part: str =
         value, before = value or 0, before or 0
     if value is None or before is None:
         return Difference(None, None)
-    bound = _bound_of(data, first, part) if isinstance(column, Metric) else None
+    leaves_work_out = isinstance(column, Metric) or column == GPU_TIME
+    bound = _bound_of(data, first, part) if leaves_work_out else None
     return Difference(value - before, (value - before) / before if before else None, bound)
 
 

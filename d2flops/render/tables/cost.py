@@ -5,7 +5,7 @@ from typing import Any
 
 from d2flops.render.document import AT_LEAST, Cell, Detail, Document, Table, number, share
 from d2flops.render.method import method_text
-from d2flops.render.tables import resources, sentences
+from d2flops.render.tables import gpu, resources, sentences
 from d2flops.render.tables.module_lines import EVERY_LEVEL, Line, module_lines
 from d2flops.render.words import listed
 from d2flops.results.columns import (
@@ -40,6 +40,7 @@ def document(data: ReportData, detail: Detail) -> Document:
         layers = lines["layer"] = [line for line in every_line if line.is_layer]
         table = _table("Layers", "Layer", layers, data, [METRICS["macs"], PARAMETERS])
         tables.append(_with_shapes(table, layers, data))
+    tables += gpu.tables(data, detail.depth)
     return Document(
         sentences.model_name(data),
         sentences.conditions(data),
@@ -164,4 +165,5 @@ def csv_row(data: ReportData, section: str, line: Line) -> dict[str, Any]:
         "used_parameters": row.used_parameters,
         "inputs": method.get("inputs"),
         "sequence": data.sequence is not None,
+        **gpu.csv_columns(data, line.name if section != "part" and has_parameters else None),
     }

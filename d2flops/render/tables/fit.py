@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from d2flops.render.document import Cell, Document, Table, formatted, number, share
 from d2flops.render.method import labelled, method_text
 from d2flops.render.notes import note_text
+from d2flops.render.tables import gpu as gpu_tables
 from d2flops.render.words import joined, listed, plural
 from d2flops.results import fit_data, notes
 from d2flops.results.columns import BYTES
@@ -42,11 +43,15 @@ def document(data: FitData) -> Document:
         tables.append(Table("What to change", columns, _remedies(data), text_columns=(0, 3)))
     if consumers := _rows(data.largest_consumers, data.split["activations"]):
         tables.append(Table("Largest consumers", ["Module", "Activations", "Share"], consumers))
+    if time := data.gpu_time:
+        is_lower_bound = any(isinstance(note, notes.UnseenMemory) for note in data.notes)
+        tables.append(gpu_tables.summary(time, is_lower_bound, "a training step"))
     footer = [*labelled(method), ("Versions", ", ".join(map(" ".join, data.versions.items())))]
     keys = "fits batch_size largest_batch_size gpu_memory peak tensors allowance reserve".split()
     figures = {key: getattr(data, key) for key in keys}
     caveats = " ".join([*_about_guesses(data), *warnings])
     csv_row = {"model": method["model"], **figures, **data.split, "warnings": caveats}
+    csv_row |= {f"gpu_time_{key}": getattr(time, key, None) for key in ("ms", "low_ms", "high_ms")}
     return Document(method["model"], _verdict(data), tables, warnings, footer, [csv_row])
 
 
@@ -137,6 +142,11 @@ def method_of(data: FitData) -> dict[str, str]:
         method["size"] += ", as a batch may hold both wide and tall images"
     if step.takes_targets:
         method["objects"] = _objects(step)
+    if data.gpu_time:
+        more = ", with the optimizer's update, but without loading data or exchanging gradients"
+        method["time"] = gpu_tables.assumptions(
+            data.gpu_time, step.precision, data.batch_size, more
+        )
     return method | {
         "precision": f"{step.precision}, {_ORIGINS[step.precision_origin]}",
         "optimizer": f"{step.optimizer}, {_ORIGINS[step.optimizer_origin]}",

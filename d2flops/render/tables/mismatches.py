@@ -20,6 +20,7 @@ _CONDITIONS: dict[str, Callable[[ReportData], object]] = {
     "data": lambda data: method_text(data.method).get("data"),
     "input sizes": lambda data: ", ".join(sorted(data.input_sizes)) or None,
     "inputs": lambda data: method_text(data.method).get("inputs", "one image"),
+    "GPU": lambda data: data.gpu_time.name if data.gpu_time else "",
     "d2flops version": lambda data: data.versions.get("d2flops"),
     "prompt": lambda data: method_text(data.method).get("prompt", ""),
 }

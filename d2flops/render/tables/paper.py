@@ -5,9 +5,9 @@ from typing import Any
 
 from d2flops.render.document import AT_LEAST, Cell, Document, Table, unit_for
 from d2flops.render.method import method_text
-from d2flops.render.tables import mismatches, sentences
+from d2flops.render.tables import gpu, mismatches, sentences
 from d2flops.render.tables.captions import caption
-from d2flops.results.columns import Column, Metric
+from d2flops.results.columns import GPU_TIME, Column, Metric
 from d2flops.results.cost_data import ReportData
 from d2flops.results.table_data import ComparisonData, TableLayout, Value
 
@@ -64,7 +64,9 @@ def heading_of(column: Column, part: str = "") -> str:
 
 
 def sign_of(data: ReportData, column: Column, part: str = "") -> str:
-    """What goes before the figure: a sign if it is a lower bound, or else nothing."""
+    """What goes before the figure: a sign if it is an estimate or a lower bound."""
+    if column == GPU_TIME:
+        return gpu.sign(data.is_lower_bound())
     return AT_LEAST if isinstance(column, Metric) and data.is_lower_bound(part) else ""
 
 
@@ -112,6 +114,8 @@ def _csv_row(
         "lower_bound": data.is_lower_bound(),
         "warnings": " ".join(sentences.warnings(data)),
     }
+    if any(column == GPU_TIME for column, _ in counted.values()):
+        method["gpu_time"] = gpu.caption_text(data)
     own = values | {name: data.value(*column) for name, column in counted.items()}
     figures = {name: own.get(name) for name in layout.columns}
     return {"label": label, **figures, **{f"method.{key}": value for key, value in method.items()}}

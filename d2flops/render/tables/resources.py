@@ -5,8 +5,9 @@ from typing import Any
 
 from d2flops.anatomy import OWN_WORK, children_of
 from d2flops.render.document import Cell, Table, formatted, number
+from d2flops.render.tables import gpu
 from d2flops.render.words import plural
-from d2flops.results.columns import BYTES, MILLISECONDS, RESOURCES, Column, Shown, Unit
+from d2flops.results.columns import BYTES, MILLISECONDS, ON_A_GPU, RESOURCES, Column, Shown, Unit
 from d2flops.results.cost_data import ReportData
 
 # torch.utils.benchmark warns at this interquartile range too.
@@ -20,8 +21,8 @@ _CUDA_SETTINGS = {
 
 
 def compared(reports: list[ReportData]) -> list[Column]:
-    """The headline figures of memory and latency that any of the reports has."""
-    headline = (column for column in RESOURCES if Shown.HEADLINE in column.shown)
+    """The headline figures of memory and time that any of the reports has."""
+    headline = (column for column in RESOURCES + ON_A_GPU if Shown.HEADLINE in column.shown)
     return [c for c in headline if any(data.value(c) is not None for data in reports)]
 
 
@@ -98,6 +99,8 @@ def footer(data: ReportData) -> Iterator[tuple[str, str]]:
             backward = formatted(latency.backward_ms, MILLISECONDS)
             items.append(f"about {backward} in the backward pass")
         yield "Timing", ", ".join(items)
+    if data.gpu_time:
+        yield "GPU time", gpu.assumptions_of(data)
 
 
 def is_unsteady(data: ReportData) -> bool:

@@ -9,7 +9,9 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
+from d2flops.anatomy import largest_modules
 from d2flops.render.document import AT_LEAST, formatted, unit_for
+from d2flops.render.tables.gpu import macs_by_module
 from d2flops.render.tables.module_lines import lower_bound_modules
 from d2flops.render.tables.paper import as_number, heading_of, sign_of
 from d2flops.results.columns import COUNT, Column
@@ -19,6 +21,7 @@ _COLOURS = ["#3b6ea5", "#d9822b", "#4f9d69", "#b5495b", "#7b61a8", "#8a7a5c"]
 _GREY = "#8b95a3"
 _GOLDEN_TURN = 0.381966
 _BINS = 30
+_MOST_BARS = 10
 
 
 def colour_of(position: int) -> str:
@@ -65,6 +68,35 @@ def module_tree(data: ReportData, name: str, colour: str) -> Any:
     )
     figure = go.Figure(tree, {"treemapcolorway": [colour], "extendtreemapcolors": False})
     return _as_json(figure, 440)
+
+
+def time_and_macs(data: ReportData, colour: str) -> Any:
+    """Bars of the slowest modules' shares of the time on a GPU and of the MACs. None without it."""
+    if data.gpu_time is None or not data.gpu_time.ms:
+        return None
+    by_module = macs_by_module(data)
+    times = {name: row.ms for name, row in data.gpu_time.modules.items() if name in by_module}
+    largest = largest_modules(times, _MOST_BARS)
+    names = [name for name in times if name in largest] or [""]
+    macs = [by_module[name] / (by_module[""] or 1) for name in names]
+    series = ("Time", [times[name] / times[""] for name in names], colour), ("MACs", macs, _GREY)
+    figure = go.Figure()
+    for label, shares, fill in series:
+        figure.add_bar(
+            y=[_text(name or "the model") for name in names],
+            x=shares,
+            name=label,
+            orientation="h",
+            marker={"color": fill},
+            texttemplate=f"{label} %{{x:.0%}}",
+            textposition="outside",
+            cliponaxis=False,
+            hovertemplate=f"%{{y}}: {label} %{{x:.1%}}<extra></extra>",
+        )
+    most = max(max(shares, default=0) for _, shares, _ in series)
+    figure.update_xaxes(tickformat=".0%", range=[0, 1.5 * most], fixedrange=True)
+    figure.update_yaxes(type="category", autorange="reversed", fixedrange=True)
+    return _as_json(figure, 70 + 44 * len(names))
 
 
 def distribution(reports: list[ReportData], names: list[str]) -> Any:

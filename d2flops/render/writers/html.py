@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from d2flops.render.document import Document
-from d2flops.render.tables import cost, mismatches, paper, resources, sentences
+from d2flops.render.tables import cost, gpu, mismatches, paper, resources, sentences
 from d2flops.render.tables.module_lines import EVERY_LEVEL, module_lines
 from d2flops.results.cost_data import ReportData
 from d2flops.results.table_data import ComparisonData
@@ -15,7 +15,7 @@ from d2flops.results.table_data import ComparisonData
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-_PLOTTED_IN_A_SWEEP = ("macs", "memory", "latency")
+_PLOTTED_IN_A_SWEEP = ("macs", "memory", "latency", "gpu_time")
 
 
 def as_fragment(document: Document) -> str:
@@ -57,7 +57,7 @@ def _charts(models: ComparisonData, names: list[str]) -> Iterator[tuple[str, Any
 
 def _breakdown(data: ReportData, name: str, position: int) -> dict[str, Any]:
     """The section that shows where one model's cost goes. `name` is empty if there is no other."""
-    from d2flops.render.writers.charts import colour_of, module_tree
+    from d2flops.render.writers.charts import colour_of, module_tree, time_and_macs
 
     lines, colour = module_lines(data, EVERY_LEVEL, with_free=True), colour_of(position)
     return {
@@ -67,5 +67,10 @@ def _breakdown(data: ReportData, name: str, position: int) -> dict[str, Any]:
         "operators": cost.operator_table(data),
         "modules": cost.flat_module_table(data, lines),
         "is_layer": [line.is_layer for line in lines],
-        "resources": resources.module_table(data, EVERY_LEVEL, full_names=True),
+        "shares": time_and_macs(data, colour),
+        "resources": [
+            resources.module_table(data, EVERY_LEVEL, full_names=True),
+            gpu.module_table(data, EVERY_LEVEL, full_names=True),
+            *([gpu.sync_table(data.gpu_time, most=None)] if data.gpu_time else []),
+        ],
     }

@@ -47,6 +47,7 @@ def _report(data: ReportData) -> dict[str, Any]:
         "estimate": data.estimate and asdict(data.estimate),
         "memory": memory,
         "latency": data.latency and asdict(data.latency),
+        "gpu_time": data.gpu_time and asdict(data.gpu_time),
         "uncounted": dict(data.uncounted),
         "uncounted_modules": {op: list(names) for op, names in data.uncounted_modules.items()},
         "uncounted_parts": list(data.uncounted_parts),
@@ -109,6 +110,7 @@ def _fit(data: FitData) -> dict[str, Any]:
             {"change": fit.change_text(one), "peak": one.need.peak, "fits": fit.fits(one, data)}
             for one in data.remedies
         ],
+        "gpu_time": data.gpu_time and asdict(data.gpu_time),
         "method": fit.method_of(data),
         "versions": dict(data.versions),
         "notes": list(map(note_text, data.notes)),
