@@ -20,6 +20,8 @@ class Kernel(NamedTuple):
     is_strided: bool = False
     #: How many views and operators on the host's own tensors came since the last kernel.
     host_operators: int = 0
+    #: How many steps must follow one another inside it, as a recurrent layer's do.
+    serial_steps: int = 1
 
 
 class Wait(NamedTuple):
@@ -29,6 +31,8 @@ class Wait(NamedTuple):
     #: The file and the line number, as in "head.py:12", and the code on that line.
     line: str
     code: str
+    #: What is copied between the host and the GPU meanwhile.
+    bytes_copied: int = 0
 
 
 class Launches(NamedTuple):

@@ -62,7 +62,7 @@ class Arithmetic(NamedTuple):
 
 def arithmetic_of(kernel: Kernel) -> Arithmetic:
     name, shapes = kernel.operator, kernel.shapes
-    if name in ("convolution", "convolution_backward") and len(shapes) > 2:
+    if name in ("convolution", "_convolution", "convolution_backward") and len(shapes) > 2:
         return _convolution(kernel)
     if kernel.macs and "attention" in name:
         return Arithmetic(Kind.ATTENTION)
@@ -78,7 +78,7 @@ def arithmetic_of(kernel: Kernel) -> Arithmetic:
 
 
 def _convolution(kernel: Kernel) -> Arithmetic:
-    is_forward = kernel.operator == "convolution"
+    is_forward = kernel.operator != "convolution_backward"
     features, weight, *rest = kernel.shapes[0 if is_forward else 1 :]
     # A transposed one has its input's channels first.
     is_transposed = features[1] == weight[0] and is_forward and rest[-1][1] != weight[0]

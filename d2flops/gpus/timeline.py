@@ -20,7 +20,9 @@ from d2flops.gpus.kernels import Kernel, Launches, Wait
 from d2flops.gpus.kinds import EFFICIENCIES, Kind, arithmetic_of
 
 HOST_CONSTANTS = ("launch_us", "view_us")
-_NO_KERNEL = Kernel("", "", macs=0, bytes_moved=0)
+_NO_KERNEL = Kernel("", "", macs=0, bytes_moved=0, serial_steps=0)
+# A copy between the GPU and the host's ordinary memory reaches about this, on any card.
+_BYTES_COPIED_PER_MS = 1e7
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Work:
     depth: np.ndarray
     width: np.ndarray
     is_half: np.ndarray
+    serial_steps: np.ndarray
+    bytes_copied: np.ndarray
     #: What the host does for this step: launches or waits, and views.
     launches: np.ndarray
     views: np.ndarray
@@ -60,7 +64,9 @@ class Work:
     def without(self, steps: np.ndarray) -> "Work":
         """What is left if the steps that are marked true cost nothing."""
         launches, is_wait = self.launches * ~steps, self.is_wait & ~steps
-        return replace(self.scaled(~steps), launches=launches, is_wait=is_wait)
+        serial_steps = self.serial_steps * ~steps
+        left = self.scaled(~steps)
+        return replace(left, launches=launches, is_wait=is_wait, serial_steps=serial_steps)
 
     def in_half_precision(self) -> "Work":
         """About what autocast would make of it. It casts a contraction's weight in a kernel."""
@@ -73,7 +79,9 @@ def _row(step: Kernel | Wait, is_first: bool) -> tuple[float, ...]:
     kernel = step if isinstance(step, Kernel) else _NO_KERNEL
     kind, depth, width, bias = arithmetic_of(kernel)
     sizes = 2 * kernel.macs, kernel.bytes_moved, bias * (2 if kernel.is_half else 4), depth, width
-    return kind, *sizes, kernel.is_half, 1, kernel.host_operators, kernel is _NO_KERNEL, is_first
+    copied = step.bytes_copied if isinstance(step, Wait) else 0
+    host = 1, kernel.host_operators, kernel is _NO_KERNEL
+    return kind, *sizes, kernel.is_half, kernel.serial_steps, copied, *host, is_first
 
 
 def times_of(work: Work, card: Card, constants: Mapping[str, float]) -> np.ndarray:
@@ -87,7 +95,8 @@ def times_of(work: Work, card: Card, constants: Mapping[str, float]) -> np.ndarr
     times[0] = arithmetic * (arithmetic > traffic)
     times[1] = traffic * (arithmetic <= traffic)
     times[1] += work.bias_bytes / (bytes_per_ms * constants["traffic"])
-    times[2] = (work.bytes_moved > 0) * constants["kernel_us"] / 1000
+    times[1] += work.bytes_copied / _BYTES_COPIED_PER_MS
+    times[2] = work.serial_steps * constants["kernel_us"] / 1000
     host = (work.launches * constants["launch_us"] + work.views * constants["view_us"]) / 1000
     restarts = work.starts_a_run | np.roll(work.is_wait, 1)
     times[2] += _idle_times(host, times.sum(axis=0), restarts)

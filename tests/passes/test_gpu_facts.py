@@ -73,6 +73,8 @@ PLANTED = {
     "an upload": (lambda x: x + torch.ones(4).to(x.device), 1, 2 * X_BYTES + 16, 1),
     "a tensor from a list": (lambda x: x.new_tensor([1, 2]), 0, 0, 1),
     "a move that does nothing": (lambda x: x.to(x.device).cuda(), 0, 0, 0),
+    "one_hot": (lambda x: functional.one_hot(x.argmax(1), 4), 2, X_BYTES + 2 * 48 + 192, 0),
+    "an inverse": (lambda x: torch.linalg.inv(x[:4]), 1, None, 1),
     "synchronize": (lambda x: torch.cuda.synchronize(), 0, 0, 1),
     "the branch for a GPU": (lambda x: x if x.device.type == "cuda" else x.tolist(), 0, 0, 0),
 }
@@ -103,6 +105,37 @@ def test_each_wait_has_its_line_and_module():
     assert [time["modules"][name]["waits"] for name in ("", "0", "1")] == [4, 0, 4]
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_shared_activation_layer_counts_in_its_callers(training):
+    act = nn.SiLU()
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4, False), act) for _ in range(3)))
+    modules = on_a_gpu(model, X.clone().requires_grad_(), training=training)["modules"]
+    assert [modules[name]["kernels"] for name in "012"] == [5 if training else 2] * 3
+
+
+@MODES
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_is_one_call_each_way(cls, mode):
+    model = Net(lambda m, x: m.rnn(x)[0], rnn=cls(4, 4, 2, batch_first=True))
+    short, long = (on_a_gpu(model, torch.rand(1, steps, 4), mode=mode) for steps in (5, 500))
+    assert short["kernels"] == long["kernels"] <= 3 and long["ms"] > 10 * short["ms"]
+    assert on_a_gpu(model, torch.rand(1, 50, 4), mode=mode, training=True)["kernels"] < 8
+
+
+def test_a_traced_model_takes_as_long_and_a_large_copy_longer():
+    model, image = nn.Conv2d(64, 64, 3, bias=False), torch.rand(4, 64, 256, 256)
+    eager = on_a_gpu(model, image, mode="capacity")["ms"]
+    traced = torch.jit.trace(model, image[:1, :, :3, :3])
+    assert on_a_gpu(traced, image, mode="capacity")["ms"] == pytest.approx(eager, rel=0.05)
+    assert on_a_gpu(Net(lambda _, x: x.cpu()), image)["ms"] > image.nbytes / 64e6  # PCIe 5
+
+
+def test_a_quantized_model_is_refused():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)))
+    with pytest.raises(d2flops.Error, match="quantized operators do not run on a GPU"):
+        on_a_gpu(model)
+
+
 def test_a_branch_for_cuda_that_needs_the_real_thing():
     def forward(_, x):
         assert x.device.type == "cpu"
@@ -119,6 +152,7 @@ def test_a_cache_is_filled_before_the_kernels_are_listed():
 
     model = Net(forward, anchors=None)
     assert facts(on_a_gpu(model)) == (1, 2 * X_BYTES + 16, 0) and model.anchors is None
+    assert on_a_gpu(nn.Sequential(model, nn.Linear(4, 1)), training=True)["syncs"] == []
 
 
 def test_the_types_and_fused_kernels_are_cudas():

@@ -88,9 +88,10 @@ class KernelPass(Pass[list[Launches]]):
             if call is None:
                 return []
             events = self._record(call)
-            if FilledCache() in events and not self.plan.settings.training:
+            if FilledCache() in events:
                 with self._guard.keeping_state():  # only a first call does that work
                     self._record(call)
+                    self._guard.model.zero_grad()
                     events = self._record(call)
         return [event for event in events if type(event) is Launches]
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from d2flops.passes.gpu.traffic import bytes_of
 from d2flops.recording.taint.table import StorageTable, Taint, TaintTable
 from d2flops.torch_utils.objects import memory_of
 from d2flops.torch_utils.operators import flat_tensors
@@ -25,7 +27,7 @@ _TO_PYTHON = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
 class Placement(TorchFunctionMode):
-    """Sees each torch function first. It calls `wait` for a copy between the host and the GPU.
+    """Sees each torch function first. It calls `wait` with the bytes of a copy to or from the GPU.
 
     `saw_unlisted` gets a function that made a tensor without any kernel, as capacity mode's
     shortcuts do. If it `claims_cuda`, the model's own code reads "cuda" as a tensor's device, and
@@ -36,7 +38,7 @@ class Placement(TorchFunctionMode):
         self,
         on_gpu: StorageTable[bool],
         taints: TaintTable,
-        wait: Callable[[], None],
+        wait: Callable[[int], None],
         saw_unlisted: Callable[[str, list[Tensor], list[Tensor]], None],
         claims_cuda: bool,
     ) -> None:
@@ -45,8 +47,8 @@ class Placement(TorchFunctionMode):
         self._claims_cuda, self._on_gpu = claims_cuda, on_gpu
         #: Where the running function makes its new tensors. Outside any, that is the GPU.
         self.makes_on_gpu = True
-        #: The running function copies to or from the GPU, which takes no kernel.
-        self.is_copying = False
+        #: The running function's operators are not those that it has on a GPU.
+        self.hides_operators = False
 
     def is_on_gpu(self, tensor: Tensor) -> bool:
         known = self._on_gpu.of(tensor)
@@ -68,13 +70,16 @@ class Placement(TorchFunctionMode):
             data = args[-1] if args else kwargs["data"]
             source = isinstance(data, Tensor) and self.is_on_gpu(data)
         self.makes_on_gpu = target
-        self.is_copying = source != target and func in (*_MOVES, *_FROM_DATA, *_TO_PYTHON)
+        is_copying = source != target and func in (*_MOVES, *_FROM_DATA, *_TO_PYTHON)
+        # Given the number of classes, only a CPU reads the labels to check them.
+        is_one_hot = func is functional.one_hot and [*args, *kwargs.values(), -1][1] != -1
+        self.hides_operators = is_copying or is_one_hot
         try:
             result = func(*args, **kwargs)
-            if self.is_copying:
+            if is_copying:
                 return self._copied(result, operands, target, kwargs.get("non_blocking", False))
         finally:
-            self.makes_on_gpu, self.is_copying = True, False
+            self.makes_on_gpu, self.hides_operators = True, False
         made = [one for one in flat_tensors([result]) if self._on_gpu.of(one) is None]
         if made and target and not _share_memory(made, operands):
             self._saw_unlisted(getattr(func, "__name__", ""), operands, made)
@@ -102,7 +107,8 @@ class Placement(TorchFunctionMode):
                     self._taints.set(result, Taint.DISTINCT)
             self.put([result], to_gpu)
         if not is_async:
-            self._wait()
+            copied = [result] if isinstance(result, Tensor) else operands[:1]
+            self._wait(sum(map(bytes_of, copied)))
         return result
 
 

@@ -14,6 +14,10 @@ from d2flops.torch_utils.operators import MASK_TYPES, flat_tensors
 _OVERWRITES = re.compile(r"aten::(copy|fill|zero|uniform|normal|bernoulli|random)_")
 # These read no more elements of their first operand than they return.
 _GATHERS = re.compile(r"aten::(index|index_select|gather|take|embedding|masked_select)")
+# These interpolate each result from this many elements of their first operand.
+_SAMPLES, _TAPS = re.compile(r"(?i)grid_sampler_2d$|roi_?align(_?rotated)?(function)?$"), 4
+# These check their result on the host.
+_SOLVERS = re.compile(r"aten::_?linalg_(check_errors|svd|eigh?)")
 # These change no more elements of their first operand than their last one holds.
 _SCATTERS = re.compile(r"aten::(index_(put|add|copy)|scatter(_add|_reduce)?|put)_")
 _INDEXING = ("aten::index", "aten::index_put", "aten::index_put_")
@@ -27,6 +31,16 @@ def bytes_of(tensor: Tensor) -> int:
     return math.prod(sizes) * tensor.element_size() if tensor.numel() else 0
 
 
+def bytes_of_a_call(name: str, operands: list[Tensor], results: list[Tensor]) -> int:
+    """For an extension too, of which nothing is known but its name and its tensors."""
+    read, written = list(map(bytes_of, operands)), sum(map(bytes_of, results))
+    if _GATHERS.fullmatch(name):
+        read[0] = min(read[0], written)
+    elif _SAMPLES.search(name) and read:
+        read[0] = min(read[0], _TAPS * written)
+    return sum(read) + written
+
+
 def bytes_moved(kernel: KernelCall, results: list[Tensor]) -> int:
     """Each operand is read once, and each result written once."""
     operator, operands = kernel.operator, kernel.tensors
@@ -34,19 +48,16 @@ def bytes_moved(kernel: KernelCall, results: list[Tensor]) -> int:
     is_batch_norm_in_eval = operator.name == "aten::native_batch_norm" and not kernel.args[5]
     if is_batch_norm_in_eval or operator.name.endswith(("_attention", "_attention_for_cpu")):
         results = results[:1]  # the others serve a backward pass, and vary with the device
-    read, written = list(map(bytes_of, operands)), sum(map(bytes_of, results))
     if operator.allocates:
-        return written
+        return sum(map(bytes_of, results))
     if operator.has_out_arguments:
-        return sum(read)
-    if _OVERWRITES.fullmatch(operator.name):
-        read[0] = 0
-    elif _GATHERS.fullmatch(operator.name):
-        read[0] = min(read[0], written)
-    elif _SCATTERS.fullmatch(operator.name):
-        elements = max(one.numel() for one in operands[1:]) if len(operands) > 1 else 0
-        read[0], written = 0, min(written, elements * operands[0].element_size())
-    return sum(read) + written
+        return sum(map(bytes_of, operands))
+    if _SCATTERS.fullmatch(operator.name):
+        target, *given = operands
+        changed = max((one.numel() for one in given), default=0) * target.element_size()
+        return sum(map(bytes_of, given)) + min(bytes_of(target), changed)
+    is_overwritten = bool(_OVERWRITES.fullmatch(operator.name))
+    return bytes_of_a_call(operator.name, operands[is_overwritten:], results)
 
 
 def makes_the_host_wait(kernel: KernelCall, is_on_gpu: Callable[[Tensor], bool]) -> bool:
@@ -61,4 +72,6 @@ def makes_the_host_wait(kernel: KernelCall, is_on_gpu: Callable[[Tensor], bool])
         return any(index.dtype in MASK_TYPES for index in indices) and not is_a_fill
     if operator.name == "aten::copy_":
         return args[1].ndim > 0 and is_on_gpu(args[0]) != is_on_gpu(args[1])
+    if _SOLVERS.fullmatch(operator.name):
+        return True
     return operator.decides and kernel.kwargs.get("output_size") is None

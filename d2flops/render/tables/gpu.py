@@ -15,7 +15,7 @@ _FACTS = ["Kernels", "Bytes moved", "Waits", "Bound by"]
 _CHANGES: dict[ChangeKind, str] = {
     "half_precision": "Run in fp16, for the tensor cores and half the traffic",
     "fusion": "Fuse norms and element-wise kernels into their neighbours, as compilers do",
-    "no_launches": "Take the host out of the way, with CUDA graphs or a larger batch",
+    "no_launches": "Launch fewer kernels: batch the work of loops, or use CUDA graphs",
     "no_waits": "Remove the waits, starting with those at {}",
     "half_the_work": "Halve the MACs and bytes of {}, in as many kernels",
 }
@@ -42,7 +42,7 @@ def _facts(row: ModuleTime) -> list[Cell]:
     return [*(number(value, unit) for value, unit in counts), Cell(row.bound if row.ms else "")]
 
 
-def summary(time: GpuTime, is_lower_bound: bool, scope: str = "per sample") -> Table:
+def summary(time: GpuTime, is_lower_bound: bool, scope: str) -> Table:
     ms, spread = (
         number(time.ms, MILLISECONDS, sign(is_lower_bound)),
         range_text(time, is_lower_bound),
@@ -110,7 +110,8 @@ def change_table(time: GpuTime) -> Table:
 def tables(data: ReportData, depth: int) -> list[Table]:
     if (time := data.gpu_time) is None:
         return []
-    whole = summary(time, data.is_lower_bound())
+    scope = f"a batch of {data.batch_size:,}" if (data.batch_size or 1) > 1 else "per sample"
+    whole = summary(time, data.is_lower_bound(), scope)
     return [whole, module_table(data, depth), sync_table(time), change_table(time)]
 
 
@@ -119,7 +120,8 @@ def assumptions(time: GpuTime, precision: str | None, batch_size: int | None, mo
     batch = f"batch size {batch_size:,}" if batch_size else "the inputs' own batch"
     return (
         f"an estimate for eager PyTorch on the {time.name}, in {precision or 'fp32'} at {batch}"
-        f"{more}. It does not cover TensorRT or compiled models. The range {_RANGES[time.basis]}."
+        f"{more}. It does not cover TensorRT, compiled models or work that is moved to the CPU. "
+        f"The range {_RANGES[time.basis]}."
     )
 
 

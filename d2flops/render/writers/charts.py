@@ -94,7 +94,7 @@ def time_and_macs(data: ReportData, colour: str) -> Any:
             hovertemplate=f"%{{y}}: {label} %{{x:.1%}}<extra></extra>",
         )
     most = max(max(shares, default=0) for _, shares, _ in series)
-    figure.update_xaxes(tickformat=".0%", range=[0, 1.5 * most], fixedrange=True)
+    figure.update_xaxes(visible=False, range=[0, 1.5 * most], fixedrange=True)
     figure.update_yaxes(type="category", autorange="reversed", fixedrange=True)
     return _as_json(figure, 70 + 44 * len(names))
 
