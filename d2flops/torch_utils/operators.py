@@ -89,7 +89,8 @@ class Operator:
         self._statistics = [
             position
             for position, argument in enumerate(self.arguments)
-            if argument.name in ("running_mean", "running_var") and "backward" not in self.name
+            if argument.name in ("running_mean", "running_var")
+            and not re.search("backward|no_training|no_update", self.name)
         ]
         self.may_write = self.mutates or bool(self._statistics)
 

@@ -71,11 +71,9 @@ def test_a_program_with_several_structured_inputs_and_a_batch(tmp_path):
     file = save_program(tmp_path / "net.pt2", Fusion(), inputs, torch.rand(2, 5), 3)
     report = d2flops.count(file, num_inputs=1)
     assert (report.macs.mean, report.to_dict()["batch_size"]) == (2 * (42 * 8 + 10), 2)
-    assert (report.parameters, report.used_parameters) == (24, 22)
-    assert d2flops.diagnose_parameters(file, num_inputs=1).breaks_ddp == [
-        "idle.weight",
-        "idle.bias",
-    ]
+    idle = [name for name in torch.export.load(str(file)).module().state_dict() if "idle" in name]
+    assert (report.parameters, report.used_parameters) == (22 + len(idle), 22)  # torch 2.4 has none
+    assert d2flops.diagnose_parameters(file, num_inputs=1).breaks_ddp == idle
 
 
 def test_a_program_with_dynamic_sizes(tmp_path):

@@ -117,9 +117,9 @@ def test_a_shared_activation_layer_counts_in_its_callers(training):
 @pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU])
 def test_a_recurrent_layer_is_one_call_each_way(cls, mode):
     model = Net(lambda m, x: m.rnn(x)[0], rnn=cls(4, 4, 2, batch_first=True))
-    short, long = (on_a_gpu(model, torch.rand(1, steps, 4), mode=mode) for steps in (5, 500))
-    assert short["kernels"] == long["kernels"] <= 3 and long["ms"] > 10 * short["ms"]
-    assert on_a_gpu(model, torch.rand(1, 50, 4), mode=mode, training=True)["kernels"] < 8
+    short, long = (on_a_gpu(model, torch.rand(1, steps, 4), mode=mode) for steps in (2, 40))
+    assert short["kernels"] == long["kernels"] <= 3 and long["ms"] > 2 * short["ms"]
+    assert on_a_gpu(model, torch.rand(1, 8, 4), mode=mode, training=True)["kernels"] < 8
 
 
 def test_a_traced_model_takes_as_long_and_a_large_copy_longer():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from d2flops.anatomy import ancestors
 from d2flops.errors import InputError
 from d2flops.families.exported.modules import scope_at
 from d2flops.torch_utils import private
@@ -30,8 +31,8 @@ class Program(nn.Module):
         self.__signature__ = inspect.Signature(
             [inspect.Parameter(str(node.target), kind) for node in self.inputs]
         )
-        for path in self._paths.values():
-            scope_at(self, path[-1])
+        for name in dict.fromkeys(name for path in self._paths.values() for name in path):
+            scope_at(self, name)
         for name, parameter in exported.named_parameters(remove_duplicate=False):
             owner, _, own_name = name.rpartition(".")
             scope_at(self, owner).register_parameter(own_name, parameter)
@@ -96,8 +97,12 @@ def _module_paths(nodes: Sequence[fx.Node]) -> dict[fx.Node, list[str]]:
     """The modules that each node ran in, from the model down. One that does not say stays put."""
     paths, path = {}, [""]
     for node in nodes:
-        if stack := node.meta.get("nn_module_stack"):
-            names = (name.partition("@")[0] for name, _ in stack.values())  # "@1": a second call
+        stack = node.meta.get("nn_module_stack") or {}
+        names = [name.partition("@")[0] for name, _ in stack.values()]  # "@1": a second call
+        if any("[" in name for name in names):  # torch 2.4 writes Python, so go by the weights
+            weights = [one.target for one in node.all_input_nodes if one.op == "get_attr"]
+            names = ancestors(str(weights[0]))[:0:-1] if weights else []
+        if names:
             path = list(dict.fromkeys(["", *names]))
         paths[node] = path if node.op == "call_function" else [""]
     return paths
