@@ -4,10 +4,10 @@ import ast
 import hashlib
 import importlib.util
 import json
-import multiprocessing
 import pickle
 import sys
 from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +22,7 @@ from d2flops.passes.gpu.kernel_pass import launches_of
 from d2flops.planning.plan import planned
 from d2flops.settings import Settings
 
+CASES_FOR_A_POOL = 30
 # Resized to a short side of 800, this has the mean area of COCO's images.
 TYPICAL_IMAGE = {"id": 0, "height": 450, "width": 640}
 # The same at 720, the middle of the short sides that detectron2 trains on.
@@ -33,8 +34,9 @@ def recordings(cases: Iterable[Case], folder: Path) -> dict[Case, Launches]:
     folder.mkdir(parents=True, exist_ok=True)
     cases = list(dict.fromkeys(cases))
     missing = [case for case in cases if not _file(folder, case).exists() and _can_build(case)]
-    with multiprocessing.get_context("fork").Pool(maxtasksperchild=40) as pool:
-        pool.map(partial(_save, folder), missing, chunksize=1)
+    for start in range(0, len(missing), CASES_FOR_A_POOL):  # new workers give the memory back
+        with ProcessPoolExecutor() as pool:
+            list(pool.map(partial(_save, folder), missing[start : start + CASES_FOR_A_POOL]))
     files = {case: _file(folder, case) for case in cases}
     return {case: pickle.loads(file.read_bytes()) for case, file in files.items() if file.exists()}
 

@@ -10,10 +10,10 @@ cards:
     tf32_tflops: null
     data_sheet: NVIDIA's figures for the V100 SXM2
     calibration:
-      constants: {attention: 0.38, convolution: 0.998, convolution_traffic: 0.406, grouped: 0.44,
-        product: 0.87, reduction_traffic: 0.543, scattered_traffic: 0.727, traffic: 0.995, depth: 131.0,
-        width: 36.1, kernel_us: 6.39, launch_us: 34.3, view_us: 10.2}
-      range: [0.68, 1.4]
+      constants: {attention: 0.379, convolution: 0.997, convolution_traffic: 0.318, grouped: 0.435,
+        product: 0.872, reduction_traffic: 0.555, scattered_traffic: 0.699, traffic: 0.995, depth: 129.0,
+        width: 33.8, kernel_us: 7.2, launch_us: 34.3, view_us: 10.1}
+      range: [0.67, 1.4]
       sources: [transformers' guide to torch.compile, Deformable DETR's README, 'detectron2''s
           zoo, training', detectron2's zoo, mmdetection's metafiles]
       conditions:
@@ -28,10 +28,10 @@ cards:
     tf32_tflops: null
     data_sheet: NVIDIA's figures for the T4, less the GiB that error correction takes
     calibration:
-      constants: {attention: 0.515, convolution: 0.997, convolution_traffic: 0.483, grouped: 0.703,
-        product: 0.475, reduction_traffic: 0.976, scattered_traffic: 0.346, traffic: 0.809, depth: 255.0,
-        width: 30.1, kernel_us: 9.99, launch_us: 30.3, view_us: 14.3}
-      range: [0.83, 1.45]
+      constants: {attention: 0.518, convolution: 0.996, convolution_traffic: 0.429, grouped: 0.678,
+        product: 0.469, reduction_traffic: 0.963, scattered_traffic: 0.327, traffic: 0.769, depth: 238.0,
+        width: 25.7, kernel_us: 9.9, launch_us: 30.0, view_us: 15.2}
+      range: [0.83, 1.44]
       sources: [transformers' guide to torch.compile]
       conditions:
       - {is_half: false, training: false, least_batch_size: 1}
@@ -44,10 +44,10 @@ cards:
     tf32_tflops: 156.0
     data_sheet: NVIDIA's figures for the A100 SXM4 40 GB
     calibration:
-      constants: {attention: 0.346, convolution: 0.853, convolution_traffic: 0.498, grouped: 0.703,
-        product: 0.973, reduction_traffic: 0.984, scattered_traffic: 0.365, traffic: 0.684, depth: 194.0,
-        width: 30.8, kernel_us: 8.78, launch_us: 33.2, view_us: 11.6}
-      range: [0.83, 1.45]
+      constants: {attention: 0.336, convolution: 0.894, convolution_traffic: 0.448, grouped: 0.678,
+        product: 0.967, reduction_traffic: 0.986, scattered_traffic: 0.341, traffic: 0.69, depth: 182.0,
+        width: 25.9, kernel_us: 9.77, launch_us: 33.2, view_us: 11.6}
+      range: [0.83, 1.44]
       sources: [transformers' guide to torch.compile]
       conditions:
       - {is_half: false, training: false, least_batch_size: 1}
@@ -63,10 +63,10 @@ cards:
     tf32_tflops: 35.6
     data_sheet: NVIDIA's figures for the Founders Edition, at its boost clock
     calibration:
-      constants: {attention: 0.78, convolution: 0.951, convolution_traffic: 0.24, grouped: 0.996,
-        product: 1.0, reduction_traffic: 1.0, scattered_traffic: 0.934, traffic: 0.818, depth: 102.0,
-        width: 19.1, kernel_us: 10.0, launch_us: 31.6, view_us: 14.5}
-      range: [0.79, 1.2]
+      constants: {attention: 0.787, convolution: 0.946, convolution_traffic: 0.24, grouped: 0.998,
+        product: 1.0, reduction_traffic: 1.0, scattered_traffic: 0.889, traffic: 0.82, depth: 102.0,
+        width: 17.0, kernel_us: 10.0, launch_us: 31.0, view_us: 14.6}
+      range: [0.8, 1.19]
       sources: [timm's results]
       conditions:
       - {is_half: true, training: false, least_batch_size: 512}
@@ -79,10 +79,10 @@ cards:
     tf32_tflops: 82.6
     data_sheet: NVIDIA's figures for the Founders Edition, at its boost clock
     calibration:
-      constants: {attention: 0.808, convolution: 0.82, convolution_traffic: 0.534, grouped: 0.665,
-        product: 1.0, reduction_traffic: 1.0, scattered_traffic: 0.787, traffic: 0.929, depth: 86.1,
-        width: 45.8, kernel_us: 3.45, launch_us: 32.6, view_us: 16.3}
-      range: [0.79, 1.2]
+      constants: {attention: 0.79, convolution: 0.787, convolution_traffic: 0.397, grouped: 0.682,
+        product: 1.0, reduction_traffic: 1.0, scattered_traffic: 0.741, traffic: 0.949, depth: 82.2,
+        width: 33.8, kernel_us: 5.23, launch_us: 32.1, view_us: 16.4}
+      range: [0.8, 1.19]
       sources: [timm's results]
       conditions:
       - {is_half: true, training: false, least_batch_size: 768}
@@ -95,17 +95,17 @@ cards:
     tf32_tflops: 104.8
     data_sheet: NVIDIA's figures for the Founders Edition, at its boost clock
     calibration:
-      constants: {attention: 0.61, convolution: 0.837, convolution_traffic: 0.416, grouped: 0.697,
-        product: 1.0, reduction_traffic: 0.987, scattered_traffic: 0.593, traffic: 0.823, depth: 157.0,
-        width: 28.2, kernel_us: 3.06, launch_us: 20.9, view_us: 14.5}
-      range: [0.79, 1.2]
+      constants: {attention: 0.619, convolution: 0.825, convolution_traffic: 0.379, grouped: 0.688,
+        product: 1.0, reduction_traffic: 0.983, scattered_traffic: 0.568, traffic: 0.834, depth: 152.0,
+        width: 24.5, kernel_us: 4.59, launch_us: 20.6, view_us: 12.9}
+      range: [0.8, 1.19]
       sources: [timm's results]
       conditions:
       - {is_half: true, training: false, least_batch_size: 768}
 any_card:
-  constants: {attention: 0.408, convolution: 0.995, convolution_traffic: 0.494, grouped: 0.703,
-    product: 0.931, reduction_traffic: 1.0, scattered_traffic: 0.816, traffic: 0.852, depth: 174.0,
-    width: 30.4, kernel_us: 7.5, launch_us: 30.7, view_us: 14.8}
-  range: [0.61, 2.19]
+  constants: {attention: 0.408, convolution: 0.994, convolution_traffic: 0.44, grouped: 0.678,
+    product: 0.94, reduction_traffic: 1.0, scattered_traffic: 0.754, traffic: 0.864, depth: 169.0,
+    width: 25.7, kernel_us: 9.99, launch_us: 30.1, view_us: 14.9}
+  range: [0.63, 2.16]
   sources: []
   conditions: []
