@@ -23,7 +23,7 @@ from d2flops.recording.recorder import Recorder
 from d2flops.recording.taint.table import StorageTable
 from d2flops.torch_utils.call import Call
 
-_MOST_SAMPLES = 8
+_MOST_SAMPLES = 5
 # A real run is slow, so measured mode repeats no more than one in this many.
 _ONE_MEASURED_IN = 3
 
