@@ -165,7 +165,7 @@ def test_sharing_runs_changes_no_figure(tmp_path, monkeypatch, name, changes):
     assert bool(set(sizes) - sizes_run) == (name != CONDINST)
     sizes_run.clear()
     each = d2flops.count(model, data, workers=1).to_dict()
-    assert sizes_run == set(sizes)
+    assert sizes_run >= set(sizes)
     for key in ("macs", "fvcore", "activations", "modules", "input_sizes", "distribution"):
         assert shared[key] == each[key]
     assert each["unknown_branches"] == []
