@@ -130,6 +130,11 @@ def test_growth_in_steps_or_beside_key_frames():
     assert sequence_cost([500, *range(20)]).growth == 1
     assert sequence_cost([n + 100 * (n % 5 == 0) for n in range(200)]).growth > 0.7
     assert sequence_cost([9] + [1] * 9 + [9]).growth == 0
+
+
+def test_key_frames_and_a_full_bank_are_steady():
+    assert sequence_cost([9, 1, 1, 1] * 10).steady == 3
+    assert sequence_cost([1, 2, 3] + [4] * 9).steady == 4
     assert (sequence_cost([5]).steady, sequence_cost([5, 7]).growth) == (None, None)
 
 

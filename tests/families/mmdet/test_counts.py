@@ -160,12 +160,13 @@ def test_sharing_runs_changes_no_figure(tmp_path, monkeypatch, name, changes):
         return call(subject, image, original, targets)
 
     monkeypatch.setattr(Detector, "call", watched_call)
+    # Looking for the image's channels calls the family too, but counts no sample.
+    monkeypatch.setattr("d2flops.planning.plan.other_channels", lambda *_: None)
     shared = d2flops.count(path, data, workers=1).to_dict()
-    # CondInst resizes its masks to the original size.
-    assert bool(set(sizes) - sizes_run) == (name != CONDINST)
+    assert (sizes_run < set(sizes)) == (name != CONDINST)  # it resizes masks to the original size
     sizes_run.clear()
     each = d2flops.count(model, data, workers=1).to_dict()
-    assert sizes_run >= set(sizes)
+    assert sizes_run == set(sizes)
     for key in ("macs", "fvcore", "activations", "modules", "input_sizes", "distribution"):
         assert shared[key] == each[key]
     assert each["unknown_branches"] == []

@@ -32,11 +32,10 @@ def test_a_branch_that_was_not_taken_is_named():
             return y.mean()
         return m.large(y).mean()
 
-    answer = d2flops.fit(
-        Net(forward, stem=nn.Conv2d(3, 4, 1), large=nn.Conv2d(4, 64, 1)), **SETTINGS
-    )
+    model = Net(forward, stem=nn.Conv2d(3, 4, 1), large=nn.Conv2d(4, 64, 1))
+    answer = d2flops.fit(d2flops.Model(model, inputs=["1x3xHxW"]), **SETTINGS)
     assert "guess" in verdict_of(answer) and "y.sigmoid().max() > 0.9" in verdict_of(answer)
-    assert "need more memory" in " ".join(answer.to_dict()["notes"])
+    assert "need more memory" in answer.to_dict()["notes"][0]
 
 
 def test_a_loop_around_a_layer_is_named():
