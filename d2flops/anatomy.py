@@ -53,6 +53,11 @@ def ancestors(name: str) -> list[str]:
     return [".".join(parts[:end]) for end in range(len(parts), -1, -1)]
 
 
+def own_work_of(module: str) -> str:
+    """The name of the row for what a module does outside its children, such as "head.(own)"."""
+    return f"{module}.{OWN_WORK}".lstrip(".")
+
+
 def children_of(names: Iterable[str]) -> dict[str, list[str]]:
     """Group module names by the name of their parent."""
     children: dict[str, list[str]] = {}
@@ -72,7 +77,7 @@ def largest_modules(sizes: Mapping[str, Any], most: int) -> dict[str, Any]:
         if name not in children or sizes[name] <= sizes[""] / 4:
             return {name or OWN_WORK: sizes[name]}
         inner = {key: size for child in children[name] for key, size in split_up(child).items()}
-        return {f"{name}.{OWN_WORK}".lstrip("."): sizes[name] - sum(inner.values())} | inner
+        return {own_work_of(name): sizes[name] - sum(inner.values())} | inner
 
     parts = [pair for pair in split_up("").items() if pair[1] > 0] if sizes else []
     return dict(sorted(parts, key=lambda pair: -pair[1])[:most])

@@ -6,7 +6,7 @@ from typing import get_args
 
 import numpy as np
 
-from d2flops.anatomy import OWN_WORK, ancestors, children_of
+from d2flops.anatomy import OWN_WORK, ancestors, children_of, own_work_of
 from d2flops.gpus.cards import Calibration, Card, Conditions, known_cards
 from d2flops.gpus.kernels import Kernel, Launches, Wait
 from d2flops.gpus.kinds import Kind
@@ -85,7 +85,7 @@ def _modules(steps: list[Kernel | Wait], times: np.ndarray, samples: int) -> dic
         for name in ancestors(module):
             positions.setdefault(name, []).extend(some)
     for parent in filter(own.__contains__, children_of(list(positions))):
-        positions[f"{parent}.{OWN_WORK}".lstrip(".")] = own[parent]
+        positions[own_work_of(parent)] = own[parent]
     moved, modules = [step.bytes_moved if type(step) is Kernel else 0 for step in steps], {}
     for name, some in positions.items():
         by_bound, kernels = times[:, some].sum(axis=1), sum(moved[n] > 0 for n in some)

@@ -31,13 +31,13 @@ class Torchvision(Family):
 
         tasks = (models, models.detection, models.segmentation)
         known = [known_name for task in tasks for known_name in models.list_models(task)]
-        if name.lower() in set(models.list_models()) - set(known):
-            module = models.get_model_builder(name).__module__
-            raise InputError(
-                f"{name} is no model of one image. Name it as {module}:{name}, and describe its "
-                "arguments in `inputs=`."
-            )
         if name.lower() not in known:
+            if name.lower() in models.list_models():
+                module = models.get_model_builder(name).__module__
+                raise InputError(
+                    f"{name} is no model of one image. Name it as {module}:{name}, and describe "
+                    "its arguments in `inputs=`."
+                )
             hint = suggestion(name, known) or " torchvision.models.list_models() has the names."
             raise UnknownNameError(f"torchvision has no image model {name!r}.{hint}")
         builder, published = models.get_model_builder(name), models.get_model_weights(name)

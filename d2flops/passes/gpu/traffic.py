@@ -18,7 +18,7 @@ _GATHERS = re.compile(r"aten::(index|index_select|gather|take|embedding|masked_s
 _SAMPLES, _TAPS = re.compile(r"(?i)grid_sampler_2d$|roi_?align(_?rotated)?(function)?$"), 4
 # These check their result on the host.
 _SOLVERS = re.compile(r"aten::_?linalg_(check_errors|svd|eigh?)")
-# These change no more elements of their first operand than their last one holds.
+# These change no more elements of their first operand than the largest other one holds.
 _SCATTERS = re.compile(r"aten::(index_(put|add|copy)|scatter(_add|_reduce)?|put)_")
 _INDEXING = ("aten::index", "aten::index_put", "aten::index_put_")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from d2flops.anatomy import OWN_WORK, children_of
+from d2flops.anatomy import children_of, own_work_of
 from d2flops.render.document import AT_LEAST, ESTIMATED, Cell, Table, formatted, number, share
 from d2flops.results.columns import BYTES, MILLISECONDS, ON_A_GPU, WHOLE
 from d2flops.results.cost_data import ReportData
@@ -57,7 +57,7 @@ def macs_by_module(data: ReportData) -> dict[str, float]:
     macs: dict[str, float] = {name: row["macs"].mean for name, row in data.modules.items()}
     times = data.gpu_time.modules if data.gpu_time else {}
     for parent, children in children_of(list(macs)).items():
-        if (own := f"{parent}.{OWN_WORK}".lstrip(".")) in times and parent in macs:
+        if (own := own_work_of(parent)) in times and parent in macs:
             macs[own] = max(macs[parent] - sum(macs[child] for child in children), 0)
     return macs
 

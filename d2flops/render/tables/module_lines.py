@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from d2flops.anatomy import OWN_WORK, ancestors, children_of
+from d2flops.anatomy import ancestors, children_of, own_work_of
 from d2flops.results.columns import METRICS
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.summary import Summary
@@ -67,7 +67,7 @@ def module_lines(data: ReportData, depth: int, with_free: bool = False) -> list[
         own = _remainder(data.modules[parent], [data.modules[name] for name in names])
         is_only_layer = with_free and not parent and not names
         if is_only_layer or (names and (own.figures or own.parameters or parent in callers)):
-            name = f"{parent}.{OWN_WORK}".lstrip(".")
+            name = own_work_of(parent)
             own_shapes = shapes.get(parent, ()) if is_only_layer else ()
             yield Line(name, own, parent in callers, level, not in_layer, own_shapes, True)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from d2flops.anatomy import OWN_WORK, children_of
+from d2flops.anatomy import children_of, own_work_of
 from d2flops.render.document import Cell, Table, formatted, number
 from d2flops.render.tables import gpu
 from d2flops.render.words import plural
@@ -70,7 +70,7 @@ def module_table(data: ReportData, depth: int, full_names: bool = False) -> Tabl
         by_column = zip(values(parent), *map(values, names), strict=True)
         own = [max(whole - sum(parts), 0) for whole, *parts in by_column]
         if names and any(value > 1e-9 for value in own):
-            yield row(f"{parent}.{OWN_WORK}".lstrip("."), level, own)
+            yield row(own_work_of(parent), level, own)
 
     rows = list(rows_below("", 0))
     return Table("Memory and time by module", ["Module", *columns], rows, is_breakdown=True)
