@@ -20,14 +20,23 @@ _HOMES = {
     "tracing.fvcore_classes": "FlopCountAnalysis ActivationCountAnalysis flop_count_operators "
     "activation_count_operators parameter_count parameter_count_table",
     "settings": "Model",
-    "api": "count compare analyze analyze_dataset fit diagnose_parameters",
+    "api": "count compare sweep table analyze analyze_dataset fit diagnose_parameters",
     "passes.unused.diagnosis": "find_unused_parameters",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 __all__ = sorted(_HOME_OF)  # noqa: PLE0605
 
 if TYPE_CHECKING:
-    from d2flops.api import analyze, analyze_dataset, compare, count, diagnose_parameters, fit
+    from d2flops.api import (
+        analyze,
+        analyze_dataset,
+        compare,
+        count,
+        diagnose_parameters,
+        fit,
+        sweep,
+        table,
+    )
     from d2flops.errors import Error
     from d2flops.families.family import Family
     from d2flops.passes.unused.diagnosis import find_unused_parameters

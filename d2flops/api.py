@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from d2flops.errors import InputError, converted
+from d2flops.errors import InputError, UnknownNameError, converted, suggestion
 from d2flops.progress import progress_on
 from d2flops.reports import (
     Comparison,
@@ -23,6 +23,7 @@ from d2flops.results.method import Mode
 from d2flops.results.table_data import ComparisonData
 from d2flops.settings import Model, Parts, PathName, Precision, Settings, as_model, declared
 from d2flops.tables.comparison import comparison_of, require_several
+from d2flops.tables.sweeps import sweep_of
 
 if TYPE_CHECKING:
     import torch
@@ -128,6 +129,50 @@ def compare(
     settings, listed = _settings(compare, locals()), list(models)
     require_several(listed)
     return converted(Comparison, comparison_of, listed, settings)
+
+
+def sweep(
+    model: "PathName | Model | nn.Module",
+    key: str,
+    values: Iterable[Any],
+    data: PathName | None = None,
+    **settings: Any,
+) -> Comparison:
+    """Count a model for each value of one override, or of "shape", as the command's sweep does.
+
+    `model` and `settings` are what `count` takes.
+    """
+    is_a_list = isinstance(values, Iterable) and not isinstance(values, str)
+    # A NumPy array's own items would reach a config as NumPy's types.
+    listed = list(getattr(values, "tolist", lambda: values)()) if is_a_list else []
+    if not (listed and key and isinstance(key, str)):
+        raise InputError('A sweep takes a key and a list of values: sweep(model, "KEY", [1, 2]).')
+    given = _given(declared(Settings, command="analyze"), data, settings)
+    shared = Settings.for_command("analyze", {"workers": 1} | given)
+    return converted(Comparison, sweep_of, as_model(model), shared, key, listed)
+
+
+def table(
+    file_or_mapping: PathName | Mapping[str, Any], data: PathName | None = None, **settings: Any
+) -> Comparison:
+    """Make a paper's table, as `d2flops table` does. docs/tables.md describes the file's keys.
+
+    A mapping has the same keys, and its rows' `model` may be anything that `compare` takes.
+    `settings` are the keywords of `count` and of `Model`, and replace those at the table's top.
+    """
+    from d2flops.tables.table_file import read_table_file
+    from d2flops.tables.table_reports import table_reports
+
+    asked = _given(declared(Model, Settings, command="table"), data, settings)
+    return converted(Comparison, table_reports, read_table_file(file_or_mapping, asked))
+
+
+def _given(known: Mapping[str, Any], data: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a function that takes `**settings`, each of which must be `known`."""
+    for name in settings.keys() - known.keys():
+        hint = " Give it to d2flops.Model." if name in declared(Model) else suggestion(name, known)
+        raise UnknownNameError(f"There is no setting {name!r} here.{hint}")
+    return settings if data is None else settings | {"data": data}
 
 
 @_documents_its_settings

@@ -1,10 +1,14 @@
 """The objects that the Python API returns. Each is a view of plain data from `results/`."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from d2flops.errors import UnknownNameError, suggestion
-from d2flops.render.formats import render
+from d2flops.errors import InputError, UnknownNameError, suggestion
+from d2flops.files import check_writable, write_atomically
+from d2flops.render.document import Detail
+from d2flops.render.formats import format_of, render
 from d2flops.render.writers.json import Result, to_dict
 from d2flops.results.columns import METRICS
 from d2flops.results.cost_data import ReportData, Row
@@ -19,7 +23,7 @@ Figure = TypeVar("Figure", int, Summary)
 
 
 class _View(Generic[Data]):
-    """A result that shows as text in a terminal and as HTML in a notebook, and gives its JSON."""
+    """A result that shows as text in a terminal and as HTML in a notebook, and can be saved."""
 
     def __init__(self, data: Data) -> None:
         self._data = data
@@ -27,6 +31,15 @@ class _View(Generic[Data]):
     def to_dict(self) -> dict[str, Any]:
         """The whole result, ready for `json.dump`. docs/json.md describes the keys."""
         return to_dict(self._data)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the result to a file, in the format of its suffix. See docs/reports.md."""
+        self._save(Path(path).expanduser(), Detail())
+
+    def _save(self, path: Path, detail: Detail) -> None:
+        format = format_of(path, type(self._data))
+        check_writable(path)
+        write_atomically(path, render(self._data, format, detail))
 
     def __repr__(self) -> str:
         return render(self._data, "text")
@@ -40,6 +53,22 @@ class CostReport(_View[ReportData], Generic[Figure]):
 
     def _figure(self, summary: Summary) -> Figure:
         raise NotImplementedError
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        depth: int = 1,
+        by_operator: bool = False,
+        by_layer: bool = False,
+    ) -> None:
+        """Write the report to a file, in the format of its suffix. See docs/reports.md.
+
+        It shows `depth` levels of modules, and can list each operator and each layer too.
+        """
+        if not isinstance(depth, int) or depth < 0:
+            raise InputError(f"`depth=` is {depth!r}. Use a whole number, 0 or more.")
+        self._save(Path(path).expanduser(), Detail(depth, by_operator, by_layer))
 
     def _column(self, rows: dict[str, Row], metric: str) -> dict[str, Figure]:
         if metric not in METRICS:

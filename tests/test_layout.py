@@ -104,7 +104,7 @@ def test_the_public_names():
         DatasetReport Summary ParameterDiagnosis Reason TracingAdapter flatten_to_tuple
         FlopCountAnalysis ActivationCountAnalysis flop_count_operators activation_count_operators
         parameter_count parameter_count_table find_unused_parameters
-        count compare Model Comparison Family fit FitReport""".split()
+        count compare sweep table Model Comparison Family fit FitReport""".split()
     )
     assert all(getattr(d2flops, name) for name in d2flops.__all__)
 

@@ -17,7 +17,7 @@ from d2flops.files import check_is_no_input
 from d2flops.parallel.distributed import World
 from d2flops.parallel.launching import INTERRUPTED, Cluster
 from d2flops.render.document import Detail
-from d2flops.render.formats import FORMAT_OF_SUFFIX, render, warnings_of
+from d2flops.render.formats import FORMATS, format_of, render, warnings_of
 from d2flops.results.diagnosis_data import DiagnosisData
 from d2flops.results.fit_data import FitData
 from d2flops.results.saved import is_saved_report
@@ -78,7 +78,7 @@ def _table(arguments: argparse.Namespace, world: World) -> ComparisonData:
         asked["weights"], *others = asked["weights"]
         if others:
             raise InputError("A table takes --weights once. Give each row its own in the file.")
-    file = read_table_file(Path(arguments.models[0]).expanduser(), asked)
+    file = read_table_file(arguments.models[0], asked)
     if arguments.output is not None:
         check_is_no_input(arguments.output, files_read(file))
     return table_reports(file)
@@ -131,7 +131,8 @@ class Command(NamedTuple):
     run: Callable[[argparse.Namespace, World], Any]
     #: Each adds flags that only the command line has.
     more_flags: tuple[Callable[[argparse.ArgumentParser], None], ...] = ()
-    formats: tuple[str, ...] = tuple(dict.fromkeys(FORMAT_OF_SUFFIX.values()))
+    #: The class of what `run` returns.
+    result: type = ComparisonData
     epilog: str = _MODELS
 
 
@@ -151,13 +152,15 @@ COMMANDS = {
     "table": Command(
         "FILE", "make a paper's table from a file that lists its rows", _table, epilog=_TABLE
     ),
-    "fit": Command("MODEL", "say whether training fits in a GPU's memory; exit 1 if not", _fit),
+    "fit": Command(
+        "MODEL", "say whether training fits in a GPU's memory; exit 1 if not", _fit, result=FitData
+    ),
     "unused": Command(
         "MODEL",
         "find the parameters that never train; exit 1 if DDP would fail",
         _unused,
         (_add_index_flag, flags.add_cluster_flags),
-        formats=("text", "json"),
+        result=DiagnosisData,
     ),
 }
 
@@ -166,7 +169,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="d2flops", description=d2flops.__doc__, epilog=_MODELS)
     parser.add_argument("--version", action="version", version=f"d2flops {d2flops.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (operands, summary, _, more_flags, formats, epilog) in COMMANDS.items():
+    for name, (operands, summary, _, more_flags, result, epilog) in COMMANDS.items():
         own = subparsers.add_parser(
             name,
             help=summary,
@@ -179,7 +182,7 @@ def build_parser() -> argparse.ArgumentParser:
         own.add_argument("models", nargs="+" if more else 1, metavar=first, help="see below")
         flags.add_setting_flags(own, name)
         add = partial(own.add_argument_group("output").add_argument, default=None)
-        add("--format", choices=formats, help="default: by --output's suffix, else text")
+        add("--format", choices=FORMATS[result], help="default: by --output's suffix, else text")
         add("-o", "--output", type=_user_path, metavar="FILE", help="write here, not to stdout")
         for add_flags in more_flags:
             add_flags(own)
@@ -194,14 +197,10 @@ def output_format(arguments: argparse.Namespace) -> str:
     """The format that was asked for, or else the one that the output file's suffix implies."""
     if arguments.format or arguments.output is None:
         return arguments.format or "text"
-    formats = COMMANDS[arguments.command].formats
-    by_suffix = {suffix: name for suffix, name in FORMAT_OF_SUFFIX.items() if name in formats}
-    if (suffix := arguments.output.suffix.lower()) not in by_suffix:
-        raise InputError(
-            f"The name {arguments.output} implies no format of this command. End it in "
-            f"{', '.join(by_suffix)}, or pass --format."
-        )
-    return by_suffix[suffix]
+    try:
+        return format_of(arguments.output, COMMANDS[arguments.command].result)
+    except InputError as error:
+        raise InputError(f"{error} Or pass --format.") from error
 
 
 def run_command(arguments: argparse.Namespace, world: World) -> Output:

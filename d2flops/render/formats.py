@@ -2,7 +2,9 @@
 
 import json
 from html import escape
+from pathlib import Path
 
+from d2flops.errors import InputError
 from d2flops.render.document import Detail, Document
 from d2flops.render.notes import note_text
 from d2flops.render.tables import comparison, cost, fit, mismatches, paper, sentences
@@ -12,7 +14,7 @@ from d2flops.results.diagnosis_data import DiagnosisData
 from d2flops.results.fit_data import FitData
 from d2flops.results.table_data import ComparisonData
 
-FORMAT_OF_SUFFIX = {
+_FORMAT_OF_SUFFIX = {
     ".txt": "text",
     ".json": "json",
     ".csv": "csv",
@@ -21,6 +23,24 @@ FORMAT_OF_SUFFIX = {
     ".html": "html",
     ".htm": "html",
 }
+_OF_A_DOCUMENT = ("text", "json", "csv", "markdown", "latex", "html")
+#: The formats that each kind of result can be written in.
+FORMATS: dict[type, tuple[str, ...]] = {
+    ReportData: _OF_A_DOCUMENT,
+    ComparisonData: _OF_A_DOCUMENT,
+    FitData: _OF_A_DOCUMENT,
+    DiagnosisData: ("text", "json"),
+}
+
+
+def format_of(path: Path, kind: type) -> str:
+    """The format that the file's suffix implies, for a result of this kind."""
+    known = {suffix: name for suffix, name in _FORMAT_OF_SUFFIX.items() if name in FORMATS[kind]}
+    if (suffix := path.suffix.lower()) not in known:
+        raise InputError(
+            f"The name {path} implies no format of this result. End it in {', '.join(known)}."
+        )
+    return known[suffix]
 
 
 def render(

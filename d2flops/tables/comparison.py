@@ -52,21 +52,30 @@ def _in_order(finished: list[ComparisonData | None], counted: list[ReportData]) 
 
 def _finished(model: Any) -> ComparisonData | None:
     """The reports that a saved file or a report object holds. None for a model to be counted."""
-    if isinstance(model, CostReport):
-        return comparison_from_dict(model.to_dict(), "The report")
-    return read_saved(as_model(model)) if is_saved_report(as_model(model).source) else None
+    return read_saved(as_model(model)) if is_report(as_model(model).source) else None
+
+
+def is_report(source: object) -> bool:
+    """Whether a model's source is a report, or a saved one's path, and so is not counted."""
+    return isinstance(source, CostReport) or is_saved_report(source)
 
 
 def read_saved(model: Model) -> ComparisonData:
-    """Read the saved report, or saved comparison, that a model names, under the model's label."""
+    """Read the report, or saved comparison, that is a model's source, under the model's label."""
     refuse_changes(model.given)
-    saved = comparison_from_dict(read_json(Path(model.name).expanduser()), model.name)
+    source: object = model.source
+    if isinstance(source, CostReport):
+        saved, file = comparison_from_dict(source.to_dict(), "The report"), {}
+    else:
+        saved = comparison_from_dict(read_json(Path(model.name).expanduser()), model.name)
+        file = {"model": model.name}
     for data in saved.reports:
         assert isinstance(data.method, SavedMethod)
         method = data.method.saved
-        name = method.setdefault("model", model.name)
+        method |= file | method
         if model.label:
-            method |= {"model": model.label, "source": method.get("source", name)}
+            name = method.get("source", method.get("model", "a module"))
+            method |= {"model": model.label, "source": name}
     return saved
 
 

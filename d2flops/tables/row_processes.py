@@ -2,16 +2,18 @@
 
 A project's code can patch a library, register a rule, or take a name that another project takes
 too. Only a process keeps all that from the other rows. Each one builds its models, says that it is
-ready, and counts them when it is told to.
+ready, and counts them when it is told to. Python objects cannot be sent there, so the rows that
+hold some are counted in the caller's process.
 """
 
 import multiprocessing
 import os
 import sys
 import traceback
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from d2flops.errors import Error, WorkerError
@@ -24,9 +26,17 @@ from d2flops.tables.rows import TableRow, planned_rows
 
 _SECONDS_TO_TIDY_UP = 2
 
+#: It is given a row's position and report. A row may come again at the end, with its latency.
+Keep = Callable[[int, ReportData], None]
+
 
 def code_of(model: Model) -> Hashable:
-    """A key that is equal for models that bring the same code, and so can share a process."""
+    """A key that is equal for models that bring the same code, and so can share a process.
+
+    It is None for a model that holds a module or a function of the caller's.
+    """
+    if any(map(callable, (model.source, *model.setup, model.mapper, model.loader))):
+        return None
     name = model.name
     library_or_file = name if name.endswith((".py", ".pt")) else name.rpartition(":")[0]
     return library_or_file, tuple(model.setup), tuple(model.stubs), model.mapper, model.loader
@@ -43,20 +53,25 @@ class RowProcess:
         self._rows, self._first = rows, listed[0]
         self._pipe, far_end = spawn.Pipe()
         self._process = spawn.Process(target=_serve, args=(listed, folder.absolute(), far_end))
-        self._process.start()
+        # A spawned process would run the caller's script again, and it needs nothing from that.
+        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            self._process.start()
+        finally:
+            sys.modules["__main__"] = script
         far_end.close()
 
     def parts_once_built(self) -> set[str]:
         """Wait for the models, and return their parts' names. Raises if one cannot be built."""
         return self._receive(self._first)
 
-    def count(self) -> Iterator[tuple[int, ReportData]]:
-        """Yield each row's position and report. All come again at the end, with any latency."""
+    def count(self, keep: Keep) -> None:
         with suppress(OSError):  # if it has died, receiving says so
             self._pipe.send("count")
         for position, row in self._rows.items():
-            yield position, self._receive(row)
-        yield from zip(self._rows, self._receive(self._first), strict=True)
+            keep(position, self._receive(row))
+        for position, data in zip(self._rows, self._receive(self._first), strict=True):
+            keep(position, data)
 
     def _receive(self, row: TableRow) -> Any:
         try:
@@ -81,6 +96,47 @@ class RowProcess:
         self._process.join()
 
 
+class OwnProcess:
+    """Does what a `RowProcess` does, in the caller's process."""
+
+    def __init__(self, rows: dict[int, TableRow], folder: Path) -> None:
+        self._rows, self._folder, self._stack = rows, folder.absolute(), ExitStack()
+
+    def parts_once_built(self) -> set[str]:
+        from d2flops.guard.randomness import same_randomness_after
+
+        self._stack.enter_context(same_randomness_after())
+        with _working_in(self._folder):
+            self._plans = self._stack.enter_context(planned_rows(list(self._rows.values())))
+        return _parts_of(self._plans)
+
+    def count(self, keep: Keep) -> None:
+        from d2flops.passes.cost_report import cost_reports
+
+        positions = iter(self._rows)
+        with _working_in(self._folder), progress_on(None):
+            cost_reports(nullcontext(self._plans), lambda data: keep(next(positions), data))
+
+    def release(self) -> None:
+        self._stack.close()
+
+    end = release
+
+
+@contextmanager
+def _working_in(folder: Path) -> Iterator[None]:
+    here = os.getcwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(here)
+
+
+def _parts_of(plans: list[Any]) -> set[str]:
+    return {part for plan in plans for part in plan.subject.anatomy.parts}
+
+
 def _serve(rows: list[TableRow], folder: Path, pipe: Any) -> None:
     """The whole life of a row process."""
     end_with_parent()
@@ -103,7 +159,7 @@ def _counted(rows: list[TableRow], pipe: Any) -> list[ReportData]:
     @contextmanager
     def planned_once_asked() -> Iterator[Any]:
         with planned_rows(rows) as plans:
-            pipe.send({part for plan in plans for part in plan.subject.anatomy.parts})
+            pipe.send(_parts_of(plans))
             pipe.recv()
             yield plans
 

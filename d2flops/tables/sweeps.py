@@ -1,7 +1,9 @@
 """A sweep: one model, counted for each value of a config key or of its input's shape."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from d2flops.errors import InputError, converted
 from d2flops.parallel.distributed import World
@@ -9,11 +11,10 @@ from d2flops.planning.failures import naming_row
 from d2flops.render.method import overrides_text
 from d2flops.results.columns import Shown, cost_columns
 from d2flops.results.cost_data import ReportData
-from d2flops.results.saved import is_saved_report
 from d2flops.results.table_data import ComparisonData, TableLayout
 from d2flops.setting_types import parse_shape
 from d2flops.settings import Model, Settings
-from d2flops.tables.comparison import refuse_changes
+from d2flops.tables.comparison import is_report, refuse_changes
 from d2flops.tables.rows import MOST_ROWS, TableRow, planned_rows
 
 
@@ -34,10 +35,10 @@ def parse_sweep(text: str) -> tuple[str, list[str]]:
 
 
 def sweep_of(
-    model: Model, settings: Settings, key: str, values: list[str], world: World
+    model: Model, settings: Settings, key: str, values: Sequence[Any], world: World | None = None
 ) -> ComparisonData:
     """A table with a row for each value. Ctrl-C raises `Interrupted` with the rows so far."""
-    if is_saved_report(model.source):
+    if is_report(model.source):
         refuse_changes(["sweep"])
     if key in model.overrides or (key == "shape" and settings.shape):
         other = "shape" if key == "shape" else "overrides"
@@ -50,7 +51,8 @@ def sweep_of(
     columns += ["latency", "fps"] if settings.latency else []
     columns += ["gpu_time"] if settings.gpu else []
     name = f"{model.name} [{overrides_text(model.overrides)}]" if model.overrides else model.name
-    layout = TableLayout(columns, [{} for _ in rows], f"{name} by {key}", key, values)
+    texts = [_text(key, value) for value in values]
+    layout = TableLayout(columns, [{} for _ in rows], f"{name} by {key}", key, texts)
     from d2flops.passes.cost_report import cost_reports  # it imports torch
 
     def table_of(reports: list[ReportData]) -> ComparisonData:
@@ -59,9 +61,15 @@ def sweep_of(
     return converted(table_of, cost_reports, planned_rows(rows, world))
 
 
-def _row(model: Model, settings: Settings, key: str, value: str) -> TableRow:
-    model, name = replace(model, label=f"{key}={value}"), f"For {key}={value}"
+def _text(key: str, value: Any) -> str:
+    is_a_shape = key == "shape" and isinstance(value, tuple | list)
+    return "x".join(map(str, value)) if is_a_shape else str(value)
+
+
+def _row(model: Model, settings: Settings, key: str, value: Any) -> TableRow:
+    text = _text(key, value)
+    model, name = replace(model, label=f"{key}={text}"), f"For {key}={text}"
     if key != "shape":
         return TableRow(replace(model, overrides={**model.overrides, key: value}), settings, name)
     with naming_row(name):
-        return TableRow(model, replace(settings, shape=parse_shape(value)), name)
+        return TableRow(model, replace(settings, shape=parse_shape(text)), name)

@@ -17,6 +17,8 @@ from d2flops.torch_utils import private
 Rule = Callable[[Record], int]
 
 _BY_CLASS: dict[type, Formula] = {}
+#: The names of all that this process has registered a rule for.
+REGISTERED: list[str] = []
 
 
 def register_rule(target: Any, rule: Rule | None = None, *, backward: Rule | None = None) -> Any:
@@ -46,6 +48,7 @@ def register_rule(target: Any, rule: Rule | None = None, *, backward: Rule | Non
             raise InputError(f"The rule for {label} must be a function of one argument, the call.")
         formulas = FORMULAS if isinstance(key, str) else _BY_CLASS
         formulas[key] = _formula(label, rule, backward)
+        REGISTERED.extend({label} - set(REGISTERED))
         return rule
 
     return register if rule is None else register(rule)
