@@ -6,6 +6,7 @@ from typing import Any
 
 from d2flops.errors import InputError
 
+USUAL_PARTS = ("backbone", "neck", "head")
 #: The part that holds whatever no other part does.
 OTHER = "other"
 #: The row for what a module does outside its children.

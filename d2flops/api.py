@@ -86,7 +86,7 @@ def count(
     """
 
     def only_report(found: ComparisonData) -> DatasetReport:
-        if len(found.reports) > 1:
+        if len(found.reports) != 1:
             name = as_model(model).name
             raise InputError(f"{name} is a comparison. Open it with d2flops.compare.")
         return DatasetReport(found.reports[0])

@@ -91,9 +91,8 @@ def check_is_no_input(output: Path, inputs: list[Path]) -> None:
             raise InputError(f"{output} is also an input, and would be lost. Choose another name.")
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Writes the whole file or leaves it as it was, by renaming a draft."""
-    content = text.encode("utf-8", errors="replace")
     if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
         path.write_bytes(content)
         return

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from d2flops.errors import InputError, UnknownNameError, suggestion
 from d2flops.files import check_writable, write_atomically
 from d2flops.render.document import Detail
-from d2flops.render.formats import format_of, render
+from d2flops.render.formats import file_content, format_of, render
 from d2flops.render.writers.json import Result, to_dict
 from d2flops.results.columns import METRICS
 from d2flops.results.cost_data import ReportData, Row
@@ -39,7 +39,7 @@ class _View(Generic[Data]):
     def _save(self, path: Path, detail: Detail) -> None:
         format = format_of(path, type(self._data))
         check_writable(path)
-        write_atomically(path, render(self._data, format, detail))
+        write_atomically(path, file_content(self._data, format, detail))
 
     def __repr__(self) -> str:
         return render(self._data, "text")

@@ -17,7 +17,15 @@ from d2flops.files import check_is_no_input
 from d2flops.parallel.distributed import World
 from d2flops.parallel.launching import INTERRUPTED, Cluster
 from d2flops.render.document import Detail
-from d2flops.render.formats import FORMATS, format_of, render, warnings_of
+from d2flops.render.formats import (
+    FIGURE_FORMATS,
+    FORMATS,
+    file_content,
+    format_of,
+    render,
+    warnings_of,
+)
+from d2flops.render.tables.trade_offs import axes_of, not_a_table
 from d2flops.results.diagnosis_data import DiagnosisData
 from d2flops.results.fit_data import FitData
 from d2flops.results.saved import is_saved_report
@@ -43,13 +51,16 @@ FILE is YAML. Its paths are relative to it, and flags take the place of the sett
     - {label: Baseline, model: COCO-Detection/faster_rcnn_R_50_FPN_1x, values: {AP: 37.9}}
     - {label: Ours, model: ours.yaml, setup: ["ours:add_config"], set: {MODEL.OURS.QUERIES: 300}}
     - {label: Counted before, model: saved.json}
+    - {label: Quoted from its paper, values: {AP: 42.0, macs: 86 G}}
+With a column of accuracy, -o figure.pdf or figure.svg plots it against the cost.
 """
 
 
 class Output(NamedTuple):
-    """What a command prints, and its exit status."""
+    """What a command writes, and its exit status."""
 
-    text: str
+    #: Text for stdout, or the bytes of the output file.
+    content: str | bytes
     warnings: list[str]
     status: int = 0
 
@@ -60,6 +71,8 @@ def _costs(arguments: argparse.Namespace, world: World) -> ComparisonData:
         require_several(models)
     if all(is_saved_report(model.source) for model in models):
         refuse_changes(list(flags.given_fields(Cluster, arguments)))
+    elif output_format(arguments) in FIGURE_FORMATS:
+        raise not_a_table()
     if "sweep" not in arguments:
         return comparison_of(models, settings, world)
     if len(arguments.sweep) > 1:
@@ -81,6 +94,8 @@ def _table(arguments: argparse.Namespace, world: World) -> ComparisonData:
     file = read_table_file(arguments.models[0], asked)
     if arguments.output is not None:
         check_is_no_input(arguments.output, files_read(file))
+    if output_format(arguments) in FIGURE_FORMATS:
+        axes_of(file.layout)  # so that a table with no figure is refused before it is counted
     return table_reports(file)
 
 
@@ -195,6 +210,8 @@ def _user_path(text: str) -> Path:
 
 def output_format(arguments: argparse.Namespace) -> str:
     """The format that was asked for, or else the one that the output file's suffix implies."""
+    if arguments.format in FIGURE_FORMATS and arguments.output is None:
+        raise InputError("A figure is written to a file. Name one, as in -o figure.pdf.")
     if arguments.format or arguments.output is None:
         return arguments.format or "text"
     try:
@@ -219,8 +236,12 @@ def run_command(arguments: argparse.Namespace, world: World) -> Output:
     else:
         _refuse_detail(arguments)
     detail = Detail(**flags.given_fields(Detail, arguments))
-    text = render(result, output_format(arguments), detail, arguments.width)
-    return Output(text, warnings_of(result), status)
+    format = output_format(arguments)
+    if arguments.output is None:
+        content: str | bytes = render(result, format, detail, arguments.width)
+    else:
+        content = file_content(result, format, detail)
+    return Output(content, warnings_of(result, format), status)
 
 
 def _refuse_detail(arguments: argparse.Namespace) -> None:

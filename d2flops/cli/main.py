@@ -39,8 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def execute(command: Command, arguments: argparse.Namespace) -> int:
     """Check the output file, run the command on each rank, and return the exit status."""
     try:
+        output_format(arguments)
         if arguments.output is not None:
-            output_format(arguments)
             check_writable(arguments.output)
             given = vars(arguments)
             inputs = [*given["models"], given.get("data"), *given.get("weights", ())]
@@ -86,12 +86,12 @@ def _in_one_process(
 
 
 def _deliver(result: Output, arguments: argparse.Namespace) -> None:
-    if arguments.output is not None:
-        write_atomically(arguments.output, result.text)
+    if isinstance(result.content, bytes):
+        write_atomically(arguments.output, result.content)
     else:
         encoding = sys.stdout.encoding or "utf-8"
         try:
-            print(result.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+            print(result.content.encode(encoding, "replace").decode(encoding), end="", flush=True)
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader has left
     is_text_on_stdout = arguments.output is None and output_format(arguments) == "text"

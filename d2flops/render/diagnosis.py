@@ -1,8 +1,11 @@
-"""The sentences that give the cause of each finding about unused parameters, and the fix."""
+"""The sentences of a diagnosis of unused parameters: its verdict, and each cause and fix."""
 
-from d2flops.results.diagnosis_data import Cause, Cut, CutKind, Finding
+from d2flops.render.method import method_text
+from d2flops.render.words import listed, plural
+from d2flops.results.diagnosis_data import Cause, Cut, CutKind, DiagnosisData, Finding
 
-_MOST_BATCHES = 20
+_MOST_BATCHES, _MOST_MODULES = 20, 8
+_HEALTHY = "got a gradient on every batch here"
 _OR_FREEZE = "or freeze it with requires_grad_(False)."
 _KEEP_IN_GRAPH = (
     "Keep it in the graph on every batch (run it on the empty input, or add 0 * its parameters' "
@@ -36,12 +39,45 @@ _SENTENCES = {
 }
 
 
+def verdict(data: DiagnosisData) -> str:
+    batches = plural(data.num_batches, "batch", "es")
+    if failing := data.breaks_ddp:
+        return f"DDP will fail on {plural(len(failing), 'parameter')}, as seen over {batches}."
+    return f"DDP is safe: it gets every gradient that it waits for, over {batches}."
+
+
+def warnings(data: DiagnosisData) -> list[str]:
+    has_failed = any(finding.cause is Cause.FAILED_STEP for finding in data.findings)
+    return ["A batch with no ground truth stops training."] if has_failed else []
+
+
+def indices(data: DiagnosisData) -> list[tuple[str, str]]:
+    """A labelled line for each of DDP's indices that the user asked about."""
+    reasons = data.reasons
+    return [(f"index {i}", f"{n} ({reasons.get(n, _HEALTHY)})") for i, n in data.indices.items()]
+
+
+def method(data: DiagnosisData) -> list[tuple[str, str]]:
+    return [(key.capitalize(), text) for key, text in method_text(data.method).items()]
+
+
+def reason_text(finding: Finding) -> str:
+    return str(finding.reason or "ready twice")
+
+
+def heading(finding: Finding) -> str:
+    """The reason, how many parameters have it, and where they are."""
+    if finding.cause is Cause.FAILED_STEP:
+        return "fails on a batch with no ground truth"
+    size = plural(len(finding.parameters), "parameter")
+    effect = f"{size}, breaks DDP" if finding.breaks_ddp else size
+    return f"{reason_text(finding)} ({effect}): {listed(finding.modules, _MOST_MODULES)}"
+
+
 def cause_text(finding: Finding) -> str:
     """Why the parameters do not train, without a full stop."""
-    numbers = [str(number) for number in finding.batches[:_MOST_BATCHES]]
-    if len(finding.batches) > _MOST_BATCHES:
-        numbers.append("...")
-    batches = f"{'batches' if len(numbers) > 1 else 'batch'} {', '.join(numbers)}"
+    numbers = list(map(str, finding.batches))
+    batches = f"{'batches' if len(numbers) > 1 else 'batch'} {listed(numbers, _MOST_BATCHES)}"
     template, _ = _SENTENCES[finding.cause]
     text = template.format(batches=batches, cut=_cut_text(finding.cut), failure=finding.failure)
     return text.rstrip(".")

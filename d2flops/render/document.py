@@ -33,6 +33,10 @@ class Table:
     text_columns: tuple[int, ...] = (0,)
     #: It lists modules or operators. An HTML page leaves it out, as it has all of them in full.
     is_breakdown: bool = False
+    #: Its rows are totals, statistics or differences, so an HTML page does not sort them.
+    is_summary: bool = False
+    #: Sentences that go directly under it.
+    note: str = ""
 
 
 class Detail(NamedTuple):
@@ -60,6 +64,10 @@ class Document:
     #: With a caption, the table is a float in LaTeX.
     caption: str = ""
     latex_label: str = ""
+    #: If the subtitle is a verdict, whether it is good news.
+    verdict: bool | None = None
+    #: What an HTML page explains at its end.
+    terms: dict[str, str] = field(default_factory=dict)
 
 
 def one_line(text: str) -> str:

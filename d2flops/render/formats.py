@@ -8,6 +8,8 @@ from d2flops.errors import InputError
 from d2flops.render.document import Detail, Document
 from d2flops.render.notes import note_text
 from d2flops.render.tables import comparison, cost, fit, mismatches, paper, sentences
+from d2flops.render.tables.trade_offs import TradeOffs, trade_offs
+from d2flops.render.words import folding
 from d2flops.render.writers.json import Result, to_dict
 from d2flops.results.cost_data import ReportData
 from d2flops.results.diagnosis_data import DiagnosisData
@@ -22,14 +24,18 @@ _FORMAT_OF_SUFFIX = {
     ".tex": "latex",
     ".html": "html",
     ".htm": "html",
+    ".pdf": "pdf",
+    ".svg": "svg",
 }
+#: These give a table's figure of accuracy against cost.
+FIGURE_FORMATS = ("pdf", "svg")
 _OF_A_DOCUMENT = ("text", "json", "csv", "markdown", "latex", "html")
 #: The formats that each kind of result can be written in.
 FORMATS: dict[type, tuple[str, ...]] = {
     ReportData: _OF_A_DOCUMENT,
-    ComparisonData: _OF_A_DOCUMENT,
+    ComparisonData: _OF_A_DOCUMENT + FIGURE_FORMATS,
     FitData: _OF_A_DOCUMENT,
-    DiagnosisData: ("text", "json"),
+    DiagnosisData: ("text", "json", "html"),
 }
 
 
@@ -43,42 +49,67 @@ def format_of(path: Path, kind: type) -> str:
     return known[suffix]
 
 
+def file_content(result: Result, format: str, detail: Detail | None = None) -> bytes:
+    """The result in one of its `FORMATS`."""
+    if format in FIGURE_FORMATS:
+        from d2flops.render.writers.figure import as_figure
+
+        return as_figure(_trade_offs(result), format)
+    return render(result, format, detail).encode("utf-8", errors="replace")
+
+
+def _trade_offs(result: Result) -> TradeOffs:
+    return trade_offs(result if isinstance(result, ComparisonData) else ComparisonData([]))
+
+
 def render(
     result: Result, format: str, detail: Detail | None = None, width: int | None = None
 ) -> str:
-    """The result in one of the formats above, or as HTML for a "notebook".
+    """The result in one of the formats that are text, or as HTML for a "notebook".
 
     `width` is that of the terminal, if the text goes to one. Each writer is imported on use,
-    because rich and plotly take time to load.
+    because rich and the plotting libraries take time to load.
     """
     if format == "json":
         return json.dumps(to_dict(result), indent=1) + "\n"
     if isinstance(result, DiagnosisData):
-        from d2flops.render.writers.diagnosis import diagnosis_text
+        return _diagnosis(result, format, width)
+    if format in ("html", "notebook"):
+        from d2flops.render.writers.html import as_fragment, as_page
 
-        text = diagnosis_text(result, width)
-        return f"<pre>{escape(text)}</pre>" if format == "notebook" else text
-    document, models = _document(result, detail or Detail())
+        with folding():
+            document, models = _document(result, detail or Detail())
+            return as_page(document, models) if format == "html" else as_fragment(document)
+    document, _ = _document(result, detail or Detail())
     if format == "text":
         from d2flops.render.writers.text import as_text
 
         return as_text(document, width)
-    if format in ("html", "notebook"):
-        from d2flops.render.writers.html import as_fragment, as_page
-
-        return as_page(document, models) if format == "html" else as_fragment(document)
     from d2flops.render.writers.latex import as_latex
     from d2flops.render.writers.markup import as_csv, as_markdown
 
     return {"csv": as_csv, "latex": as_latex, "markdown": as_markdown}[format](document)
 
 
-def warnings_of(result: Result) -> list[str]:
+def _diagnosis(data: DiagnosisData, format: str, width: int | None) -> str:
+    if format == "html":
+        from d2flops.render.writers.html import diagnosis_page
+
+        with folding():
+            return diagnosis_page(data)
+    from d2flops.render.writers.diagnosis import diagnosis_text
+
+    text = diagnosis_text(data, width)
+    return f"<pre>{escape(text)}</pre>" if format == "notebook" else text
+
+
+def warnings_of(result: Result, format: str) -> list[str]:
     """The warnings that a command repeats on stderr. A diagnosis has its notes in its text."""
     if isinstance(result, ReportData):
         return sentences.warnings(result)
     if isinstance(result, ComparisonData):
-        return mismatches.all_warnings(result)
+        of_figure = _trade_offs(result).warning if format in FIGURE_FORMATS else ""
+        return mismatches.all_warnings(result) + ([of_figure] if of_figure else [])
     return list(map(note_text, result.notes)) if isinstance(result, FitData) else []
 
 

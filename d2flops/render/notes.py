@@ -6,7 +6,7 @@ names a flag only where the figures are wrong without it.
 
 from collections import Counter
 
-from d2flops.render.words import joined, listed, plural
+from d2flops.render.words import folded, joined, listed, plural
 from d2flops.results import notes
 
 _MOST_KINDS = 4
@@ -145,7 +145,8 @@ def note_text(note: notes.Note) -> str:
 
 def counts_text(counts: dict[str, int]) -> str:
     """The commonest kinds with their numbers, such as "12 HEIC, 3 CR2"."""
-    commonest = Counter(counts).most_common(_MOST_KINDS)
+    commonest = Counter(counts).most_common()
     items = [f"{count:,} {kind}" for kind, count in commonest]
-    rest = sum(counts.values()) - sum(count for _, count in commonest)
-    return ", ".join([*items, f"{rest:,} more"] if rest else items)
+    if rest := sum(count for _, count in commonest[_MOST_KINDS:]):
+        items[_MOST_KINDS:] = [folded(f"{rest:,} more", items[_MOST_KINDS:])]
+    return ", ".join(items)

@@ -144,7 +144,7 @@ RESOURCES = [
     ),
     Column("memory_weights", "Weights", unit=BYTES, needs="memory"),
     Column("memory_gradients", "Gradients", unit=BYTES, needs="memory"),
-    Column("memory_activations", "Activations", unit=BYTES, needs="memory"),
+    Column("memory_activations", "Activation memory", unit=BYTES, needs="memory"),
     Column(
         "latency_median_ms",
         "Median latency",

@@ -16,6 +16,7 @@ from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.method import DataKind, MethodCodes, SavedMethod
 from d2flops.results.notes import as_notes
 from d2flops.results.table_data import LATEX_LABEL, ComparisonData, TableLayout
+from d2flops.results.units import quoted_figure
 
 SCHEMA = 1
 
@@ -30,7 +31,7 @@ def is_saved_report(name: object) -> bool:
 def comparison_from_dict(saved: Any, name: str) -> ComparisonData:
     """Read the JSON of one report or of several. `name` is what an error calls it."""
     several = saved.get("reports") if isinstance(saved, dict) else None
-    if not (several and isinstance(several, list)):
+    if not (isinstance(several, list) and (several or saved.get("table"))):
         return ComparisonData([report_from_dict(saved, name)])
     reports = [report_from_dict(one, name) for one in several]
     with _refusing(f'{name} is damaged under "table": {{}}. Make it again, or remove that key.'):
@@ -60,7 +61,7 @@ def _refusing(message: str) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, msgspec.ValidationError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise InputError(cause.join(message.rsplit("{}", 1))) from error
 
 
@@ -107,8 +108,14 @@ def _row(saved: dict[str, Any]) -> Row:
 def _layout(saved: Any, num_reports: int) -> TableLayout:
     layout = msgspec.convert(saved, TableLayout)
     num_swept = len(layout.swept_values) if layout.swept_key else num_reports
-    if not len(layout.values) == num_swept == num_reports:
+    if {len(layout.values), num_swept, len(layout.series) or num_reports} != {num_reports}:
         raise ValueError("it does not have one row for each report")
+    if not (num_reports or layout.quoted):
+        raise ValueError("it has no rows")
+    for row in layout.quoted:
+        for name, (column, _) in layout.counted_columns().items():
+            if (typed := row.figure_for(name)) is not None:
+                quoted_figure(name, typed, column.unit)
     if not LATEX_LABEL.fullmatch(layout.latex_label):
         raise ValueError("LaTeX cannot take its label")
     return layout

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from d2flops.anatomy import OTHER, USUAL_PARTS
 from d2flops.results.columns import METRICS, Column, columns_by_table_name
 from d2flops.results.cost_data import ReportData
 
@@ -13,6 +14,8 @@ from d2flops.results.cost_data import ReportData
 Value = int | float | str
 #: A LaTeX label cannot be escaped, so it may hold nothing that TeX would act on.
 LATEX_LABEL = re.compile(r"[A-Za-z0-9:._-]*")
+#: What `headings` calls the column of the rows' names.
+FIRST_COLUMN = "label"
 
 
 class PartColumn(NamedTuple):
@@ -32,6 +35,28 @@ def column_named(name: str) -> PartColumn:
     return PartColumn(column, part)
 
 
+def is_a_figure(name: str) -> bool:
+    """Whether the name is known to be that of a column that d2flops fills, whatever the models."""
+    return column_named(name).part != name or name in (*USUAL_PARTS, OTHER)
+
+
+@dataclass(frozen=True)
+class QuotedRow:
+    """A row of published figures. It has no report, so it takes no part in any difference."""
+
+    #: How many of the table's reports come before it.
+    after_reports: int
+    label: str
+    #: As they were typed, such as "86 G" for `macs`.
+    values: dict[str, Value]
+    series: str = ""
+
+    def figure_for(self, column: str) -> Value | None:
+        """Its value for a column that d2flops fills, under any of that column's names."""
+        wanted = column_named(column)
+        return next((v for name, v in self.values.items() if column_named(name) == wanted), None)
+
+
 @dataclass(frozen=True)
 class TableLayout:
     """What makes a comparison into a paper's table: its columns, values and caption."""
@@ -46,10 +71,19 @@ class TableLayout:
     #: How many more rows an interrupted table was to have.
     missing_rows: int = 0
     latex_label: str = ""
+    #: The user's own headings, by column.
+    headings: dict[str, str] = field(default_factory=dict)
+    quoted: list[QuotedRow] = field(default_factory=list)
+    #: The columns that the figure plots, if the user chose them.
+    accuracy: str = ""
+    cost: str = ""
+    #: For each report, the line of the figure that it is on. Sweeps and older tables have none.
+    series: list[str] = field(default_factory=list)
 
     def counted_columns(self) -> dict[str, PartColumn]:
         """The columns that d2flops fills, as opposed to those of the user's own values."""
         given = {name for values in self.values for name in values}
+        given |= {name for row in self.quoted for name in row.values if not is_a_figure(name)}
         return {name: column_named(name) for name in self.columns if name not in given}
 
     def only_rows(self, kept: Sequence[int]) -> "TableLayout":
@@ -58,12 +92,17 @@ class TableLayout:
             self,
             values=[self.values[row] for row in kept],
             swept_values=[self.swept_values[row] for row in kept] if self.swept_key else [],
+            series=[self.series[row] for row in kept] if self.series else [],
             missing_rows=len(self.values) - len(set(kept)),
+            quoted=[
+                replace(row, after_reports=sum(one < row.after_reports for one in kept))
+                for row in self.quoted
+            ],
         )
 
 
 class ComparisonData(NamedTuple):
-    """The reports of one or more models. With a layout, they are a paper's table."""
+    """Models' reports. With a layout they are a paper's table, all of whose rows may be quoted."""
 
     reports: list[ReportData]
     layout: TableLayout | None = None

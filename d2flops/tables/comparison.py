@@ -32,7 +32,13 @@ def comparison_of(
     to_count = [as_model(model) for model, found in zip(given, finished, strict=True) if not found]
     if not to_count:
         refuse_changes(settings.given)
-        return finished[0] if len(finished) == 1 and finished[0] else _in_order(finished, [])
+        if len(finished) == 1 and finished[0]:
+            return finished[0]
+    for model, found in zip(given, finished, strict=True):
+        if found:
+            require_reports(found, as_model(model).name)
+    if not to_count:
+        return _in_order(finished, [])
     from d2flops.passes.cost_report import cost_reports
     from d2flops.planning.plan import planned
 
@@ -79,7 +85,13 @@ def read_saved(model: Model) -> ComparisonData:
     return saved
 
 
-def refuse_changes(settings: Sequence[str]) -> None:
-    """Refuse any of these settings, which were given for saved reports alone."""
+def require_reports(saved: ComparisonData, name: str) -> list[ReportData]:
+    if not saved.reports:
+        raise InputError(f"{name} has quoted rows alone, and no report. Name a model instead.")
+    return saved.reports
+
+
+def refuse_changes(settings: Sequence[str], what: str = "a saved report") -> None:
+    """Refuse any of these settings, which were given although nothing is counted."""
     if settings:
-        raise InputError(f"`{settings[0]}=` cannot change a saved report. Name the model instead.")
+        raise InputError(f"`{settings[0]}=` cannot change {what}. Name the model instead.")

@@ -9,13 +9,13 @@ from typing import Any
 from d2flops import setting_types as types
 from d2flops.errors import InputError
 from d2flops.planning.failures import naming_row
-from d2flops.results.columns import columns_by_table_name
-from d2flops.results.table_data import TableLayout, Value, column_named
+from d2flops.results.table_data import TableLayout
 from d2flops.settings import REPLACED_BY_A_LOADER, Model, PathName, Settings, declared
 from d2flops.tables.comparison import is_report, refuse_changes
 from d2flops.tables.row_processes import code_of
 from d2flops.tables.rows import TableRow
 from d2flops.tables.table_keys import ROW_KEYS, SETTINGS, TOP_KEYS, read_keys
+from d2flops.tables.table_layout import check_row, is_quoted, layout_of
 from d2flops.tables.table_yaml import read_spelled
 
 
@@ -27,6 +27,7 @@ class TableFile:
     name: str
     #: What the paths in the rows are relative to.
     folder: Path
+    #: The layout has the quoted rows, and these are the others.
     rows: list[TableRow]
     layout: TableLayout
 
@@ -46,20 +47,16 @@ def read_table_file(source: PathName | Mapping[str, Any], asked: Mapping[str, An
         names.append(f"{name}, row {number}" + (f" ({label})" if isinstance(label, str) else ""))
         with naming_row(names[-1]):
             entries.append(_with_models_own(read_keys(entry, ROW_KEYS), top))
-    values = [entry.get("values") or {} for entry in entries]
-    given = list(dict.fromkeys(name for own in values for name in own))
-    asks = top | {"gpu_time": any(entry.get("gpu") for entry in [top, *entries])}
-    columns = _with_asked_passes(top.get("columns") or [*given, "parameters", "macs"], asks, given)
-    top |= {column_named(name).column.needs: True for name in columns if name not in given}
+    with naming_row(name):
+        layout = layout_of(top, entries)
+    top |= {column.needs: True for column, _ in layout.counted_columns().values()}
     rows = []
     for entry, row_name in zip(entries, names, strict=True):
         with naming_row(row_name):
-            _check_spelling(entry.get("values") or {}, columns)
-            rows.append(_row(entry, top, row_name))
+            check_row(entry, top, layout)
+            rows += [] if is_quoted(entry, top) else [_row(entry, top, row_name)]
     if all(is_report(row.model.source) for row in rows):
-        refuse_changes(list(asked))
-    caption, latex_label = (top.get(key) or "" for key in ("caption", "latex_label"))
-    layout = TableLayout(columns, values, caption, latex_label=latex_label)
+        refuse_changes(list(asked), "a saved report" if rows else "quoted figures")
     return TableFile(name, folder, rows, layout)
 
 
@@ -95,21 +92,6 @@ def _absolute(name: str, value: Any) -> Any:
     return os.path.abspath(os.path.expanduser(value)) if is_path else value
 
 
-def _with_asked_passes(columns: list[str], top: Mapping[str, Any], given: list[str]) -> list[str]:
-    """Add a column for memory, latency or the time on a GPU, if it is asked for and has none."""
-    shown = {column_named(name).column.needs for name in columns if name not in given}
-    passes = ("memory", "latency", "gpu_time")
-    return columns + [name for name in passes if top.get(name) and name not in shown]
-
-
-def _check_spelling(values: Mapping[str, Value], columns: list[str]) -> None:
-    """Refuse a value whose name differs from its column's only in case, and so would not show."""
-    for name in values.keys() - set(columns):
-        for column in columns:
-            if column.casefold() == name.casefold() and column not in columns_by_table_name():
-                raise InputError(f"It has the value {name!r}, but the column is {column!r}.")
-
-
 def _with_models_own(entry: dict[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     """If the row's model is a `Model`, spell out its label and settings as the row's keys."""
     model = top.get("model") if entry.get("model") is None else entry["model"]
@@ -123,9 +105,12 @@ def _with_models_own(entry: dict[str, Any], top: Mapping[str, Any]) -> dict[str,
 
 def _row(entry: dict[str, Any], top: dict[str, Any], name: str) -> TableRow:
     label = entry.get("label")
-    source = top.get("model") if entry.get("model") in (None, "") else entry["model"]
-    if source in (None, ""):
-        raise InputError("It names no `model`. Give one, or the JSON file of a saved report.")
+    source = top.get("model") if entry.get("model") is None else entry["model"]
+    if source is None:
+        raise InputError(
+            "It has no `model` and no `values`. Name a model or a saved report, or quote "
+            "published figures, as in `values: {AP: 42.0, macs: 86 G}`."
+        )
     if is_report(source):
         refuse_changes([key for key in entry if key in SETTINGS])
         return TableRow(Model(source, label=label), Settings(), name)

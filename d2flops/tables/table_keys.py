@@ -11,18 +11,18 @@ from typing import Any
 
 from d2flops import setting_types as types
 from d2flops.errors import InputError, UnknownNameError, suggestion
-from d2flops.results.columns import columns_by_table_name
-from d2flops.results.table_data import LATEX_LABEL, Value
+from d2flops.results.table_data import FIRST_COLUMN, LATEX_LABEL, Value
 from d2flops.settings import Model, Settings, declared
 from d2flops.tables.rows import MOST_ROWS
 from d2flops.tables.table_yaml import Spelled, with_values
 
 SETTINGS = declared(Model, Settings, command="table")
 _NAME_OF_KEY = {setting.key or name: name for name, setting in SETTINGS.items()}
-ROW_KEYS = ["label", "values", "model", *_NAME_OF_KEY]
+ROW_KEYS = ["label", "values", "series", "model", *_NAME_OF_KEY]
 # A model or a setting at the top holds for each row that does not have its own.
-TOP_KEYS = ["rows", "columns", "caption", "latex_label", "model", *_NAME_OF_KEY]
+TOP_KEYS = [*"rows columns headings caption latex_label accuracy cost model".split(), *_NAME_OF_KEY]
 _OTHER_NAMES = {"overrides": "set", "name": "label", "report": "model", "config": "model"}
+_OTHER_NAMES |= {"family": "series", "group": "series"}
 
 
 def read_keys(entry: Any, known: list[str]) -> dict[str, Any]:
@@ -35,7 +35,8 @@ def read_keys(entry: Any, known: list[str]) -> dict[str, Any]:
             raise UnknownNameError(f"There is no key {key!r} here.{_hint(str(key), value, known)}")
         name: str = _NAME_OF_KEY.get(key) or key
         read = _READERS[SETTINGS[name].type.in_yaml if name in SETTINGS else key]
-        converted[name] = None if value is None and key != "rows" else read(key, value)
+        is_empty = (value is None and key != "rows") or (key == "model" and value == "")
+        converted[name] = None if is_empty else read(key, value)
     return converted
 
 
@@ -77,6 +78,11 @@ def _columns(key: str, value: Any) -> list[str]:
     if not is_a_list or not all(isinstance(item, str) and item for item in value):
         raise InputError("`columns` takes a list of names, such as [AP, parameters, macs].")
     return list(dict.fromkeys(map(str, value)))
+
+
+def _headings(key: str, value: Any) -> dict[str, str]:
+    headings = _mapping(key, value, '{parameters: "Params (M)"}').items()
+    return {name: _text(f"{key}: {name}", text) for name, text in headings}
 
 
 def _rows(key: str, value: Any) -> list[Any]:
@@ -125,7 +131,7 @@ def _is_a_number(item: Any) -> bool:
 def _values(key: str, value: Any) -> dict[str, Value]:
     found: dict[str, Value] = {}
     for name, item in _mapping(key, value, "{AP: 37.9}").items():
-        if name in (*columns_by_table_name(), "label"):
+        if name == FIRST_COLUMN:
             raise InputError(f"d2flops fills the column {name!r}. Give your value another name.")
         if item is not None and item == item:  # pandas has NaN for a missing value
             found[name] = _value(name, item)
@@ -150,7 +156,8 @@ _READERS: dict[Any, Callable[[str, Any], Any]] = {
         name: _texts(key, items) for name, items in _mapping(key, value, "{neck: [fpn]}").items()
     },
     **dict.fromkeys((str, "model"), _text_or_object),
-    **dict.fromkeys(("label", "caption"), _text),
+    **dict.fromkeys(("label", "series", "caption", "accuracy", "cost"), _text),
+    "headings": _headings,
     "latex_label": _latex_label,
     "columns": _columns,
     "rows": _rows,

@@ -16,7 +16,7 @@ from d2flops.render.words import joined
 from d2flops.results.columns import columns_by_table_name
 from d2flops.results.cost_data import ReportData
 from d2flops.results.table_data import ComparisonData
-from d2flops.tables.comparison import is_report, read_saved
+from d2flops.tables.comparison import is_report, read_saved, require_reports
 from d2flops.tables.row_processes import OwnProcess, RowProcess, code_of
 from d2flops.tables.rows import TableRow
 from d2flops.tables.table_file import TableFile
@@ -62,7 +62,7 @@ def _saved(table: TableFile) -> Found:
             with naming_row(row.name):
                 if isinstance(model.source, str):
                     model = replace(model, source=_beside(table, model.name))
-                found[index] = read_saved(model).reports
+                found[index] = require_reports(read_saved(model), model.name)
                 if len(found[index]) > 1 and (model.label or table.layout.values[index]):
                     raise InputError(
                         f"{row.model.name} holds {len(found[index])} reports, which cannot share a "
@@ -134,9 +134,15 @@ def _end_all(processes: list[RowProcess | OwnProcess]) -> None:
 def _check_columns(table: TableFile, parts: set[str]) -> None:
     """Refuse a column that names none of the `parts` that the models turned out to have."""
     for name, column in table.layout.counted_columns().items():
-        if column.part and column.part not in parts | ({OTHER} if parts else set()):
+        is_quoted = any(row.figure_for(name) is not None for row in table.layout.quoted)
+        if (
+            column.part
+            and not is_quoted
+            and column.part not in parts | ({OTHER} if parts else set())
+        ):
             figures = list(columns_by_table_name())
             given = [key for values in table.layout.values for key in values]
+            given += [key for row in table.layout.quoted for key in row.values]
             known = [*figures, *sorted(parts), *given]
             hint = suggestion(name, known) or suggestion(name.lower(), known)
             hint = hint or f" The figures are: {', '.join(figures)}."

@@ -8,6 +8,7 @@ from helpers import SUPPORT, TESTS, program, text_of_pdf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import d2flops
 from d2flops.render.document import Cell, Document, Table
 from d2flops.render.writers.latex import as_latex
 
@@ -59,8 +60,22 @@ def test_reports_and_comparisons(cli, tmp_path, words):
     assert "MACs" in text_of_pdf(compiled(tmp_path, cli(*words, "--format=latex").out))
 
 
+def test_a_table_and_its_figure_compile_together(tmp_path):
+    rows = [
+        {"label": "Ours & co", "model": SAVED, "values": {"AP": 40}},
+        {"label": "DETR_50", "values": {"AP": 42, "macs": "86 G"}},
+    ]
+    table = d2flops.table({"rows": rows, "headings": {"parameters": "#Params"}})
+    table.save(tmp_path / "table.tex")
+    table.save(tmp_path / "figure.pdf")
+    body = r"\input{table}\begin{figure}\includegraphics{figure}\end{figure}"
+    text = text_of_pdf(compiled(tmp_path, body, "booktabs,graphicx"))
+    assert text.count("Ours & co") == 2 and "Quoted as published" in text and "Best trade" in text
+    assert "Overfull" not in (tmp_path / "paper.log").read_text("latin-1")
+
+
 def in_every_place(texts):
-    tables = [Table("", [text], [[Cell(text)], [Cell(text)]]) for text in texts]
+    tables = [Table("", [text], [[Cell(text)], [Cell(text)]], note=text) for text in texts]
     return "\\clearpage\n".join(
         as_latex(Document(text, text, [table], [text], [(text, text)], [], caption=f"x{text}"))
         for text, table in zip(texts, tables, strict=True)

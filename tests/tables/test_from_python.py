@@ -124,7 +124,7 @@ FLAGS = {"compare": [TINY], "fit": ["--gpu-memory=1GiB", "--batch-size=1"]}
 @pytest.mark.parametrize("command", RESULTS)
 def test_save_writes_what_the_command_writes(cli, tmp_path, command):
     result = RESULTS[command](TINY)
-    for suffix in ["txt", "JSON", *([] if command == "unused" else ["html", "md", "tex", "csv"])]:
+    for suffix in ["txt", "JSON", "html", *([] if command == "unused" else ["md", "tex", "csv"])]:
         ours, theirs = tmp_path / f"python.{suffix}", tmp_path / f"command.{suffix}"
         result.save(ours)
         assert cli(command, TINY, *FLAGS.get(command, []), "--shape=2x2", "-o", theirs).status == 0

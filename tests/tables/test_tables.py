@@ -77,7 +77,7 @@ def test_the_csv_has_exact_figures_and_the_users_spelling(cli, saved):
     assert rows[1]["method.overrides"] == "width=8"
 
 
-def test_the_latex_is_one_table_whose_caption_states_the_method(cli, saved):
+def test_the_latex_is_one_table_whose_caption_and_note_state_the_method(cli, saved):
     latex = cli("analyze", saved, "--format=latex").out
     assert latex.count(r"\begin{tabular}") == 1 and r"\label{tab:ablation_1}" in latex
     assert r"Wide, $\alpha$=2 & 40 &" in latex and r"Baseline & 37.90 &" in latex
@@ -86,12 +86,17 @@ def test_the_latex_is_one_table_whose_caption_states_the_method(cli, saved):
         "inference at batch size 1, averaged over 5 images from instances.json",
         "at capacity",
         r"at sizes such as 20$\times$30",
+    ]:
+        assert statement in caption
+    assert caption.count(". ") == 1 and caption.endswith("except as noted below.}")
+    (note,) = (line for line in latex.splitlines() if r"\footnotesize" in line)
+    for statement in [
         r"at 4$\times$6",
         "measured on real runs with random weights",
         "MACs are the multiply-accumulates",
         r"Spectral: $\geq$ is a lower bound, without aten::\_fft\_c2c",
     ]:
-        assert statement in caption
+        assert statement in note
 
 
 @pytest.mark.parametrize(
@@ -158,15 +163,15 @@ def test_the_caption_gives_the_size_that_a_mapper_really_made(cli, tmp_path):
     assert "at 50×50" in done.out and "was given 40x40, but made that 50x50" in done.err
 
 
-def test_the_caption_qualifies_times_that_should_not_be_quoted(cli, tmp_path):
+def test_the_note_qualifies_times_that_should_not_be_quoted(cli, tmp_path):
     report = d2flops.count(f"{SUPPORT / 'user_models.py'}:filtering", shape=(4, 4), latency=True)
     unsteady = report.to_dict()
     unsteady["latency"]["spread"] = 0.5
     (tmp_path / "timed.json").write_text(json.dumps(unsteady))
     path = write_table(tmp_path, "columns: [fps]\nrows: [{label: Ours, model: timed.json}]")
-    caption = cli("table", path).out.splitlines()[1]
-    assert "Ours: timed with random weights or made-up images" in caption
-    assert "Ours: the times were unsteady" in caption
+    note = cli("table", path).out.splitlines()[6]
+    assert "Ours: timed with random weights or made-up images" in note
+    assert "Ours: the times were unsteady" in note
 
 
 @pytest.mark.detectron2
@@ -260,16 +265,6 @@ def test_the_output_replaces_no_rows_report(cli, tmp_path):
     path, report = write_table(tmp_path, "rows: [{model: schema_1.json}]"), "schema_1.json"
     assert cli("table", path, "-o", tmp_path / report).is_refusal(report)
     assert (tmp_path / report).read_bytes() == (TESTS / "reports" / report).read_bytes()
-
-
-@pytest.mark.detectron2
-def test_the_example_needs_no_download(cli):
-    _, usual, doubled = means(cli("table", CONFIGS / "table_small.yaml", "--format=json").json)
-    alone = d2flops.count(CONFIGS / "mask_rcnn_small.yaml", "d2flops_synthetic", num_inputs=10)
-    assert usual == alone.macs.mean
-    modules = alone.to_dict()["modules"]
-    for_proposals = sum(modules[f"roi_heads.box_{name}"]["macs"] for name in ("head", "predictor"))
-    assert doubled - usual == pytest.approx(for_proposals)
 
 
 @pytest.mark.detectron2

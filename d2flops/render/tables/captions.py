@@ -1,18 +1,22 @@
-"""The caption of a paper's table. Its readers see no warnings, so it states all that they need."""
+"""The method in a paper's table: a sentence for its caption, and a note to go under it.
+
+Its readers see no warnings, so these two state all that they need.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 
 from d2flops.render.method import data_phrase, method_text
 from d2flops.render.tables.gpu import caption_text
-from d2flops.render.tables.mismatches import missing_rows, names_by_text
+from d2flops.render.tables.mismatches import all_rows, missing_rows, names_by_text, quoted_mark
+from d2flops.render.tables.paper_columns import heading_of
 from d2flops.render.tables.resources import is_unsteady
 from d2flops.render.tables.sentences import in_precision
 from d2flops.render.words import joined, plural
-from d2flops.results.columns import GPU_TIME
+from d2flops.results.columns import GPU_TIME, Metric
 from d2flops.results.cost_data import ReportData
 from d2flops.results.method import DataKind
-from d2flops.results.table_data import TableLayout
+from d2flops.results.table_data import ComparisonData, TableLayout
 
 # Each says whether a report needs the caveat beside it.
 _CAVEATS: dict[str, Callable[[ReportData], object]] = {
@@ -28,33 +32,53 @@ _TIMING_CAVEATS: dict[str, Callable[[ReportData], object]] = {
 }
 
 
-def caption(reports: list[ReportData], names: list[str], layout: TableLayout) -> str:
-    """The method, the meaning of each column, and the caveats. `names` are those of the rows."""
-    columns = [column for column, _ in layout.counted_columns().values()]
-    meanings = dict.fromkeys(column.meaning for column in columns if column.meaning)
-    swept_shapes = layout.swept_values if layout.swept_key == "shape" else []
-    sentences, caveats = [*_method(reports, names, swept_shapes), *meanings], _CAVEATS
+def method_and_note(
+    reports: list[ReportData], names: list[str], layout: TableLayout
+) -> tuple[str, str]:
+    """`names` are those of the reports' rows."""
+    comparison = ComparisonData(reports, layout)
+    mark, everyone = quoted_mark(comparison), all_rows(comparison)
+    if not reports:
+        return f"All figures are quoted as published ({mark}).", ""
+
+    def for_rows(texts: list[str]) -> Iterator[str]:
+        for text, rows in names_by_text(names, texts).items():
+            yield f"{everyone if len(rows) == len(names) > 1 else joined(rows)}: {text}."
+
+    columns, caveats = [column for column, _ in layout.counted_columns().values()], _CAVEATS
+    method, exceptions = _method(
+        reports, layout.swept_values if layout.swept_key == "shape" else []
+    )
+    if layout.quoted or any(exceptions):
+        method += ", except as noted below"
+    note = [f"{mark} Quoted as published, and perhaps counted in another way."] if mark else []
+    note += [*for_rows(exceptions), *_meanings(layout)]
     if any(column.needs == "latency" for column in columns):
-        sentences += _machines(reports, names)
+        note += _machines(reports, names)
         caveats = caveats | _TIMING_CAVEATS
     if GPU_TIME in columns:
-        sentences += _for_rows(names, list(map(caption_text, reports)))
+        note += for_rows(list(map(caption_text, reports)))
     for text, applies in caveats.items():
         own = [text.format(uncounted=joined([*d.uncounted])) if applies(d) else "" for d in reports]
-        sentences += _for_rows(names, own)
+        note += for_rows(own)
     if layout.missing_rows:
-        sentences.append(missing_rows(layout.missing_rows))
-    return " ".join(sentences)
+        note.append(missing_rows(layout.missing_rows))
+    return f"{method}.", " ".join(note)
 
 
-def _for_rows(names: list[str], texts: list[str]) -> Iterator[str]:
-    """A sentence for each distinct text, which names the rows that have it."""
-    for text, rows in names_by_text(names, texts).items():
-        yield f"{'All rows' if len(rows) == len(names) > 1 else joined(rows)}: {text}."
+def _meanings(layout: TableLayout) -> list[str]:
+    """What each column holds. A cost under another name could be taken for another convention."""
+    found = []
+    for name, (column, part) in layout.counted_columns().items():
+        ours, theirs = heading_of(column, part), layout.headings.get(name, "")
+        if isinstance(column, Metric) and theirs and ours.lower() not in theirs.lower():
+            found.append(f"The column “{theirs}” gives {ours}.")
+        found.append(column.meaning)
+    return list(dict.fromkeys(filter(None, found)))
 
 
-def _method(reports: list[ReportData], names: list[str], swept_shapes: list[str]) -> Iterator[str]:
-    """What most rows have in common, and then how the others differ."""
+def _method(reports: list[ReportData], swept_shapes: list[str]) -> tuple[str, list[str]]:
+    """What most rows have in common, and how each differs from that."""
     phrases = [{key: phrase(data) for key, phrase in _PHRASES.items()} for data in reports]
     usual = {key: Counter(own[key] for own in phrases).most_common(1)[0][0] for key in _PHRASES}
     if swept_shapes:  # the first column has the sizes, unless a model changed its own
@@ -64,14 +88,13 @@ def _method(reports: list[ReportData], names: list[str], swept_shapes: list[str]
                 own["size"] = ""
     versions = sorted({data.versions.get("d2flops", "") for data in reports} - {""})
     tool = f"d2flops {joined(versions)}".strip()
-    yield f"Counted with {tool}: {', '.join(filter(None, usual.values()))}."
     exceptions = []
     for own, data in zip(phrases, reports, strict=True):
         differing = [text for key, text in own.items() if text and text != usual[key]]
         if prompt := method_text(data.method).get("prompt"):
             differing.append(f"with the prompt {prompt}")
         exceptions.append(", ".join(differing))
-    yield from _for_rows(names, exceptions)
+    return f"Counted with {tool}: {', '.join(filter(None, usual.values()))}", exceptions
 
 
 def _work(data: ReportData) -> str:

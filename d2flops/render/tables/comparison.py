@@ -1,11 +1,14 @@
 """A comparison: several reports side by side, and how much each differs from the first."""
 
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
+from d2flops.anatomy import USUAL_PARTS
 from d2flops.render.document import AT_LEAST, Cell, Document, Table, number
 from d2flops.render.tables import cost, gpu, mismatches, resources, sentences
-from d2flops.render.tables.paper import sign_of
+from d2flops.render.tables.paper_columns import sign_of
+from d2flops.render.terms import cost_terms
 from d2flops.results.columns import (
     GPU_TIME,
     METRICS,
@@ -29,7 +32,6 @@ _SIGNS_EXPLAINED = (
 )
 #: The reports by their letters. The first is "A".
 Lettered = dict[str, ReportData]
-_USUAL_PARTS = ("backbone", "neck", "head")
 
 
 class Difference(NamedTuple):
@@ -56,7 +58,8 @@ def document(reports: list[ReportData]) -> Document:
     if any(data.is_lower_bound() for data in reports):
         footer.append(("Signs", _SIGNS_EXPLAINED))
     warnings = mismatches.all_warnings(comparison)
-    return Document("Comparison", _subtitle(lettered), tables, warnings, footer, rows)
+    tables, terms = [replace(table, is_summary=True) for table in tables], cost_terms(reports)
+    return Document("Comparison", _subtitle(lettered), tables, warnings, footer, rows, terms=terms)
 
 
 def _subtitle(lettered: Lettered) -> str:
@@ -157,11 +160,13 @@ def _bound_of(data: ReportData, first: ReportData, part: str) -> Bound:
 
 def _part_names(reports: list[ReportData]) -> list[str]:
     """Backbone, neck and head, and then any other part that a model has."""
-    return list(dict.fromkeys([*_USUAL_PARTS, *(part for data in reports for part in data.parts)]))
+    return list(dict.fromkeys([*USUAL_PARTS, *(part for data in reports for part in data.parts)]))
 
 
 def difference_dicts(reports: list[ReportData]) -> list[dict[str, Any]]:
     """The JSON's "differences": a dict for each report after the first."""
+    if not reports:  # every row is quoted
+        return []
     first, costs = reports[0], cost_columns(Shown.HEADLINE)
 
     def as_dict(change: Difference) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from d2flops.render.document import AT_LEAST, Cell, Detail, Document, Table, num
 from d2flops.render.method import method_text
 from d2flops.render.tables import gpu, resources, sentences
 from d2flops.render.tables.module_lines import EVERY_LEVEL, Line, module_lines
+from d2flops.render.terms import cost_terms
 from d2flops.render.words import listed
 from d2flops.results.columns import (
     METRICS,
@@ -48,6 +49,7 @@ def document(data: ReportData, detail: Detail) -> Document:
         sentences.warnings(data),
         sentences.footer(data),
         [csv_row(data, section, line) for section in lines for line in lines[section]],
+        terms=cost_terms([data]),
     )
 
 
@@ -71,7 +73,8 @@ def _totals(data: ReportData) -> Table:
             figure = data.total[metric.key]
             cells.append(number(getattr(figure, statistic), metric.unit, prefix, scale=figure.mean))
         rows.append(cells)
-    return Table("Cost of a sample", ["Per sample", *(m.heading for m in metrics)], rows)
+    headings = ["Per sample", *(metric.heading for metric in metrics)]
+    return Table("Cost of a sample", headings, rows, is_summary=True)
 
 
 def _row_columns(data: ReportData) -> list[Column]:

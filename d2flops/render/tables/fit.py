@@ -7,6 +7,7 @@ from d2flops.render.document import Cell, Document, Table, formatted, number, sh
 from d2flops.render.method import labelled, method_text
 from d2flops.render.notes import note_text
 from d2flops.render.tables import gpu as gpu_tables
+from d2flops.render.terms import fit_terms
 from d2flops.render.words import joined, listed, plural
 from d2flops.results import fit_data, notes
 from d2flops.results.columns import BYTES
@@ -14,6 +15,7 @@ from d2flops.results.fit_data import FitData, Origin, Remedy, StepSetup
 
 _MOST_IMAGES = 16
 _KINDS = {
+    "activations": "activation memory",
     "optimizer": "optimizer state",
     "ddp_buckets": "DDP's buckets",
     "moving_average": "moving average",
@@ -37,12 +39,13 @@ def document(data: FitData) -> Document:
         "needed": data.total,
     }
     rows = _rows({"tensors": data.tensors}, gpu) + _rows(kinds, gpu, indent=1) + _rows(sums, gpu)
-    tables = [Table("Memory", ["Memory", "Size", "Of the GPU"], rows)]
+    tables = [Table("Memory", ["Memory", "Size", "Of the GPU"], rows, is_summary=True)]
     if data.remedies:
         columns = ["Change", "Peak", "Needed", "Fits"]
         tables.append(Table("What to change", columns, _remedies(data), text_columns=(0, 3)))
     if consumers := _rows(data.largest_consumers, data.split["activations"]):
-        tables.append(Table("Largest consumers", ["Module", "Activations", "Share"], consumers))
+        columns = ["Module", "Activation memory", "Share"]
+        tables.append(Table("Largest consumers", columns, consumers))
     if time := data.gpu_time:
         is_lower_bound = any(isinstance(note, notes.UnseenMemory) for note in data.notes)
         tables.append(gpu_tables.summary(time, is_lower_bound, "a training step"))
@@ -52,7 +55,16 @@ def document(data: FitData) -> Document:
     caveats = " ".join([*_about_guesses(data), *warnings])
     csv_row = {"model": method["model"], **figures, **data.split, "warnings": caveats}
     csv_row |= {f"gpu_time_{key}": getattr(time, key, None) for key in ("ms", "low_ms", "high_ms")}
-    return Document(method["model"], _verdict(data), tables, warnings, footer, [csv_row])
+    return Document(
+        method["model"],
+        _verdict(data),
+        tables,
+        warnings,
+        footer,
+        [csv_row],
+        verdict=data.fits,
+        terms=fit_terms(data),
+    )
 
 
 def _rows(sizes: dict[str, int], whole: int, indent: int = 0) -> list[list[Cell]]:

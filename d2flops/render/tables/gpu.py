@@ -5,6 +5,7 @@ from typing import Any
 
 from d2flops.anatomy import children_of, own_work_of
 from d2flops.render.document import AT_LEAST, ESTIMATED, Cell, Table, formatted, number, share
+from d2flops.render.words import folded
 from d2flops.results.columns import BYTES, MILLISECONDS, ON_A_GPU, WHOLE
 from d2flops.results.cost_data import ReportData
 from d2flops.results.gpu_data import Basis, ChangeKind, GpuTime, ModuleTime
@@ -49,7 +50,7 @@ def summary(time: GpuTime, is_lower_bound: bool, scope: str) -> Table:
     )
     row = [Cell(scope), ms, Cell(spread), *_facts(time.modules[""])]
     headings = [time.name, "Estimated time", "Range", *_FACTS]
-    return Table(f"Estimate for the {time.name}", headings, [row])
+    return Table(f"Estimate for the {time.name}", headings, [row], is_summary=True)
 
 
 def macs_by_module(data: ReportData) -> dict[str, float]:
@@ -90,7 +91,8 @@ def sync_table(time: GpuTime, most: int | None = MOST_SYNCS) -> Table:
     ]
     if rest := time.syncs[len(rows) :]:
         count = number(sum(sync.count for sync in rest), WHOLE)
-        rows.append([Cell(f"{len(rest):,} more"), count, Cell("")])
+        more = folded(f"{len(rest):,} more", [sync.line for sync in rest])
+        rows.append([Cell(more), count, Cell("")])
     headings = ["The host waits at", "Times", "Code"]
     return Table("Where the host waits", headings, rows, text_columns=(0, 2), is_breakdown=True)
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 
 from d2flops.render.method import method_text
+from d2flops.render.paths import distinct_names
 from d2flops.render.tables import sentences
+from d2flops.render.words import listed
 from d2flops.results.cost_data import ReportData
 from d2flops.results.table_data import ComparisonData
 
-# A value of the first length, or longer, is cut to the second.
-_LONGEST, _SHORTENED = 90, 40
 # What must be equal for costs to compare. A report that gives "" has nothing to compare.
 _CONDITIONS: dict[str, Callable[[ReportData], object]] = {
     "mode": lambda data: data.mode,
@@ -34,7 +34,15 @@ _IDS: dict[str, Callable[[ReportData], str]] = {
 def report_names(comparison: ComparisonData) -> list[str]:
     """What a table calls each report. A comparison uses letters, as names may be long or equal."""
     if comparison.layout:
-        return list(map(sentences.variant_name, comparison.reports))
+        names = list(map(sentences.variant_name, comparison.reports))
+        # A label is kept as it was typed, but for a sweep's, which d2flops made.
+        is_made = bool(comparison.layout.swept_key)
+        return [
+            name if sentences.has_label(data) and not is_made else short
+            for data, name, short in zip(
+                comparison.reports, names, distinct_names(names), strict=True
+            )
+        ]
     return [chr(ord("A") + n) if n < 26 else f"#{n + 1}" for n in range(len(comparison.reports))]
 
 
@@ -42,9 +50,27 @@ def all_warnings(comparison: ComparisonData) -> list[str]:
     """The shared warnings, and then the reports' own. One that several have is given once."""
     names_of: dict[str, list[str]] = {}
     for name, data in zip(report_names(comparison), comparison.reports, strict=True):
-        for text in sentences.warnings(data):
+        for text in dict.fromkeys(sentences.warnings(data)):
             names_of.setdefault(text, []).append(name)
-    return shared_warnings(comparison) + [f"{', '.join(n)}: {text}" for text, n in names_of.items()]
+    found = shared_warnings(comparison)
+    for text, names in names_of.items():
+        is_for_all = len(names) == len(comparison.reports) > 1
+        found.append(f"{all_rows(comparison) if is_for_all else ', '.join(names)}: {text}")
+    return found
+
+
+def quoted_mark(comparison: ComparisonData) -> str:
+    """The mark of a table's quoted rows, which is one that the user's texts do not have."""
+    if not (layout := comparison.layout) or not layout.quoted:
+        return ""
+    typed = str([report_names(comparison), layout])
+    return next((mark for mark in "†‡§" if mark not in typed), "(quoted)")
+
+
+def all_rows(comparison: ComparisonData) -> str:
+    """What a sentence calls the counted rows together."""
+    mark = quoted_mark(comparison)
+    return f"All rows without {mark}" if mark else "All rows"
 
 
 def shared_warnings(comparison: ComparisonData) -> list[str]:
@@ -57,8 +83,8 @@ def shared_warnings(comparison: ComparisonData) -> list[str]:
     for condition, value_of in _CONDITIONS.items():
         values = [str(value_of(data)) for data in reports]
         if condition not in intended and _differ(reports, values, _IDS.get(condition)):
-            shown = [v if len(v) < _LONGEST else f"{v[:_SHORTENED]} ..." for v in values]
-            found.append(f"Counted differently: not the same {condition} ({_each(names, shown)}).")
+            each = _each(names, values, is_a_list=condition == "input sizes")
+            found.append(f"Counted differently: not the same {condition} ({each}).")
     timed = (data.latency for data in reports)
     devices = [f"{one.device}, threads: {one.threads}" if one else "" for one in timed]
     if _differ(reports, devices):
@@ -80,8 +106,11 @@ def _differ(
     return len({value for _, value in stated}) > 1 and len(ids) > 1
 
 
-def _each(names: list[str], values: list[str]) -> str:
-    return "; ".join(f"{', '.join(n)}: {text}" for text, n in names_by_text(names, values).items())
+def _each(names: list[str], values: list[str], is_a_list: bool = False) -> str:
+    return "; ".join(
+        f"{', '.join(rows)}: {listed(text.split(', ')) if is_a_list else text}"
+        for text, rows in names_by_text(names, values).items()
+    )
 
 
 def names_by_text(names: Iterable[str], texts: Iterable[str]) -> dict[str, list[str]]:

@@ -32,7 +32,7 @@ def tables(data: ReportData) -> list[Table]:
     def table(title: str, scope: str, columns: list[Column]) -> Table:
         row = [Cell(scope), *(number(data.value(column), column.unit) for column in columns)]
         headings = [title, *(column.heading for column in columns)]
-        return Table(title, headings, [row] if columns else [])
+        return Table(title, headings, [row] if columns else [], is_summary=True)
 
     measured = [column for column in RESOURCES if data.value(column) is not None]
     of_memory = [column for column in measured if data.memory and column.unit == BYTES]
@@ -46,7 +46,7 @@ def module_table(data: ReportData, depth: int, full_names: bool = False) -> Tabl
     """Memory and time by module. It has rows of its own, since NMS takes time but has no MACs."""
     columns: dict[str, tuple[Mapping[str, float], Unit]] = {}
     if data.memory:
-        columns["Held at the peak"] = data.memory.modules, BYTES
+        columns["Activation memory at the peak"] = data.memory.modules, BYTES
     if data.latency:
         columns["Forward time"] = data.latency.modules, MILLISECONDS
     children = children_of(data.modules)
@@ -73,7 +73,18 @@ def module_table(data: ReportData, depth: int, full_names: bool = False) -> Tabl
             yield row(own_work_of(parent), level, own)
 
     rows = list(rows_below("", 0))
-    return Table("Memory and time by module", ["Module", *columns], rows, is_breakdown=True)
+    title = " and ".join(
+        word for word, has in [("memory", data.memory), ("time", data.latency)] if has
+    )
+    table = Table(f"{title.capitalize()} by module", ["Module", *columns], rows, is_breakdown=True)
+    if latency := data.latency:
+        table.note = (
+            f"The modules' times add up to {formatted(total(latency.modules, ''), MILLISECONDS)}, "
+            f"while the median is {formatted(latency.median_ms, MILLISECONDS)}. They are "
+            "means over a few separate runs, which are slowed by timing each module"
+            f"{', and they leave out the backward pass' if data.training else ''}."
+        )
+    return table
 
 
 def footer(data: ReportData) -> Iterator[tuple[str, str]]:
@@ -85,7 +96,7 @@ def footer(data: ReportData) -> Iterator[tuple[str, str]]:
             text += f", in the {'backward' if memory.in_backward else 'forward'} pass"
         if peak.min != peak.max:
             mean, least = formatted(peak.mean, BYTES), formatted(peak.min, BYTES)
-            text += f"; {mean} on average, and at least {least}"
+            text += f"; over all the samples, the mean peak is {mean} and the lowest {least}"
         yield "Peak", text
     if latency := data.latency:
         items = [f"{latency.runs:,} runs on {latency.device}", plural(latency.threads, "thread")]
@@ -114,7 +125,9 @@ def warnings(data: ReportData) -> Iterator[str]:
         if memory.fixed_peak < _NEARLY_ALL * memory.peak.max:
             yield (
                 "The peak of memory comes after a filter, which at capacity keeps all that it may. "
-                f"A real image needs between {formatted(memory.fixed_peak, BYTES)} and that peak."
+                "Before that filter, the highest sample peaks at "
+                f"{formatted(memory.fixed_peak, BYTES)}. A real image of its size needs between "
+                f"that and {formatted(memory.peak.max, BYTES)}, by how many boxes it has."
             )
     if latency and is_unsteady(data):
         frames_differ = data.sequence and data.total["macs"].std

@@ -16,10 +16,14 @@ def model_name(data: ReportData) -> str:
     return method_text(data.method).get("model", "model")
 
 
+def has_label(data: ReportData) -> bool:
+    return "source" in method_text(data.method)
+
+
 def variant_name(data: ReportData) -> str:
     """The model's name among others. Unless it has a label, its overrides tell it apart."""
     method = method_text(data.method)
-    if "overrides" in method and "source" not in method:
+    if "overrides" in method and not has_label(data):
         return f"{model_name(data)} [{method['overrides']}]"
     return model_name(data)
 

@@ -1,6 +1,5 @@
 """The HTML report's figures, as plotly's JSON. A colour always stands for one model."""
 
-import colorsys
 import json
 from collections import Counter
 from html import escape
@@ -13,33 +12,26 @@ from d2flops.anatomy import largest_modules
 from d2flops.render.document import AT_LEAST, formatted, unit_for
 from d2flops.render.tables.gpu import macs_by_module
 from d2flops.render.tables.module_lines import lower_bound_modules
-from d2flops.render.tables.paper import as_number, heading_of, sign_of
+from d2flops.render.tables.paper_columns import as_number, heading_of, sign_of
+from d2flops.render.writers.colours import colour_of
 from d2flops.results.columns import COUNT, Column
 from d2flops.results.cost_data import ReportData
 
-_COLOURS = ["#3b6ea5", "#d9822b", "#4f9d69", "#b5495b", "#7b61a8", "#8a7a5c"]
 _GREY = "#8b95a3"
-_GOLDEN_TURN = 0.381966
 _BINS = 30
 _MOST_BARS = 10
 
 
-def colour_of(position: int) -> str:
-    """The colour of the model at this position. Past the list, hues are spread evenly."""
-    if position < len(_COLOURS):
-        return _COLOURS[position]
-    channels = colorsys.hls_to_rgb(position * _GOLDEN_TURN % 1, 0.3 + position % 3 * 0.14, 0.7)
-    return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
-
-
-def _as_json(figure: go.Figure, height: int) -> Any:
+def _as_json(figure: go.Figure, height: int, right_margin: int = 10) -> Any:
     figure.update_layout(
         template="simple_white",
         height=height,
-        margin={"l": 10, "r": 10, "t": 30, "b": 10},
+        margin={"l": 10, "r": right_margin, "t": 30, "b": 10},
         showlegend=False,
+        dragmode=False,  # on a phone, a drag must scroll the page
         font={"family": "system-ui, sans-serif"},
     )
+    figure.update_xaxes(fixedrange=True).update_yaxes(fixedrange=True)
     return json.loads(figure.to_json())
 
 
@@ -94,9 +86,9 @@ def time_and_macs(data: ReportData, colour: str) -> Any:
             hovertemplate=f"%{{y}}: {label} %{{x:.1%}}<extra></extra>",
         )
     most = max(max(shares, default=0) for _, shares, _ in series)
-    figure.update_xaxes(visible=False, range=[0, 1.5 * most], fixedrange=True)
-    figure.update_yaxes(type="category", autorange="reversed", fixedrange=True)
-    return _as_json(figure, 70 + 44 * len(names))
+    figure.update_xaxes(visible=False, range=[0, most])
+    figure.update_yaxes(type="category", autorange="reversed")
+    return _as_json(figure, 70 + 44 * len(names), right_margin=80)  # for the longest bar's text
 
 
 def distribution(reports: list[ReportData], names: list[str]) -> Any:

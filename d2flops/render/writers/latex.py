@@ -17,9 +17,9 @@ _GREEK = dict(
 )
 _SYMBOLS = dict(
     zip(
-        "×±≥≤≈≠→←↑↓↔†‡·∗⋆★∞∼✓✔✗✘ℓ∆∅⊕⊗•",
-        """times pm geq leq approx neq rightarrow leftarrow uparrow downarrow leftrightarrow dagger
-        ddagger cdot ast star star infty sim surd surd times times ell Delta emptyset oplus otimes
+        "×±≥≤≈≠→←↑↓↔·∗⋆★∞∼✓✔✗✘ℓ∆∅⊕⊗•",
+        """times pm geq leq approx neq rightarrow leftarrow uparrow downarrow leftrightarrow
+        cdot ast star star infty sim surd surd times times ell Delta emptyset oplus otimes
         bullet""".split(),
         strict=True,
     )
@@ -45,6 +45,8 @@ _SPELLINGS = {
     "‐": "-",
     "−": "$-$",
     "⁄": "/",
+    "†": r"$^\dagger$",
+    "‡": r"$^\ddagger$",
     "°": r"$^\circ$",
 }
 # LaTeX's accent command for each combining character.
@@ -104,6 +106,7 @@ def _row(cells: Iterable[str]) -> str:
 
 
 def _float(document: Document, table: Table) -> list[str]:
+    note = _latex(table.note)
     return [
         r"\begin{table}",
         r"\centering",
@@ -114,6 +117,7 @@ def _float(document: Document, table: Table) -> list[str]:
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         *_tabular(table, is_narrow=True),
         "}",
+        *([rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {note}}}"] if note else []),
         r"\end{table}",
     ]
 
@@ -124,5 +128,9 @@ def as_latex(document: Document) -> str:
     lines = [r"% Needs \usepackage{booktabs}.", *(f"% {_latex(comment)}" for comment in comments)]
     for table in document.tables:
         lines.append("")
-        lines += _float(document, table) if document.caption else _tabular(table, is_narrow=False)
+        if document.caption:
+            lines += _float(document, table)
+        else:
+            lines += [f"% {_latex(table.note)}"] if table.note else []
+            lines += _tabular(table, is_narrow=False)
     return "\n".join(lines) + "\n"

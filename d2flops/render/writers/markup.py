@@ -21,8 +21,8 @@ def _csv_value(value: Any) -> Any:
 
 
 def as_csv(document: Document) -> str:
-    keys = list(document.csv_rows[0])
-    lines = [keys, *([row[key] for key in keys] for row in document.csv_rows)]
+    keys = list(sorted(document.csv_rows, key=len)[-1])  # a quoted row has fewer
+    lines = [keys, *([row.get(key) for key in keys] for row in document.csv_rows)]
     writer = csv.writer(output := io.StringIO(), lineterminator="\n")
     writer.writerows(map(_csv_value, line) for line in lines)
     return output.getvalue()
@@ -42,6 +42,7 @@ def as_markdown(document: Document) -> str:
         for row in table.rows:
             rows.append(["&emsp;" * cell.indent + _markdown(cell.text) for cell in row])
         lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
+        lines += [_markdown(table.note), ""] if table.note else []
     lines += [f"- **Note:** {_markdown(warning)}" for warning in document.warnings]
     lines += [f"- {_markdown(name)}: {_markdown(text)}" for name, text in document.footer]
     return "\n".join(lines) + "\n"

@@ -56,7 +56,7 @@ def rich_table(table: Table) -> RichTable:
 def as_text(document: Document, width: int | None = None) -> str:
     parts: list[RenderableType] = [styled(document.title, "bold"), styled(document.subtitle), ""]
     for table in document.tables:
-        parts += [rich_table(table), ""]
+        parts += [rich_table(table), *([styled(table.note)] if table.note else []), ""]
     parts.append(labelled_grid(document.footer))
     if document.warnings:
         parts.append("")
