@@ -1,9 +1,10 @@
-"""The HTML page, in Chromium."""
+"""The charts and breakdowns of a cost report's page, on screen and printed, in Chromium."""
 
 import re
 
 import pytest
-from helpers import SUPPORT, TESTS, TINY, program, text_of_pdf, write_coco
+from browsers import launched, offline_page
+from helpers import SUPPORT, TESTS, TINY, text_of_pdf, write_coco
 
 playwright = pytest.importorskip("playwright.sync_api")
 
@@ -16,17 +17,13 @@ ROWS = ".modules tbody tr:visible"
 
 @pytest.fixture(scope="module")
 def browser():
-    path = program("chromium", "chromium-browser", "google-chrome")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path)
+    with launched("chromium") as browser:
+        yield browser
 
 
 @pytest.fixture
 def show(browser, cli, tmp_path):
-    """Opens a command's page, offline. No script on it may fail."""
-    page, trouble = browser.new_page(offline=True), []
-    for event in ("pageerror", "dialog", "requestfailed"):
-        page.on(event, lambda happened: trouble.append(happened))
+    """Opens a command's page."""
 
     def open_page(*words, width=1280):
         assert cli(*words, "-o", tmp_path / "page.html").status == 0
@@ -34,9 +31,8 @@ def show(browser, cli, tmp_path):
         page.goto((tmp_path / "page.html").as_uri())
         return page
 
-    yield open_page
-    page.close()
-    assert trouble == []
+    with offline_page(browser) as page:
+        yield open_page
 
 
 def traces(page, title):
