@@ -6,6 +6,8 @@ import shlex
 import pytest
 from helpers import TESTS, write_coco
 
+import d2flops
+
 ROOT = TESTS.parent
 if not (ROOT / "README.md").exists():
     pytest.skip("these need the checkout", allow_module_level=True)
@@ -17,11 +19,13 @@ def blocks(language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", README)
 
 
+# These commands build on each other, so one test runs them all.
+PAPER = next(block for block in blocks("sh") if "figure.pdf" in block).splitlines()
 COMMANDS = [
     line
     for block in blocks("sh")
     for line in block.splitlines()
-    if not re.match("make|export", line)
+    if not re.match("make|export", line) and line not in PAPER
 ]
 
 
@@ -60,8 +64,31 @@ def test_a_shown_output(run, block):
 
 
 @pytest.mark.detectron2
+def test_the_table_and_figure_are_the_same_by_the_command_and_from_python(run, tmp_path):
+    def take_files():
+        files = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+        for path in files:
+            path.unlink()
+        return files
+
+    assert [run(line).status for line in PAPER] == [0] * len(PAPER)
+    by_command = take_files()
+    exec(next(block for block in blocks("python") if "figure.pdf" in block), names := {})
+    names["table"].save("table.json")
+    assert take_files() == by_command and len(by_command) == 3
+    # Twice the proposals cost the box head's MACs once more.
+    usual, doubled = names["table"].reports[-2:]
+    box_head = sum(
+        usual.total("macs", f"roi_heads.box_{name}").mean for name in ("head", "predictor")
+    )
+    assert doubled.macs.mean - usual.macs.mean == pytest.approx(box_head)
+    alone = d2flops.count("configs/mask_rcnn_small.yaml", "d2flops_synthetic", num_inputs=10)
+    assert usual.macs == alone.macs
+
+
+@pytest.mark.detectron2
 def test_the_python_examples_print_what_their_comments_say(capsys):
-    source = "".join(blocks("python"))
+    source = "".join(block for block in blocks("python") if "print" in block)
     exec(source, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"(?m)^print.*  # (.*)$", source)
 
