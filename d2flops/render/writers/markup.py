@@ -22,7 +22,7 @@ def _csv_value(value: Any) -> Any:
 
 def as_csv(document: Document) -> str:
     keys = list(sorted(document.csv_rows, key=len)[-1])  # a quoted row has fewer
-    lines = [keys, *([row.get(key) for key in keys] for row in document.csv_rows)]
+    lines: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in document.csv_rows)]
     writer = csv.writer(output := io.StringIO(), lineterminator="\n")
     writer.writerows(map(_csv_value, line) for line in lines)
     return output.getvalue()
