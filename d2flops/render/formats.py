@@ -79,7 +79,7 @@ def render(
 
         with folding():
             document, models = _document(result, detail or Detail())
-            return as_page(document, models) if format == "html" else as_fragment(document)
+            return (as_page if format == "html" else as_fragment)(document, models)
     document, _ = _document(result, detail or Detail())
     if format == "text":
         from d2flops.render.writers.text import as_text

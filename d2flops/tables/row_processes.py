@@ -35,7 +35,8 @@ def code_of(model: Model) -> Hashable:
 
     It is None for a model that holds a module or a function of the caller's.
     """
-    if any(map(callable, (model.source, *model.setup, model.mapper, model.loader))):
+    has_functions = any(map(callable, (*model.setup, model.mapper, model.loader)))
+    if has_functions or not isinstance(model.source, str):
         return None
     name = model.name
     library_or_file = name if name.endswith((".py", ".pt")) else name.rpartition(":")[0]

@@ -9,6 +9,7 @@ from typing import Any
 from d2flops import setting_types as types
 from d2flops.errors import InputError
 from d2flops.planning.failures import naming_row
+from d2flops.render.tables.trade_offs import axes_of
 from d2flops.results.table_data import TableLayout
 from d2flops.settings import REPLACED_BY_A_LOADER, Model, PathName, Settings, declared
 from d2flops.tables.comparison import is_report, refuse_changes
@@ -55,6 +56,9 @@ def read_table_file(source: PathName | Mapping[str, Any], asked: Mapping[str, An
         with naming_row(row_name):
             check_row(entry, top, layout)
             rows += [] if is_quoted(entry, top) else [_row(entry, top, row_name)]
+    if layout.accuracy or layout.cost:  # the user expects a figure
+        with naming_row(name):
+            axes_of(layout)
     if all(is_report(row.model.source) for row in rows):
         refuse_changes(list(asked), "a saved report" if rows else "quoted figures")
     return TableFile(name, folder, rows, layout)

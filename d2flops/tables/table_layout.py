@@ -92,13 +92,14 @@ def _check_names(layout: TableLayout) -> None:
 def check_row(entry: Entry, top: Entry, layout: TableLayout) -> None:
     """Refuse a row's values that would be lost or misread."""
     values: dict[str, Value] = entry.get("values") or {}
-    counted = layout.counted_columns()
+    quotes = is_quoted(entry, top)
     for name in values.keys() - set(layout.columns):
         for column in layout.columns:
-            is_a_cost = column in counted and is_a_figure(column)
+            # A quoted cost may have any of its column's names, such as MACs for macs.
+            is_a_cost = column in columns_by_table_name() or (quotes and is_a_figure(column))
             if column.casefold() == name.casefold() and not is_a_cost:
                 raise InputError(f"It has the value {name!r}, but the column is {column!r}.")
-    if is_quoted(entry, top):
+    if quotes:
         _check_quoted(entry, layout)
     elif costs := sorted(values.keys() & columns_by_table_name()):
         raise InputError(

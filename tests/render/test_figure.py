@@ -112,6 +112,7 @@ def test_labels_are_within_the_frame_and_apart(spots):
         ({}, {}, "figure.pdf", ["column of accuracy", "AP: 37.9"]),
         ({"Epochs": 12}, {}, "figure.svg", ["`accuracy: Epochs`"]),
         ({"AP": "good"}, {}, "figure.svg", ["column of accuracy"]),
+        ({"AP": "good"}, {"accuracy": "AP"}, "page.html", ["column of accuracy"]),
         ({"AP": 40}, {"columns": ["AP"]}, "figure.pdf", ["a cost", "`columns`"]),
         ({"AP": 40}, {}, "figure.eps", [".pdf, .svg"]),
     ],
@@ -123,6 +124,11 @@ def test_a_figure_that_cannot_be_is_refused_before_any_model_is_built(
     (file := tmp_path / "table.yaml").write_text(json.dumps(table))
     assert cli("table", file, "-o", tmp_path / output).is_refusal(*words)
     assert not (tmp_path / output).exists()
+
+
+def test_a_notebook_shows_it_under_the_table():
+    html = d2flops.table({"rows": [quoted("A", 40, 1)]})._repr_html_()
+    assert "Best trade-off" in html.partition("</table>")[2]
 
 
 def test_only_a_table_has_a_figure(cli, tmp_path):

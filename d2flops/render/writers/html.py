@@ -42,8 +42,9 @@ _TEMPLATES = Environment(
 )
 
 
-def as_fragment(document: Document) -> str:
-    return _TEMPLATES.get_template("fragment.html").render(document=document)
+def as_fragment(document: Document, models: ComparisonData) -> str:
+    template = _TEMPLATES.get_template("fragment.html")
+    return template.render(document=document, trade_offs=_trade_offs(models))
 
 
 def diagnosis_page(data: DiagnosisData) -> str:
