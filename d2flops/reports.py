@@ -1,6 +1,7 @@
 """The objects that the Python API returns. Each is a view of plain data from `results/`."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from d2flops.errors import InputError, UnknownNameError, suggestion
 from d2flops.files import check_writable, write_atomically
 from d2flops.render.document import Detail
-from d2flops.render.formats import file_content, format_of, render
+from d2flops.render.formats import figure_warnings, file_content, format_of, render
 from d2flops.render.writers.json import Result, to_dict
 from d2flops.results.columns import METRICS
 from d2flops.results.cost_data import ReportData, Row
@@ -40,6 +41,8 @@ class _View(Generic[Data]):
         format = format_of(path, type(self._data))
         check_writable(path)
         write_atomically(path, file_content(self._data, format, detail))
+        for warning in figure_warnings(self._data, [format]):
+            warnings.warn(warning, stacklevel=3)
 
     def __repr__(self) -> str:
         return render(self._data, "text")

@@ -19,13 +19,12 @@ def blocks(language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", README)
 
 
-# These commands build on each other, so one test runs them all.
-PAPER = next(block for block in blocks("sh") if "figure.pdf" in block).splitlines()
+PAPER = next(block for block in blocks("sh") if "figure.pdf" in block).strip()
 COMMANDS = [
     line
     for block in blocks("sh")
     for line in block.splitlines()
-    if not re.match("make|export", line) and line not in PAPER
+    if not re.match("make|export", line) and line != PAPER
 ]
 
 
@@ -71,7 +70,7 @@ def test_the_table_and_figure_are_the_same_by_the_command_and_from_python(run, t
             path.unlink()
         return files
 
-    assert [run(line).status for line in PAPER] == [0] * len(PAPER)
+    assert run(PAPER).status == 0
     by_command = take_files()
     exec(next(block for block in blocks("python") if "figure.pdf" in block), names := {})
     names["table"].save("table.json")

@@ -52,7 +52,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.add_argument(ignored, action="store_true", help="accepted, and has no effect")
     flags.add_setting_flags(parser, "tool")
     flags.add_cluster_flags(parser)
-    parser.set_defaults(command="tool", overrides=[], opts=[], output=None, format="text")
+    parser.set_defaults(command="tool", overrides=[], opts=[], output=[], format="text")
     typed = sys.argv[1:] if argv is None else argv
     arguments = parser.parse_intermixed_args(list(map(_spelled_out, typed)))
     arguments.models = [arguments.config_file]

@@ -20,6 +20,7 @@ from d2flops.render.document import Detail
 from d2flops.render.formats import (
     FIGURE_FORMATS,
     FORMATS,
+    figure_warnings,
     file_content,
     format_of,
     render,
@@ -59,10 +60,11 @@ With a column of accuracy, -o figure.pdf or figure.svg plots it against the cost
 class Output(NamedTuple):
     """What a command writes, and its exit status."""
 
-    #: Text for stdout, or the bytes of the output file.
-    content: str | bytes
+    #: For stdout. It is empty if there are files.
+    text: str
     warnings: list[str]
     status: int = 0
+    files: dict[Path, bytes] = {}
 
 
 def _costs(arguments: argparse.Namespace, world: World) -> ComparisonData:
@@ -71,7 +73,7 @@ def _costs(arguments: argparse.Namespace, world: World) -> ComparisonData:
         require_several(models)
     if all(is_saved_report(model.source) for model in models):
         refuse_changes(list(flags.given_fields(Cluster, arguments)))
-    elif output_format(arguments) in FIGURE_FORMATS:
+    elif _asks_for_a_figure(arguments):
         raise not_a_table()
     if "sweep" not in arguments:
         return comparison_of(models, settings, world)
@@ -92,9 +94,9 @@ def _table(arguments: argparse.Namespace, world: World) -> ComparisonData:
         if others:
             raise InputError("A table takes --weights once. Give each row its own in the file.")
     file = read_table_file(arguments.models[0], asked)
-    if arguments.output is not None:
-        check_is_no_input(arguments.output, files_read(file))
-    if output_format(arguments) in FIGURE_FORMATS:
+    for output in arguments.output:
+        check_is_no_input(output, files_read(file))
+    if _asks_for_a_figure(arguments):
         axes_of(file.layout)  # so that a table with no figure is refused before it is counted
     return table_reports(file)
 
@@ -198,7 +200,8 @@ def build_parser() -> argparse.ArgumentParser:
         flags.add_setting_flags(own, name)
         add = partial(own.add_argument_group("output").add_argument, default=None)
         add("--format", choices=FORMATS[result], help="default: by --output's suffix, else text")
-        add("-o", "--output", type=_user_path, metavar="FILE", help="write here, not to stdout")
+        files: dict[str, Any] = {"type": _user_path, "action": "append", "default": []}
+        add("-o", "--output", metavar="FILE", help="write here, not to stdout; repeatable", **files)
         for add_flags in more_flags:
             add_flags(own)
     return parser
@@ -208,16 +211,21 @@ def _user_path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def output_format(arguments: argparse.Namespace) -> str:
-    """The format that was asked for, or else the one that the output file's suffix implies."""
-    if arguments.format in FIGURE_FORMATS and arguments.output is None:
+def file_formats(arguments: argparse.Namespace) -> dict[Path, str]:
+    """For each output file, the format that was asked for, or else the one its suffix implies."""
+    if arguments.format in FIGURE_FORMATS and not arguments.output:
         raise InputError("A figure is written to a file. Name one, as in -o figure.pdf.")
-    if arguments.format or arguments.output is None:
-        return arguments.format or "text"
     try:
-        return format_of(arguments.output, COMMANDS[arguments.command].result)
+        return {
+            path: arguments.format or format_of(path, COMMANDS[arguments.command].result)
+            for path in arguments.output
+        }
     except InputError as error:
         raise InputError(f"{error} Or pass --format.") from error
+
+
+def _asks_for_a_figure(arguments: argparse.Namespace) -> bool:
+    return any(format in FIGURE_FORMATS for format in file_formats(arguments).values())
 
 
 def run_command(arguments: argparse.Namespace, world: World) -> Output:
@@ -236,12 +244,12 @@ def run_command(arguments: argparse.Namespace, world: World) -> Output:
     else:
         _refuse_detail(arguments)
     detail = Detail(**flags.given_fields(Detail, arguments))
-    format = output_format(arguments)
-    if arguments.output is None:
-        content: str | bytes = render(result, format, detail, arguments.width)
-    else:
-        content = file_content(result, format, detail)
-    return Output(content, warnings_of(result, format), status)
+    formats = file_formats(arguments)
+    files = {path: file_content(result, format, detail) for path, format in formats.items()}
+    text = "" if files else render(result, arguments.format or "text", detail, arguments.width)
+    return Output(
+        text, warnings_of(result) + figure_warnings(result, formats.values()), status, files
+    )
 
 
 def _refuse_detail(arguments: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from d2flops.cli.arguments import cluster_of, in_users_terms
-from d2flops.cli.commands import Output, build_parser, output_format, run_command
+from d2flops.cli.commands import Output, build_parser, file_formats, run_command
 from d2flops.cli.console import quiet, streams_are_joined
 from d2flops.errors import Error, ModelError, WorkerError
 from d2flops.files import check_is_no_input, check_writable, write_atomically
@@ -37,15 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def execute(command: Command, arguments: argparse.Namespace) -> int:
-    """Check the output file, run the command on each rank, and return the exit status."""
+    """Check the output files, run the command on each rank, and return the exit status."""
     try:
-        output_format(arguments)
-        if arguments.output is not None:
-            check_writable(arguments.output)
+        for output in file_formats(arguments):
+            check_writable(output)
             given = vars(arguments)
             inputs = [*given["models"], given.get("data"), *given.get("weights", ())]
             paths = [Path(name).expanduser() for name in inputs if name]
-            check_is_no_input(arguments.output, paths)
+            check_is_no_input(output, paths)
         return launch(partial(_in_one_process, command, arguments), cluster_of(arguments))
     except Error as error:
         return _fail(error, arguments)
@@ -55,7 +54,7 @@ def _in_one_process(
     command: Command, arguments: argparse.Namespace, join: Callable[[], World]
 ) -> int:
     # Asked now, since stdout is about to be redirected.
-    on_screen = sys.stdout.isatty() and arguments.output is None
+    on_screen = sys.stdout.isatty() and not arguments.output
     arguments.width = shutil.get_terminal_size().columns if on_screen else None
     try:
         with quiet(arguments.verbose) as messages:
@@ -86,15 +85,15 @@ def _in_one_process(
 
 
 def _deliver(result: Output, arguments: argparse.Namespace) -> None:
-    if isinstance(result.content, bytes):
-        write_atomically(arguments.output, result.content)
-    else:
+    for path, content in result.files.items():
+        write_atomically(path, content)
+    if not result.files:
         encoding = sys.stdout.encoding or "utf-8"
         try:
-            print(result.content.encode(encoding, "replace").decode(encoding), end="", flush=True)
+            print(result.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader has left
-    is_text_on_stdout = arguments.output is None and output_format(arguments) == "text"
+    is_text_on_stdout = not result.files and arguments.format in (None, "text")
     if not (is_text_on_stdout and streams_are_joined()):  # where they would show twice
         for warning in result.warnings:
             print(f"d2flops: warning: {one_line(warning)}", file=sys.stderr)

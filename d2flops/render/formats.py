@@ -1,6 +1,7 @@
 """Rendering any result in any format."""
 
 import json
+from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 
@@ -103,14 +104,18 @@ def _diagnosis(data: DiagnosisData, format: str, width: int | None) -> str:
     return f"<pre>{escape(text)}</pre>" if format == "notebook" else text
 
 
-def warnings_of(result: Result, format: str) -> list[str]:
+def warnings_of(result: Result) -> list[str]:
     """The warnings that a command repeats on stderr. A diagnosis has its notes in its text."""
     if isinstance(result, ReportData):
         return sentences.warnings(result)
     if isinstance(result, ComparisonData):
-        of_figure = _trade_offs(result).warning if format in FIGURE_FORMATS else ""
-        return mismatches.all_warnings(result) + ([of_figure] if of_figure else [])
+        return mismatches.all_warnings(result)
     return list(map(note_text, result.notes)) if isinstance(result, FitData) else []
+
+
+def figure_warnings(result: Result, formats: Iterable[str]) -> list[str]:
+    """What a figure leaves out, if one of the formats is a figure's. It cannot say so itself."""
+    return _trade_offs(result).warnings if set(formats) & set(FIGURE_FORMATS) else []
 
 
 def _document(

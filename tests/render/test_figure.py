@@ -142,9 +142,11 @@ def test_only_a_table_has_a_figure(cli, tmp_path):
     assert not path.exists()
 
 
-def test_the_command_names_the_rows_that_it_leaves_out(cli, tmp_path):
+def test_the_rows_that_it_leaves_out_are_named(cli, tmp_path):
     rows = [quoted("A", 40, 1), {"label": "No cost", "values": {"AP": 41}}]
     (file := tmp_path / "table.yaml").write_text(json.dumps({"rows": rows}))
     done = cli("table", file, "-o", tmp_path / "figure.pdf")
-    assert done.status == 0 and "leaves out No cost†" in done.err
+    assert done.status == 0 and "leaves out No cost†, for want of a number under MACs" in done.err
+    with pytest.warns(UserWarning, match="leaves out No cost†"):
+        d2flops.table(file).save(tmp_path / "figure.svg")
     assert b"/Type3" not in (tmp_path / "figure.pdf").read_bytes()

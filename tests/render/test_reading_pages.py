@@ -221,7 +221,7 @@ def test_what_a_list_leaves_out_opens(show):
 
 @pytest.mark.parametrize("name", ["comparison", "table"])
 def test_a_warning_for_every_row_says_so(show, name):
-    warnings = show(name).locator("div.warning").all_inner_texts()
+    warnings = show(name).locator("body > div.warning, #warnings > div").all_inner_texts()
     assert warnings and all(text.startswith("All rows") for text in warnings)
 
 

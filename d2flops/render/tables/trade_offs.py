@@ -46,8 +46,8 @@ class TradeOffs(NamedTuple):
     cost_heading: str
     points: list[Point]
     quoted_mark: str
-    #: It names the rows that lack one of the two figures, if there are any.
-    warning: str
+    #: They name the rows that lack one of the two figures.
+    warnings: list[str]
 
 
 def axes_of(layout: TableLayout | None) -> tuple[str, str]:
@@ -103,10 +103,9 @@ def trade_offs(comparison: ComparisonData) -> TradeOffs:
     assert layout is not None
     rows = rows_of(reports, layout)
     accuracies, costs = (column_of(name, rows, layout) for name in names)
-    points, left_out, counted = [], [], layout.counted_columns().get(names[1])
+    points, counted = [], layout.counted_columns().get(names[1])
     for row, accuracy, cost in zip(rows, accuracies.cells, costs.cells, strict=True):
         if accuracy.value is None or cost.value is None:
-            left_out.append(row.name)
             continue
         data = None if isinstance(row.source, QuotedRow) else row.source
         is_low = bool(data and counted and is_lower_bound(data, *counted))
@@ -114,13 +113,20 @@ def trade_offs(comparison: ComparisonData) -> TradeOffs:
         points.append(Point(row.name, *place, row.series, data is None, is_low))
     if not points:  # a saved report may lack a cost such as memory
         raise _nothing_to_plot(*names)
-    warning = f"The figure leaves out {joined(left_out)}, for want of {' or '.join(names)}."
+    warnings = [
+        f"The figure leaves out {joined(lacking)}, for want of a number under {column.heading}.{fix}"
+        for column, fix in [
+            (accuracies, ""),
+            (costs, " The table's `cost` can name another column."),
+        ]
+        if (lacking := [r.name for r, c in zip(rows, column.cells, strict=True) if c.value is None])
+    ]
     return TradeOffs(
         accuracies.heading,
         costs.heading,
         _with_the_best(points, -1 if _SPEED.search(names[1]) else 1),
         quoted_mark(comparison),
-        warning if left_out else "",
+        warnings,
     )
 
 
