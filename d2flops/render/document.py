@@ -20,6 +20,8 @@ class Cell(NamedTuple):
     #: What it sorts by, if it is a number.
     value: float | None = None
     indent: int = 0
+    #: The key that LaTeX cites after the text.
+    cite: str = ""
 
 
 @dataclass

@@ -16,7 +16,6 @@ from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.method import DataKind, MethodCodes, SavedMethod
 from d2flops.results.notes import as_notes
 from d2flops.results.table_data import LATEX_LABEL, ComparisonData, TableLayout
-from d2flops.results.units import quoted_figure
 
 SCHEMA = 1
 
@@ -108,16 +107,17 @@ def _row(saved: dict[str, Any]) -> Row:
 def _layout(saved: Any, num_reports: int) -> TableLayout:
     layout = msgspec.convert(saved, TableLayout)
     num_swept = len(layout.swept_values) if layout.swept_key else num_reports
-    if {len(layout.values), num_swept, len(layout.series) or num_reports} != {num_reports}:
+    optional = (len(texts) for texts in (layout.series, layout.cite) if texts)
+    if {len(layout.values), num_swept, *optional} != {num_reports}:
         raise ValueError("it does not have one row for each report")
     if not (num_reports or layout.quoted):
         raise ValueError("it has no rows")
     for row in layout.quoted:
-        for name, (column, _) in layout.counted_columns().items():
-            if (typed := row.figure_for(name)) is not None:
-                quoted_figure(name, typed, column.unit)
-    if not LATEX_LABEL.fullmatch(layout.latex_label):
-        raise ValueError("LaTeX cannot take its label")
+        for name in layout.counted_columns():
+            layout.quoted_figure(row, name)
+    keys = [layout.latex_label, *layout.cite, *(row.cite for row in layout.quoted)]
+    if not all(map(LATEX_LABEL.fullmatch, keys)):
+        raise ValueError("LaTeX cannot take its label or a citation")
     return layout
 
 

@@ -8,12 +8,14 @@ from typing import NamedTuple
 from d2flops.anatomy import OTHER, USUAL_PARTS
 from d2flops.results.columns import METRICS, Column, columns_by_table_name
 from d2flops.results.cost_data import ReportData
+from d2flops.results.units import QuotedFigure, quoted_figure
 
 #: A figure that the user supplies, such as an AP. It is text if a number would lose its spelling,
 #: as 41.20 would.
 Value = int | float | str
-#: A LaTeX label cannot be escaped, so it may hold nothing that TeX would act on.
-LATEX_LABEL = re.compile(r"[A-Za-z0-9:._-]*")
+#: A LaTeX label or citation cannot be escaped, so it may hold nothing that TeX would act on.
+LATEX_LABEL = re.compile(r"[A-Za-z0-9:._/,+-]*")
+_NOT_PUBLISHED = ("", "-", "--", "–", "—", "n/a")
 #: What `headings` calls the column of the rows' names.
 FIRST_COLUMN = "label"
 
@@ -50,11 +52,13 @@ class QuotedRow:
     #: As they were typed, such as "86 G" for `macs`.
     values: dict[str, Value]
     series: str = ""
+    cite: str = ""
 
-    def figure_for(self, column: str) -> Value | None:
+    def typed_for(self, column: str) -> Value | None:
         """Its value for a column that d2flops fills, under any of that column's names."""
         wanted = column_named(column)
-        return next((v for name, v in self.values.items() if column_named(name) == wanted), None)
+        typed = next((v for name, v in self.values.items() if column_named(name) == wanted), None)
+        return None if str(typed).lower() in _NOT_PUBLISHED else typed
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,23 @@ class TableLayout:
     cost: str = ""
     #: For each report, the line of the figure that it is on. Sweeps and older tables have none.
     series: list[str] = field(default_factory=list)
+    #: For each report, the key that LaTeX cites after its name. Those have none of these either.
+    cite: list[str] = field(default_factory=list)
+    #: The labels of the rows that take the model at the table's top and change nothing.
+    unchanged_rows: list[str] = field(default_factory=list)
 
     def counted_columns(self) -> dict[str, PartColumn]:
         """The columns that d2flops fills, as opposed to those of the user's own values."""
         given = {name for values in self.values for name in values}
         given |= {name for row in self.quoted for name in row.values if not is_a_figure(name)}
         return {name: column_named(name) for name in self.columns if name not in given}
+
+    def quoted_figure(self, row: QuotedRow, name: str) -> QuotedFigure | None:
+        """A quoted row's figure in a column that d2flops fills. Raises if it cannot be read."""
+        if (typed := row.typed_for(name)) is None:
+            return None
+        unit = column_named(name).column.unit
+        return quoted_figure(name, typed, unit, self.headings.get(name, ""))
 
     def only_rows(self, kept: Sequence[int]) -> "TableLayout":
         """Keep the rows at these positions. A row that gave several reports is repeated."""
@@ -93,6 +108,7 @@ class TableLayout:
             values=[self.values[row] for row in kept],
             swept_values=[self.swept_values[row] for row in kept] if self.swept_key else [],
             series=[self.series[row] for row in kept] if self.series else [],
+            cite=[self.cite[row] for row in kept] if self.cite else [],
             missing_rows=len(self.values) - len(set(kept)),
             quoted=[
                 replace(row, after_reports=sum(one < row.after_reports for one in kept))

@@ -18,7 +18,7 @@ from d2flops.tables.table_yaml import Spelled, with_values
 
 SETTINGS = declared(Model, Settings, command="table")
 _NAME_OF_KEY = {setting.key or name: name for name, setting in SETTINGS.items()}
-ROW_KEYS = ["label", "values", "series", "model", *_NAME_OF_KEY]
+ROW_KEYS = ["label", "values", "series", "cite", "model", *_NAME_OF_KEY]
 # A model or a setting at the top holds for each row that does not have its own.
 TOP_KEYS = [*"rows columns headings caption latex_label accuracy cost model".split(), *_NAME_OF_KEY]
 _OTHER_NAMES = {"overrides": "set", "name": "label", "report": "model", "config": "model"}
@@ -69,7 +69,7 @@ def _texts(key: str, value: Any) -> list[Any]:
 
 def _latex_label(key: str, value: Any) -> str:
     if not LATEX_LABEL.fullmatch(_text(key, value)):
-        raise InputError(f"`{key}` takes letters, digits and any of :._- as in tab:cost.")
+        raise InputError(f"`{key}` takes letters, digits and any of :._/,+- as in tab:cost.")
     return str(value)
 
 
@@ -81,8 +81,10 @@ def _columns(key: str, value: Any) -> list[str]:
 
 
 def _headings(key: str, value: Any) -> dict[str, str]:
-    headings = _mapping(key, value, '{parameters: "Params (M)"}').items()
-    return {name: _text(f"{key}: {name}", text) for name, text in headings}
+    headings = _mapping(key, value, '{parameters: "Params (M)"}')
+    for name in (name for name, text in headings.items() if text is None):
+        raise InputError(f"The heading of {name!r} is empty. Put one that starts with # in quotes.")
+    return {name: _text(f"{key}: {name}", text) for name, text in headings.items()}
 
 
 def _rows(key: str, value: Any) -> list[Any]:
@@ -133,6 +135,8 @@ def _values(key: str, value: Any) -> dict[str, Value]:
     for name, item in _mapping(key, value, "{AP: 37.9}").items():
         if name == FIRST_COLUMN:
             raise InputError(f"d2flops fills the column {name!r}. Give your value another name.")
+        if hasattr(item, "numpy"):  # a tensor, whose NumPy scalar prints with the digits it has
+            item = item.detach().cpu().numpy()[()]
         if item is not None and item == item:  # pandas has NaN for a missing value
             found[name] = _value(name, item)
     return found
@@ -158,7 +162,7 @@ _READERS: dict[Any, Callable[[str, Any], Any]] = {
     **dict.fromkeys((str, "model"), _text_or_object),
     **dict.fromkeys(("label", "series", "caption", "accuracy", "cost"), _text),
     "headings": _headings,
-    "latex_label": _latex_label,
+    **dict.fromkeys(("latex_label", "cite"), _latex_label),
     "columns": _columns,
     "rows": _rows,
     "values": _values,

@@ -1,6 +1,7 @@
 """Making a table's layout from its keys: which columns it has, and which rows are quoted."""
 
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,11 +16,12 @@ from d2flops.results.table_data import (
     column_named,
     is_a_figure,
 )
-from d2flops.results.units import quoted_figure
 from d2flops.tables.table_keys import SETTINGS
 
 #: A row, or the table's top, as `read_keys` returns it.
 Entry = Mapping[str, Any]
+#: What papers call a cost, in the headings that their figures are copied from.
+_PAPERS_NAME = re.compile(r"#? ?(params?|[kmgbt]?(flops?|macs?|madds))\b.*", re.IGNORECASE)
 
 
 def is_quoted(entry: Entry, top: Entry) -> bool:
@@ -39,8 +41,8 @@ def layout_of(top: Entry, entries: Sequence[Entry]) -> TableLayout:
     quoted = []
     for entry in entries:
         if is_quoted(entry, top):
-            label, series = (entry.get(key) or "" for key in ("label", "series"))
-            quoted.append(QuotedRow(len(counted), label, entry["values"], series))
+            label, series, cite = (entry.get(key) or "" for key in ("label", "series", "cite"))
+            quoted.append(QuotedRow(len(counted), label, entry["values"], series, cite))
         else:
             counted.append(entry)
     given = dict.fromkeys(name for entry in entries for name in entry.get("values") or {})
@@ -51,6 +53,12 @@ def layout_of(top: Entry, entries: Sequence[Entry]) -> TableLayout:
         [entry.get("values") or {} for entry in counted],
         headings=top.get("headings") or {},
         series=[entry.get("series") or "" for entry in counted],
+        cite=[entry.get("cite") or "" for entry in counted],
+        unchanged_rows=[
+            entry["label"]
+            for entry in counted
+            if entry.get("label") and not entry.keys() & {"model", *SETTINGS}
+        ],
         quoted=quoted,
         **texts,
     )
@@ -93,14 +101,16 @@ def check_row(entry: Entry, top: Entry, layout: TableLayout) -> None:
     """Refuse a row's values that would be lost or misread."""
     values: dict[str, Value] = entry.get("values") or {}
     quotes = is_quoted(entry, top)
-    for name in values.keys() - set(layout.columns):
-        for column in layout.columns:
+    # A quoted row's misspelt name would also make a default column of its own.
+    listed = (top.get("columns") or []) if quotes else layout.columns
+    for name in values.keys() - set(listed):
+        for column in (column for column in layout.columns if column != name):
             # A quoted cost may have any of its column's names, such as MACs for macs.
             is_a_cost = column in columns_by_table_name() or (quotes and is_a_figure(column))
             if column.casefold() == name.casefold() and not is_a_cost:
                 raise InputError(f"It has the value {name!r}, but the column is {column!r}.")
     if quotes:
-        _check_quoted(entry, layout)
+        _check_quoted(entry, listed, layout)
     elif costs := sorted(values.keys() & columns_by_table_name()):
         raise InputError(
             f"d2flops fills the column {costs[0]!r}. Give your value another name, or quote a "
@@ -108,21 +118,24 @@ def check_row(entry: Entry, top: Entry, layout: TableLayout) -> None:
         )
 
 
-def _check_quoted(entry: Entry, layout: TableLayout) -> None:
+def _check_quoted(entry: Entry, listed: list[str], layout: TableLayout) -> None:
     if settings := [SETTINGS[name].key or name for name in entry if name in SETTINGS]:
         raise InputError(
             f"It has `{settings[0]}` but no `model` of its own. Name the model to count, or keep "
-            "only `label`, `values` and `series` to quote published figures."
+            "only `label`, `values`, `series` and `cite` to quote published figures."
         )
     if not entry.get("label"):
         raise InputError("It has no `model`, so its values are quoted. Give it a `label`.")
     row = QuotedRow(0, entry["label"], entry["values"])
-    unshown = [name for name in row.values if name not in layout.columns and not is_a_figure(name)]
-    for name, (column, _) in layout.counted_columns().items():
-        if (typed := row.figure_for(name)) is not None:
-            quoted_figure(name, typed, column.unit)
-            continue
-        spellings = [name.lower(), layout.headings.get(name, name).lower()]
-        for other in unshown:
-            if difflib.get_close_matches(other.lower(), spellings):
-                raise InputError(f"It has the value {other!r}, but the column is {name!r}.")
+    known = {*listed, *(name for values in layout.values for name in values)}
+    others = [name for name in row.values if name not in known and not is_a_figure(name)]
+    lacking = [name for name in layout.counted_columns() if not layout.quoted_figure(row, name)]
+    spellings = {text.lower(): n for n in lacking for text in (n, layout.headings.get(n, n))}
+    for other in others:
+        near = difflib.get_close_matches(other.lower(), spellings, n=1, cutoff=0.7)
+        if near or (lacking and _PAPERS_NAME.fullmatch(other)):
+            columns = " or ".join(map(repr, [spellings[near[0]]] if near else lacking))
+            raise InputError(
+                f"It has the value {other!r}, but the column is {columns}. Rename the value, or "
+                "list it in `columns` as a column of its own."
+            )

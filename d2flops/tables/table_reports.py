@@ -134,7 +134,7 @@ def _end_all(processes: list[RowProcess | OwnProcess]) -> None:
 def _check_columns(table: TableFile, parts: set[str]) -> None:
     """Refuse a column that names none of the `parts` that the models turned out to have."""
     for name, column in table.layout.counted_columns().items():
-        is_quoted = any(row.figure_for(name) is not None for row in table.layout.quoted)
+        is_quoted = any(row.typed_for(name) is not None for row in table.layout.quoted)
         if (
             column.part
             and not is_quoted

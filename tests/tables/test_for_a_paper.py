@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import SUPPORT, TESTS, TINY, write_coco
+from helpers import CONFIGS, SUPPORT, TESTS, TINY, write_coco
 from hypothesis import given
 from hypothesis import strategies as st
 from user_models import tiny
@@ -94,6 +94,10 @@ def test_under_a_model_at_the_top_only_a_row_with_a_cost_is_quoted():
         ("latency", "0.25 s", 250),
         ("latency", 12.5, 12.5),
         ("fps", 28, 28),
+        ("flops", "60 GFLOPs", 60e9),
+        ("macs", "300 MAdds", 3e8),
+        ("macs", "0.72GMACs", 7.2e8),
+        ("parameters", "41 million", 41e6),
     ],
 )
 def test_units(tmp_path, column, typed, value):
@@ -116,6 +120,8 @@ def test_a_figure_in_the_columns_unit_is_shown_as_it_was_published(digits, decim
     [
         ("parameters", "Params", ["Params (M)", "11.49"]),
         ("parameters", "Params (k)", ["Params (k)", "11,486.63"]),
+        ("parameters", "Params/M", ["Params/M", "11.49"]),
+        ("parameters", "Size (millions)", ["Size (millions)", "11.49"]),
         ("macs", "GFLOPs", ["GFLOPs", "3.84"]),
         ("macs", "MFLOPs", ["MFLOPs", "3,842.98"]),
         ("macs", "FLOPs (B)", ["FLOPs (B)", "3.84"]),
@@ -126,6 +132,33 @@ def test_a_figure_in_the_columns_unit_is_shown_as_it_was_published(digits, decim
 def test_a_heading_never_contradicts_its_figures(column, heading, shown):
     headings, row = cells(OURS, columns=[column], headings={column: heading, "label": "Method"})
     assert [headings[1], row[1]] == shown and headings[0] == "Method"
+
+
+def test_a_bare_number_is_in_its_headings_unit_and_a_dash_is_no_figure():
+    row = {"label": "A", "values": {"parameters": 41.3, "macs": "–", "latency": 0.25}}
+    headings = {"parameters": "Params (M)", "latency": "Time (s)"}
+    assert cells(row, OURS, headings=headings)[1] == ["A†", "–", "41.3", "–", "0.25"]
+
+
+def test_rows_that_would_mislead_are_warned_of():
+    rival = {"label": "Rival", "values": {"GFLOPs": 86}}
+    rows = [{"label": "Ours"}, rival, {"label": "Other", "model": SAVED}]
+    table = d2flops.table({"model": SAVED, "rows": rows, "columns": ["macs", "latency"]})
+    same, untimed, _ = table.to_dict()["warnings"]
+    assert same.startswith("Ours and Rival have no model or setting of their own")
+    assert untimed.startswith("There is no latency for Ours, Rival and Other.")
+
+
+def test_latex_cites_a_row(tmp_path):
+    rows = [DETR | {"cite": "carion_2020"}, OURS | {"cite": "a:b,c"}]
+    d2flops.table({"rows": rows}).save(tmp_path / "table.tex")
+    latex = (tmp_path / "table.tex").read_text("utf-8")
+    assert r"DETR$^\dagger$~\cite{carion_2020} &" in latex and r"Ours~\cite{a:b,c} &" in latex
+
+
+@pytest.mark.detectron2
+def test_analyze_sends_a_tables_file_to_the_right_command(cli):
+    assert cli("analyze", CONFIGS / "table_small.yaml").is_refusal("d2flops table")
 
 
 def test_the_note_says_what_a_renamed_cost_is():
@@ -142,8 +175,12 @@ def test_the_note_says_what_a_renamed_cost_is():
         (DETR | {"values": {"macs": 86}}, {}, "`macs` is '86'.*86 G"),
         (DETR | {"values": {"macs": "1,5 G"}}, {}, "86 G"),
         (DETR | {"values": {"memory": "3.2 G"}}, {}, "3.5 GB"),
-        (DETR | {"values": {"fps": "fast"}}, {}, "a number alone"),
+        (DETR | {"values": {"fps": "fast"}}, {}, "Write one number,"),
         (DETR | {"values": {"Params": "41 M"}}, {"columns": ["parameters"]}, "is 'parameters'"),
+        (DETR | {"values": {"GFLOPs": 86}}, {}, "'GFLOPs', but the column is .*'macs'"),
+        (DETR | {"values": {"params": "41 M"}}, {}, "the column is 'parameters'"),
+        (DETR | {"cite": "a}b"}, {}, "`cite` takes letters"),
+        (DETR, {"headings": {"parameters": None}}, "starts with # in quotes"),
         (DETR | {"family": "DETR"}, {}, "Use `series`"),
         (DETR, {"headings": {"mac": "G"}}, "`headings` names 'mac'.*'macs'"),
         (DETR, {"accuracy": "mAP"}, "`accuracy` names 'mAP'.*'AP'"),

@@ -36,7 +36,11 @@ def test_rows_may_hold_modules_models_and_reports():
     module, report = tiny(), d2flops.count(tiny(width=12), shape=(2, 2))
     rows = [
         {"label": "Module", "model": module, "values": {"AP": np.float32(37.9)}},
-        {"model": Model(tiny(width=8), label="Wide"), "shape": (3, 3), "values": {"AP": 40}},
+        {
+            "model": Model(tiny(width=8), label="Wide"),
+            "shape": (3, 3),
+            "values": {"AP": torch.tensor(40)},
+        },
         {"label": "Report", "model": report, "values": {"AP": float("nan")}},
         {"label": "Saved", "model": SAVED, "values": {"AP": "41.20"}},
     ]

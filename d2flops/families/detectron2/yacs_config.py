@@ -152,6 +152,8 @@ def _merge(cfg: Any, path: Path) -> list[str]:
             return super()._open_cfg(name) if "://" in name else open(name, "rb")
 
     loaded = FromBytes.load_yaml_with_base(str(path), allow_unsafe=True)
+    if isinstance(loaded.get("rows"), list):
+        raise InputError(f"{path} lists a table's rows, and is no config. Use `d2flops table`.")
     ignored = list(_make_room(cfg, loaded, ""))
     vars(cfg)["load_yaml_with_base"] = lambda *_, **__: loaded
     cfg.merge_from_file(str(path))  # which also upgrades a config of an older version

@@ -51,8 +51,7 @@ def method_and_note(
     )
     if layout.quoted or any(exceptions):
         method += ", except as noted below"
-    note = [f"{mark} Quoted as published, and perhaps counted in another way."] if mark else []
-    note += [*for_rows(exceptions), *_meanings(layout)]
+    note = [*for_rows(exceptions), *_meanings(layout)]
     if any(column.needs == "latency" for column in columns):
         note += _machines(reports, names)
         caveats = caveats | _TIMING_CAVEATS
@@ -63,6 +62,8 @@ def method_and_note(
         note += for_rows(own)
     if layout.missing_rows:
         note.append(missing_rows(layout.missing_rows))
+    if mark:
+        note.append(f"{mark} Quoted as published, and perhaps counted in another way.")
     return f"{method}.", " ".join(note)
 
 

@@ -1,13 +1,13 @@
 """The warnings of several reports: where they were not counted alike, and each one's own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from d2flops.render.method import method_text
 from d2flops.render.paths import distinct_names
 from d2flops.render.tables import sentences
-from d2flops.render.words import listed
+from d2flops.render.words import joined, listed
 from d2flops.results.cost_data import ReportData
-from d2flops.results.table_data import ComparisonData
+from d2flops.results.table_data import ComparisonData, TableLayout
 
 # What must be equal for costs to compare. A report that gives "" has nothing to compare.
 _CONDITIONS: dict[str, Callable[[ReportData], object]] = {
@@ -76,8 +76,8 @@ def all_rows(comparison: ComparisonData) -> str:
 def shared_warnings(comparison: ComparisonData) -> list[str]:
     """The warnings about the comparison as a whole."""
     (reports, layout), names, found = comparison, report_names(comparison), []
-    if layout and layout.missing_rows:
-        found.append(missing_rows(layout.missing_rows))
+    if layout:
+        found += _about_rows(reports, names, layout)
     # The key that a sweep varies may be meant to change these.
     intended = ("data", "input sizes") if layout and layout.swept_key else ()
     for condition, value_of in _CONDITIONS.items():
@@ -91,6 +91,21 @@ def shared_warnings(comparison: ComparisonData) -> list[str]:
         each = _each(names, devices)
         found.append(f"Timed on different devices, so the latencies do not compare ({each}).")
     return found
+
+
+def _about_rows(reports: list[ReportData], names: list[str], layout: TableLayout) -> Iterator[str]:
+    if layout.missing_rows:
+        yield missing_rows(layout.missing_rows)
+    if len(layout.unchanged_rows) > 1:
+        yield (
+            f"{joined(layout.unchanged_rows)} have no model or setting of their own, so each shows "
+            "the cost of the model at the table's top. To quote a row, give it a cost such as "
+            "`macs: 86 G`."
+        )
+    for name, (column, _) in layout.counted_columns().items():
+        lacking = [n for n, data in zip(names, reports, strict=True) if data.value(column) is None]
+        if lacking:
+            yield f"There is no {name} for {joined(lacking)}. Count the model again, with it."
 
 
 def missing_rows(count: int) -> str:

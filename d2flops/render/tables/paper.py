@@ -45,7 +45,8 @@ def _table(rows: list[PaperRow], layout: TableLayout) -> Table:
     columns = [column_of(name, rows, layout) for name in layout.columns]
     labels = distinct_names(layout.swept_values) or [row.name for row in rows]
     first = layout.headings.get(FIRST_COLUMN) or layout.swept_key or "Model"
-    cells = zip(map(Cell, labels), *(column.cells for column in columns), strict=True)
+    names = [Cell(label, cite=row.cite) for label, row in zip(labels, rows, strict=True)]
+    cells = zip(names, *(column.cells for column in columns), strict=True)
     headings = [first, *(column.heading for column in columns)]
     return Table("Table", headings, list(map(list, cells)))
 
@@ -62,7 +63,7 @@ def _methods(comparison: ComparisonData, names: list[str]) -> list[tuple[str, st
 def _csv_row(row: PaperRow, layout: TableLayout) -> dict[str, Any]:
     """One line of CSV. The method's keys have a prefix, which keeps them apart from the user's."""
     data, counted = row.source, layout.counted_columns()
-    own = row.values | {name: figure_of(row, name, column) for name, column in counted.items()}
+    own = row.values | {name: figure_of(row, name, layout) for name in counted}
     line: dict[str, Any] = {"label": row.name, **{name: own.get(name) for name in layout.columns}}
     if not isinstance(data, ReportData):
         return line | {"label": data.label, "method.quoted": True}

@@ -10,12 +10,12 @@ from d2flops.results.columns import GPU_TIME, Column, Metric
 from d2flops.results.cost_data import ReportData
 from d2flops.results.table_data import (
     ComparisonData,
-    PartColumn,
     QuotedRow,
     TableLayout,
     Value,
+    column_named,
 )
-from d2flops.results.units import quoted_figure, size_in_heading
+from d2flops.results.units import size_in_heading
 
 _MISSING = Cell("–")
 _LEAST_DECIMALS = 2
@@ -29,6 +29,7 @@ class PaperRow(NamedTuple):
     name: str
     values: dict[str, Value]
     series: str
+    cite: str
     source: ReportData | QuotedRow
 
 
@@ -44,10 +45,11 @@ class PaperColumn(NamedTuple):
 def rows_of(reports: list[ReportData], layout: TableLayout) -> list[PaperRow]:
     comparison = ComparisonData(reports, layout)
     names, mark = mismatches.report_names(comparison), mismatches.quoted_mark(comparison)
-    series = layout.series or [""] * len(reports)
-    rows = list(map(PaperRow, names, layout.values, series, reports))
+    series, cite = (texts or [""] * len(reports) for texts in (layout.series, layout.cite))
+    rows = list(map(PaperRow, names, layout.values, series, cite, reports))
     for row in reversed(layout.quoted):
-        rows.insert(row.after_reports, PaperRow(row.label + mark, row.values, row.series, row))
+        quoted = PaperRow(row.label + mark, row.values, row.series, row.cite, row)
+        rows.insert(row.after_reports, quoted)
     return rows
 
 
@@ -55,8 +57,8 @@ def column_of(name: str, rows: list[PaperRow], layout: TableLayout) -> PaperColu
     heading = layout.headings.get(name, "")
     if name not in layout.counted_columns():
         return PaperColumn(heading or name, [_users_cell(row.values.get(name)) for row in rows])
-    column, part = counted = layout.counted_columns()[name]
-    figures = [figure_of(row, name, counted) for row in rows]
+    column, part = layout.counted_columns()[name]
+    figures = [figure_of(row, name, layout) for row in rows]
     present = list(filter(None, figures))
     # All the cells have one unit, which the heading gives.
     suffix, size = unit_for(max(present, default=0), column.unit)
@@ -73,8 +75,9 @@ def column_of(name: str, rows: list[PaperRow], layout: TableLayout) -> PaperColu
         if isinstance(row.source, ReportData):
             sign = sign_of(row.source, column, part)
             return Cell(f"{sign}{value / size:,.{0 if is_whole else decimals}f}", value)
-        digits = quoted_figure(name, row.source.figure_for(name), column.unit).digits
-        decimals = max(min(digits - 1 - magnitude, decimals + 1), 0)  # no digit is made up
+        published = layout.quoted_figure(row.source, name)
+        assert published is not None
+        decimals = max(min(published.digits - 1 - magnitude, decimals + 1), 0)
         return Cell(f"{value / size:,.{decimals}f}", value)
 
     heading = heading or heading_of(column, part)
@@ -82,12 +85,12 @@ def column_of(name: str, rows: list[PaperRow], layout: TableLayout) -> PaperColu
     return PaperColumn(f"{heading} ({suffix})" if suffix else heading, cells, size)
 
 
-def figure_of(row: PaperRow, name: str, counted: PartColumn) -> float | None:
+def figure_of(row: PaperRow, name: str, layout: TableLayout) -> float | None:
     """A row's unrounded figure in one of the columns that d2flops fills."""
     if isinstance(row.source, ReportData):
-        return row.source.value(*counted)
-    typed = row.source.figure_for(name)
-    return None if typed is None else quoted_figure(name, typed, counted.column.unit).value
+        return row.source.value(*column_named(name))
+    published = layout.quoted_figure(row.source, name)
+    return published.value if published else None
 
 
 def heading_of(column: Column, part: str = "") -> str:

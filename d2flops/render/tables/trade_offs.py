@@ -72,7 +72,7 @@ def axes_of(layout: TableLayout | None) -> tuple[str, str]:
 
     def has_both(values: dict, quoted: QuotedRow | None = None) -> bool:
         if cost in counted:
-            has_cost = quoted is None or quoted.figure_for(cost) is not None
+            has_cost = quoted is None or quoted.typed_for(cost) is not None
         else:
             has_cost = number_in(values.get(cost)) is not None
         return has_cost and number_in(values.get(accuracy)) is not None

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from d2flops.render.document import Document, Table, one_line
+from d2flops.render.document import Cell, Document, Table, one_line
 
 _GREEK = dict(
     zip(
@@ -94,11 +94,16 @@ def _tabular(table: Table, is_narrow: bool) -> list[str]:
     broken = zip(*map(_in_two_lines, table.columns), strict=True)
     headings = broken if is_narrow else [table.columns]
     header = [_row(map(_latex, line)) for line in headings if any(line)]
-    body = [_row(r"\quad " * cell.indent + _latex(cell.text) for cell in row) for row in table.rows]
+    body = [_row(map(_cell, row)) for row in table.rows]
     layout = "".join("l" if n in table.text_columns else "r" for n in range(len(table.columns)))
     layout = f"@{{}}{layout}@{{}}" if is_narrow else layout
     start = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", *header, r"\midrule"]
     return [*start, *body, r"\bottomrule", r"\end{tabular}%" if is_narrow else r"\end{tabular}"]
+
+
+def _cell(cell: Cell) -> str:
+    citation = rf"~\cite{{{cell.cite}}}" if cell.cite else ""
+    return r"\quad " * cell.indent + _latex(cell.text) + citation
 
 
 def _row(cells: Iterable[str]) -> str:
