@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from d2flops.errors import Error, WorkerError
 from d2flops.parallel.processes import end_with_parent, seldom_collected
@@ -41,6 +41,13 @@ def code_of(model: Model) -> Hashable:
     name = model.name
     library_or_file = name if name.endswith((".py", ".pt")) else name.rpartition(":")[0]
     return library_or_file, tuple(model.setup), tuple(model.stubs), model.mapper, model.loader
+
+
+class _Failure(NamedTuple):
+    """A row process's exception, which loses its traceback when it is sent."""
+
+    error: BaseException
+    traceback: str
 
 
 class RowProcess:
@@ -82,8 +89,8 @@ class RowProcess:
                 f"{row.name}: Its process has died, perhaps for lack of memory. Count it alone, "
                 "and name the saved report as its model."
             ) from error
-        if isinstance(message, BaseException):
-            raise message
+        if isinstance(message, _Failure):
+            raise message.error from WorkerError(message.traceback)
         return message
 
     def release(self) -> None:
@@ -149,8 +156,8 @@ def _serve(rows: list[TableRow], folder: Path, pipe: Any) -> None:
         try:
             pipe.send(_counted(rows, pipe))
         except (Error, KeyboardInterrupt) as error:
-            traceback.print_exception(error)
-            pipe.send(error if isinstance(error, Error) else KeyboardInterrupt())
+            sent = error if isinstance(error, Error) else KeyboardInterrupt()
+            pipe.send(_Failure(sent, traceback.format_exc()))
 
 
 def _counted(rows: list[TableRow], pipe: Any) -> list[ReportData]:

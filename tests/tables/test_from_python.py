@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from helpers import TESTS, TINY, python, tiny_macs
+from helpers import SUPPORT, TESTS, TINY, python, tiny_macs
 from user_models import dead_branch, interrupted, tiny, with_uncounted
 
 import d2flops
@@ -30,6 +30,12 @@ def test_a_script_without_a_main_guard_runs_once_and_hears_of_its_rules(tmp_path
     done = python(script)
     assert done.stdout.split() == ["started", str(tiny_macs(2, 3))], done.stderr
     assert "paper.py:4: UserWarning" in done.stderr and "rules for kernel" in done.stderr
+
+
+def test_a_rows_error_prints_nothing_and_keeps_its_traceback(capfd):
+    with pytest.raises(d2flops.Error, match="row 1") as caught:
+        d2flops.table({"rows": [{"model": f"{SUPPORT / 'user_models.py'}:failing"}]})
+    assert "Traceback" in str(caught.value.__cause__) and capfd.readouterr() == ("", "")
 
 
 def test_rows_may_hold_modules_models_and_reports():
