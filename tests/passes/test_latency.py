@@ -164,3 +164,11 @@ def test_a_loader_is_read_once(clock):
     report = d2flops.count(model, latency=True, memory=True)
     assert (report.num_samples, report.to_dict()["latency"]["fps"]) == (3, 2)
     assert report.peak_memory.max == 12 * 4 + 2 * 2 * 3 * 64 * 4
+
+
+def test_the_report_says_why_a_shared_module_takes_longer_than_its_parent():
+    shared = torch.nn.Linear(500, 500)
+    model = torch.nn.Sequential(*(torch.nn.Sequential(shared) for _ in range(6)))
+    assert "the rows under 0 add up to more" in str(
+        d2flops.analyze(model, torch.ones(99, 500), latency=True)
+    )

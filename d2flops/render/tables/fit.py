@@ -42,7 +42,7 @@ def document(data: FitData) -> Document:
     tables = [Table("Memory", ["Memory", "Size", "Of the GPU"], rows, is_summary=True)]
     if data.remedies:
         columns = ["Change", "Peak", "Needed", "Fits"]
-        tables.append(Table("What to change", columns, _remedies(data), text_columns=(0, 3)))
+        tables.append(Table("What to change", columns, _remedies(data)))
     if consumers := _rows(data.largest_consumers, data.split["activations"]):
         columns = ["Module", "Activation memory", "Share"]
         tables.append(Table("Largest consumers", columns, consumers))

@@ -34,6 +34,8 @@ def parameter_tree(data: DiagnosisData) -> list[Node]:
         only = next((number for number, count in affected.items() if count == size), None)
         is_notable = any(data.findings[number].cause is not Cause.FROZEN for number in affected)
         is_open = is_notable and only is None
-        return Node(path.rpartition(".")[2], inner, size, affected, only, is_open)
+        steps = path.split(".")
+        name = ".".join(steps[-2 if steps[-1].isdigit() else -1 :])  # "0" would read as a count
+        return Node(name, inner, size, affected, only, is_open)
 
     return node("").children

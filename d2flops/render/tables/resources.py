@@ -6,7 +6,7 @@ from typing import Any
 from d2flops.anatomy import children_of, own_work_of
 from d2flops.render.document import Cell, Table, formatted, number
 from d2flops.render.tables import gpu
-from d2flops.render.words import plural
+from d2flops.render.words import listed, plural
 from d2flops.results.columns import BYTES, MILLISECONDS, ON_A_GPU, RESOURCES, Column, Shown, Unit
 from d2flops.results.cost_data import ReportData
 
@@ -78,12 +78,22 @@ def module_table(data: ReportData, depth: int, full_names: bool = False) -> Tabl
     )
     table = Table(f"{title.capitalize()} by module", ["Module", *columns], rows, is_breakdown=True)
     if latency := data.latency:
+        times = {name: total(latency.modules, name) for name in data.modules}
+        sums = {name: sum(map(times.__getitem__, inner)) for name, inner in children.items()}
+        overfull = [
+            name or "the model" for name, ms in sums.items() if ms > 1.01 * times.get(name, ms)
+        ]
         table.note = (
             f"The modules' times add up to {formatted(total(latency.modules, ''), MILLISECONDS)}, "
             f"while the median is {formatted(latency.median_ms, MILLISECONDS)}. They are "
             "means over a few separate runs, which are slowed by timing each module"
             f"{', and they leave out the backward pass' if data.training else ''}."
         )
+        if overfull:
+            table.note += (
+                " A module that is shared, or called from outside its parent, has the time of all "
+                f"its calls. So the rows under {listed(overfull)} add up to more than their parent."
+            )
     return table
 
 
