@@ -70,6 +70,7 @@ def test_a_table_and_its_figure_compile_together(tmp_path):
     table.save(tmp_path / "figure.pdf")
     body = r"\input{table}\begin{figure}\includegraphics{figure}\end{figure}"
     text = text_of_pdf(compiled(tmp_path, body, "booktabs,graphicx"))
+    text = " ".join(text.replace("-\n", "").split())
     assert text.count("Ours & co") == 2 and "Quoted as published" in text and "Best trade" in text
     assert "Overfull" not in (tmp_path / "paper.log").read_text("latin-1")
 

@@ -75,9 +75,8 @@ def all_rows(comparison: ComparisonData) -> str:
 
 def shared_warnings(comparison: ComparisonData) -> list[str]:
     """The warnings about the comparison as a whole."""
-    (reports, layout), names, found = comparison, report_names(comparison), []
-    if layout:
-        found += _about_rows(reports, names, layout)
+    (reports, layout), names = comparison, report_names(comparison)
+    found = list(_about_rows(reports, names, layout)) if layout else []
     # The key that a sweep varies may be meant to change these.
     intended = ("data", "input sizes") if layout and layout.swept_key else ()
     for condition, value_of in _CONDITIONS.items():

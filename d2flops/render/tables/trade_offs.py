@@ -114,7 +114,8 @@ def trade_offs(comparison: ComparisonData) -> TradeOffs:
     if not points:  # a saved report may lack a cost such as memory
         raise _nothing_to_plot(*names)
     warnings = [
-        f"The figure leaves out {joined(lacking)}, for want of a number under {column.heading}.{fix}"
+        f"The figure leaves out {joined(lacking)}, for want of a number under {column.heading}."
+        + fix
         for column, fix in [
             (accuracies, ""),
             (costs, " The table's `cost` can name another column."),
