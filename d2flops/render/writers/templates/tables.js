@@ -2,7 +2,7 @@
 // are kept in the browser's history, from which Back restores them.
 const states = history.state ?? [];
 
-document.querySelectorAll("table.sortable").forEach((table, number) => {
+document.querySelectorAll(".sortable table").forEach((table, number) => {
   const section = table.closest("section");
   const [search, layersOnly] = section.querySelectorAll("input");
   const headings = [...table.tHead.rows[0].cells];
