@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # Many tests start a Python, which would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-mmdet lint env
+.PHONY: demo test test-slow test-mmdet lint env
 
 demo: $(ENV_DIR)/.package
 	$(BIN)/python tools/analyze_model.py --config-file configs/mask_rcnn_small.yaml \
@@ -17,9 +17,9 @@ demo: $(ENV_DIR)/.package
 	$(BIN)/d2flops analyze COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x --data d2flops_synthetic
 
 # xdist would leave files with few tests for last, and ours with the fewest are the slowest.
-test: $(ENV_DIR)/.test
+test test-slow: $(ENV_DIR)/.test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile \
-		--no-loadscope-reorder
+		--no-loadscope-reorder -m "$(if $(filter test,$@),not slow,slow)"
 
 test-mmdet: $(MMDET_DIR)/.test
 	OMP_NUM_THREADS=1 $(MMDET_PYTHON) -m pytest -q --numprocesses 2 --dist loadfile --mmdet \

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import json
 import sys
@@ -7,6 +8,9 @@ import accelerator
 import pytest
 import torch
 from hypothesis import settings
+
+# Walking the million objects that the libraries import would take an eighth of the suite's time.
+gc.set_threshold(100_000, 50, 100)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

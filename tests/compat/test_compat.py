@@ -30,6 +30,7 @@ def macs(model, shape, tool=ptflops, **settings):
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
+@pytest.mark.slow
 def test_classifiers_equal_the_real_tools(name):
     model, shape = torchvision.models.get_model(name), (3, 64, 96)
     for backend in BACKENDS:

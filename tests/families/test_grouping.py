@@ -53,6 +53,7 @@ def count(tmp_path, monkeypatch):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

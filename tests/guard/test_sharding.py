@@ -15,6 +15,7 @@ def outcomes(tmp_path_factory):
     return json.loads(result.read_text()).values()
 
 
+@pytest.mark.slow
 def test_every_entry_point_refuses(outcomes):
     for _, counted in outcomes:
         assert all("before you wrap it" in counted["refusals"][name] for name in ENTRY_POINTS)

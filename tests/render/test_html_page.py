@@ -7,6 +7,7 @@ from browsers import launched, offline_page
 from helpers import SUPPORT, TESTS, TINY, text_of_pdf, write_coco
 
 playwright = pytest.importorskip("playwright.sync_api")
+pytestmark = pytest.mark.slow
 
 MODELS = SUPPORT / "user_models.py"
 RESNET = ("analyze", "torchvision:resnet50", "--shape=64x64")

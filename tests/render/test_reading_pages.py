@@ -13,6 +13,7 @@ from torch import nn
 import d2flops
 
 expect = pytest.importorskip("playwright.sync_api").expect
+pytestmark = pytest.mark.slow
 
 DESKTOP, PHONE = 1280, 390
 HOSTILE = "<img src=x onerror=alert(1)> $a_b$"

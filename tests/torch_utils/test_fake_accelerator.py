@@ -8,6 +8,7 @@ import pytest
 from helpers import TESTS, python
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (shutil.which("c++") or os.environ.get("CI")), reason="needs a compiler")
 def test_the_device_tests_pass_on_a_fake_accelerator(tmp_path, pytestconfig):
     accelerator.build(tmp_path / "fakedevice.so")

@@ -17,6 +17,7 @@ import d2flops
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they use /proc and POSIX signals")
 
 
+@pytest.mark.slow
 def test_a_thousand_interrupts_leave_torch_and_the_model_as_they_were():
     done = python(SUPPORT / "interrupted_runs.py", 1000)
     assert done.stdout == "1000\n", done.stderr
@@ -124,17 +125,20 @@ def running(request, tmp_path):
 
 
 @pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["from a terminal", "to the parent"])
+@pytest.mark.slow
 def test_ctrl_c_gives_the_partial_report(running, send):
     send(running.command.pid, signal.SIGINT)
     status, out, _ = running.end()
     assert status == 130 and "PARTIAL" in out
 
 
+@pytest.mark.slow
 def test_sigterm_ends_every_process(running):
     running.command.terminate()
     assert running.end()[:2] == (-signal.SIGTERM, "")
 
 
+@pytest.mark.slow
 def test_a_killed_process_is_reported_at_once(running):
     os.kill(running.processes()[1], signal.SIGKILL)
     status, out, err = running.end()

@@ -19,6 +19,7 @@ def model_for(kind, folder):
     return write_model(folder, "segment", head=head, end2end=True, reg_max=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [[3, 2, 1], [200, 150, 100]], ids=["few", "hundreds"])
 @pytest.mark.parametrize("kind", ["detect", "segment", "segment26", "pose", "obb", "v10", "rtdetr"])
 def test_never_under_a_real_step_and_little_over(kind, counts, tmp_path):
@@ -26,6 +27,7 @@ def test_never_under_a_real_step_and_little_over(kind, counts, tmp_path):
     assert real <= ours <= 1.15 * real
 
 
+@pytest.mark.slow
 def test_the_peak_grows_in_step_with_the_batch(tmp_path):
     """From some size on, the assigner's tensors are too large to compute and keep only shapes."""
     size, model = (640, 640), write_model(tmp_path, "segment")

@@ -73,6 +73,7 @@ def test_a_loss_that_cudas_autocast_refuses_rules_half_precision_out():
 
 
 @pytest.mark.parametrize("family", ["yolo", pytest.param("yacs", marks=pytest.mark.detectron2)])
+@pytest.mark.slow
 def test_a_change_that_is_typed_gives_its_figure(family, cli, tmp_path):
     model = {
         "yolo": (write_model(tmp_path, "segment"), "--set=amp=False", "--set=imgsz=192"),
