@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from d2flops.errors import InputError
-from d2flops.results.columns import BYTES, COUNT, MILLISECONDS, Unit
+from d2flops.results.columns import BYTES, COUNT, MILLISECONDS, PER_SECOND, Unit
 
 #: The size of each suffix, in lower case. Papers write B for a billion parameters.
 _SIZES: dict[Unit, dict[str, int]] = {
@@ -13,17 +13,23 @@ _SIZES: dict[Unit, dict[str, int]] = {
     | {"million": 10**6, "millions": 10**6, "billion": 10**9, "billions": 10**9},
     BYTES: {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30},
     MILLISECONDS: {"ms": 1, "s": 1000},
+    PER_SECOND: {"fps": 1},
 }
-_EXAMPLES = {COUNT: "86 G or 41.3 M", BYTES: "3.5 GB or 512 MiB", MILLISECONDS: "12.5 ms"}
+_EXAMPLES = {
+    COUNT: "86 G or 41.3 M",
+    BYTES: "3.5 GB or 512 MiB",
+    MILLISECONDS: "12.5 ms",
+    PER_SECOND: "28 FPS",
+}
 # Papers print 86 or 1382 under a heading of billions, so a count below this has lost its unit.
 _LEAST_WITHOUT_A_SUFFIX = 10_000
 _FIGURE = re.compile(
-    r"(\d{1,30}(?:\.\d{1,30})?(?:e[+-]?\d\d?)?) ?([a-z]*?) ?(?:flops?|macs?|adds|params?|fps)?",
+    r"(\d{1,30}(?:\.\d{1,30})?(?:e[+-]?\d\d?)?) ?([a-z]*?) ?(?:flops?|macs?|adds|params?)?",
     re.ASCII,
 )
 # As in "Params (M)", "Time [ms]" and "Params/M", or in "GFLOPs".
 _IN_A_HEADING = re.compile(
-    r"[(\[/] ?([a-z]+) ?(?:[)\]]|$)|\b([kmgbt])[- ]?(?=flop|mac|op|param|act)"
+    r"[(\[/] ?([a-z]+) ?(?:[)\]]|$)|(?<![\w-])([kmgbt])[- ]?(?:flops?|macs?|ops|params?|acts)\b"
 )
 
 

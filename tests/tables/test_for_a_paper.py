@@ -61,6 +61,15 @@ def test_quoted_rows_are_in_no_difference_and_are_saved(cli, tmp_path):
     assert cli("analyze", path).is_refusal("damaged", "many")
 
 
+def test_a_table_with_only_the_released_keys_opens(tmp_path):
+    table = d2flops.table({"rows": [OURS]})
+    saved = table.to_dict()
+    released = "columns values caption swept_key swept_values missing_rows latex_label".split()
+    saved["table"] = {key: saved["table"][key] for key in released}
+    (path := tmp_path / "old.json").write_text(json.dumps(saved))
+    assert d2flops.compare([path])._repr_html_() == table._repr_html_()
+
+
 def test_a_table_of_quoted_rows_alone(cli, tmp_path):
     d2flops.table({"rows": [DETR]}).save(path := tmp_path / "table.json")
     for format in ("text", "markdown", "latex", "csv", "html", "json"):
@@ -125,6 +134,8 @@ def test_a_figure_in_the_columns_unit_is_shown_as_it_was_published(digits, decim
         ("macs", "GFLOPs", ["GFLOPs", "3.84"]),
         ("macs", "MFLOPs", ["MFLOPs", "3,842.98"]),
         ("macs", "FLOPs (B)", ["FLOPs (B)", "3.84"]),
+        ("macs", "Top-down MACs", ["Top-down MACs (G)", "3.84"]),
+        ("macs", "Swin-T FLOPs", ["Swin-T FLOPs (G)", "3.84"]),
         ("macs", "MACs (ours)", ["MACs (ours) (G)", "3.84"]),
         ("AP", "Box AP (G)", ["Box AP (G)", "40"]),
     ],
@@ -175,7 +186,8 @@ def test_the_note_says_what_a_renamed_cost_is():
         (DETR | {"values": {"macs": 86}}, {}, "`macs` is '86'.*86 G"),
         (DETR | {"values": {"macs": "1,5 G"}}, {}, "86 G"),
         (DETR | {"values": {"memory": "3.2 G"}}, {}, "3.5 GB"),
-        (DETR | {"values": {"fps": "fast"}}, {}, "Write one number,"),
+        (DETR | {"values": {"fps": "fast"}}, {}, "28 FPS"),
+        (DETR | {"values": {"latency": "28 FPS"}}, {}, "12.5 ms"),
         (DETR | {"values": {"Params": "41 M"}}, {"columns": ["parameters"]}, "is 'parameters'"),
         (DETR | {"values": {"GFLOPs": 86}}, {}, "'GFLOPs', but the column is .*'macs'"),
         (DETR | {"values": {"params": "41 M"}}, {}, "the column is 'parameters'"),
