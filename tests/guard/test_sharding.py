@@ -6,6 +6,8 @@ import pytest
 from entry_points import ENTRY_POINTS
 from helpers import SUPPORT, torchrun
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
@@ -15,7 +17,6 @@ def outcomes(tmp_path_factory):
     return json.loads(result.read_text()).values()
 
 
-@pytest.mark.slow
 def test_every_entry_point_refuses(outcomes):
     for _, counted in outcomes:
         assert all("before you wrap it" in counted["refusals"][name] for name in ENTRY_POINTS)

@@ -73,28 +73,33 @@ def module_table(data: ReportData, depth: int, full_names: bool = False) -> Tabl
             yield row(own_work_of(parent), level, own)
 
     rows = list(rows_below("", 0))
-    title = " and ".join(
-        word for word, has in [("memory", data.memory), ("time", data.latency)] if has
-    )
-    table = Table(f"{title.capitalize()} by module", ["Module", *columns], rows, is_breakdown=True)
+    title = "Memory and time" if len(columns) > 1 else "Time" if data.latency else "Memory"
+    table = Table(f"{title} by module", ["Module", *columns], rows, is_breakdown=True)
     if latency := data.latency:
         times = {name: total(latency.modules, name) for name in data.modules}
-        sums = {name: sum(map(times.__getitem__, inner)) for name, inner in children.items()}
-        overfull = [
-            name or "the model" for name, ms in sums.items() if ms > 1.01 * times.get(name, ms)
-        ]
-        table.note = (
-            f"The modules' times add up to {formatted(total(latency.modules, ''), MILLISECONDS)}, "
-            f"while the median is {formatted(latency.median_ms, MILLISECONDS)}. They are "
-            "means over a few separate runs, which are slowed by timing each module"
-            f"{', and they leave out the backward pass' if data.training else ''}."
-        )
-        if overfull:
-            table.note += (
-                " A module that is shared, or called from outside its parent, has the time of all "
-                f"its calls. So the rows under {listed(overfull)} add up to more than their parent."
-            )
+        table.note = _about_times(times, latency.median_ms, data.training)
     return table
+
+
+def _about_times(times: dict[str, float], median_ms: float, training: bool) -> str:
+    """Why the modules' times differ from the median, and some from their parent's."""
+    text = (
+        f"The modules' times add up to {formatted(times[''], MILLISECONDS)}, while the median is "
+        f"{formatted(median_ms, MILLISECONDS)}. They are means over a few separate runs, which "
+        "are slowed by timing each module"
+        f"{', and they leave out the backward pass' if training else ''}."
+    )
+    exceeded = [
+        parent or "the model"
+        for parent, children in children_of(times).items()
+        if parent in times and sum(times[child] for child in children) > 1.01 * times[parent]
+    ]
+    if exceeded:
+        text += (
+            " A module that is shared, or called from outside its parent, has the time of all its "
+            f"calls. So the rows under {listed(exceeded)} add up to more than their parent."
+        )
+    return text
 
 
 def footer(data: ReportData) -> Iterator[tuple[str, str]]:
