@@ -15,7 +15,7 @@ from d2flops.results.columns import stored_metrics
 from d2flops.results.cost_data import ReportData, Row
 from d2flops.results.method import DataKind, MethodCodes, SavedMethod
 from d2flops.results.notes import as_notes
-from d2flops.results.table_data import LATEX_LABEL, ComparisonData, TableLayout
+from d2flops.results.table_data import BIBTEX_KEYS, LATEX_LABEL, ComparisonData, TableLayout
 
 SCHEMA = 1
 
@@ -115,9 +115,10 @@ def _layout(saved: Any, num_reports: int) -> TableLayout:
     for row in layout.quoted:
         for name in layout.counted_columns():
             layout.quoted_figure(row, name)
-    keys = [layout.latex_label, *layout.cite, *(row.cite for row in layout.quoted)]
-    if not all(map(LATEX_LABEL.fullmatch, keys)):
-        raise ValueError("LaTeX cannot take its label or a citation")
+    if not LATEX_LABEL.fullmatch(layout.latex_label):
+        raise ValueError("LaTeX cannot take its label")
+    if not all(map(BIBTEX_KEYS.fullmatch, [*layout.cite, *(row.cite for row in layout.quoted)])):
+        raise ValueError("LaTeX cannot take a citation")
     return layout
 
 

@@ -13,8 +13,9 @@ from d2flops.results.units import QuotedFigure, quoted_figure
 #: A figure that the user supplies, such as an AP. It is text if a number would lose its spelling,
 #: as 41.20 would.
 Value = int | float | str
-#: A LaTeX label or citation cannot be escaped, so it may hold nothing that TeX would act on.
-LATEX_LABEL = re.compile(r"[A-Za-z0-9:._/,+-]*")
+#: A LaTeX label or citation cannot be escaped, so these allow nothing that TeX would act on.
+LATEX_LABEL = re.compile(r"[A-Za-z0-9:._-]*")
+BIBTEX_KEYS = re.compile(r"[A-Za-z0-9:._/,+-]*")
 _NOT_PUBLISHED = ("", "-", "--", "–", "—", "n/a")
 #: What `headings` calls the column of the rows' names.
 FIRST_COLUMN = "label"

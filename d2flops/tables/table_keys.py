@@ -11,7 +11,7 @@ from typing import Any
 
 from d2flops import setting_types as types
 from d2flops.errors import InputError, UnknownNameError, suggestion
-from d2flops.results.table_data import FIRST_COLUMN, LATEX_LABEL, Value
+from d2flops.results.table_data import BIBTEX_KEYS, FIRST_COLUMN, LATEX_LABEL, Value
 from d2flops.settings import Model, Settings, declared
 from d2flops.tables.rows import MOST_ROWS
 from d2flops.tables.table_yaml import Spelled, with_values
@@ -69,7 +69,13 @@ def _texts(key: str, value: Any) -> list[Any]:
 
 def _latex_label(key: str, value: Any) -> str:
     if not LATEX_LABEL.fullmatch(_text(key, value)):
-        raise InputError(f"`{key}` takes letters, digits and any of :._/,+- as in tab:cost.")
+        raise InputError(f"`{key}` takes letters, digits and any of :._- as in tab:cost.")
+    return str(value)
+
+
+def _cite(key: str, value: Any) -> str:
+    if not BIBTEX_KEYS.fullmatch(_text(key, value)):
+        raise InputError(f"`{key}` takes letters, digits and any of :._/,+- as in carion2020.")
     return str(value)
 
 
@@ -162,7 +168,8 @@ _READERS: dict[Any, Callable[[str, Any], Any]] = {
     **dict.fromkeys((str, "model"), _text_or_object),
     **dict.fromkeys(("label", "series", "caption", "accuracy", "cost"), _text),
     "headings": _headings,
-    **dict.fromkeys(("latex_label", "cite"), _latex_label),
+    "latex_label": _latex_label,
+    "cite": _cite,
     "columns": _columns,
     "rows": _rows,
     "values": _values,

@@ -191,6 +191,7 @@ def test_the_note_says_what_a_renamed_cost_is():
         (DETR | {"values": {"Params": "41 M"}}, {"columns": ["parameters"]}, "is 'parameters'"),
         (DETR | {"values": {"GFLOPs": 86}}, {}, "'GFLOPs', but the column is .*'macs'"),
         (DETR | {"values": {"params": "41 M"}}, {}, "the column is 'parameters'"),
+        (DETR, {"latex_label": "a,b"}, "`latex_label` takes letters"),
         (DETR | {"cite": "a}b"}, {}, "`cite` takes letters"),
         (DETR, {"headings": {"parameters": None}}, "starts with # in quotes"),
         (DETR | {"family": "DETR"}, {}, "Use `series`"),
