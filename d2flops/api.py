@@ -169,7 +169,8 @@ def table(
 
 def _given(known: Mapping[str, Any], data: Any, settings: dict[str, Any]) -> dict[str, Any]:
     """The settings of a function that takes `**settings`, each of which must be `known`."""
-    for name in settings.keys() - known.keys():
+    if unknown := [name for name in settings if name not in known]:
+        name = unknown[0]
         hint = " Give it to d2flops.Model." if name in declared(Model) else suggestion(name, known)
         raise UnknownNameError(f"There is no setting {name!r} here.{hint}")
     return settings if data is None else settings | {"data": data}

@@ -71,14 +71,14 @@ def read_saved(model: Model) -> ComparisonData:
     refuse_changes(model.given)
     source: object = model.source
     if isinstance(source, CostReport):
-        saved, file = comparison_from_dict(source.to_dict(), "The report"), {}
+        saved = comparison_from_dict(source.to_dict(), "The report")
     else:
         saved = comparison_from_dict(read_json(Path(model.name).expanduser()), model.name)
-        file = {"model": model.name}
     for data in saved.reports:
         assert isinstance(data.method, SavedMethod)
         method = data.method.saved
-        method |= file | method
+        if isinstance(source, str):
+            method.setdefault("model", source)
         if model.label:
             name = method.get("source", method.get("model", "a module"))
             method |= {"model": model.label, "source": name}

@@ -55,7 +55,8 @@ def read_table_file(source: PathName | Mapping[str, Any], asked: Mapping[str, An
     for entry, row_name in zip(entries, names, strict=True):
         with naming_row(row_name):
             check_row(entry, top, layout)
-            rows += [] if is_quoted(entry, top) else [_row(entry, top, row_name)]
+            if not is_quoted(entry, top):
+                rows.append(_row(entry, top, row_name))
     if layout.accuracy or layout.cost:  # the user expects a figure
         with naming_row(name):
             axes_of(layout)
@@ -96,9 +97,14 @@ def _absolute(name: str, value: Any) -> Any:
     return os.path.abspath(os.path.expanduser(value)) if is_path else value
 
 
+def _model_of(entry: Mapping[str, Any], top: Mapping[str, Any]) -> Any:
+    """The row's own model, or else the one at the table's top."""
+    return top.get("model") if entry.get("model") is None else entry["model"]
+
+
 def _with_models_own(entry: dict[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     """If the row's model is a `Model`, spell out its label and settings as the row's keys."""
-    model = top.get("model") if entry.get("model") is None else entry["model"]
+    model = _model_of(entry, top)
     if not isinstance(model, Model):
         return entry
     own = {name: getattr(model, name) for name in ("label", *model.given)} | entry
@@ -108,8 +114,7 @@ def _with_models_own(entry: dict[str, Any], top: Mapping[str, Any]) -> dict[str,
 
 
 def _row(entry: dict[str, Any], top: dict[str, Any], name: str) -> TableRow:
-    label = entry.get("label")
-    source = top.get("model") if entry.get("model") is None else entry["model"]
+    source, label = _model_of(entry, top), entry.get("label")
     if source is None:
         raise InputError(
             "It has no `model` and no `values`. Name a model or a saved report, or quote "

@@ -88,8 +88,10 @@ def _columns(key: str, value: Any) -> list[str]:
 
 def _headings(key: str, value: Any) -> dict[str, str]:
     headings = _mapping(key, value, '{parameters: "Params (M)"}')
-    for name in (name for name, text in headings.items() if text is None):
-        raise InputError(f"The heading of {name!r} is empty. Put one that starts with # in quotes.")
+    if empty := [name for name, text in headings.items() if text is None]:
+        raise InputError(
+            f"The heading of {empty[0]!r} is empty. Put one that starts with # in quotes."
+        )
     return {name: _text(f"{key}: {name}", text) for name, text in headings.items()}
 
 

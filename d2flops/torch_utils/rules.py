@@ -48,7 +48,8 @@ def register_rule(target: Any, rule: Rule | None = None, *, backward: Rule | Non
             raise InputError(f"The rule for {label} must be a function of one argument, the call.")
         formulas = FORMULAS if isinstance(key, str) else _BY_CLASS
         formulas[key] = _formula(label, rule, backward)
-        REGISTERED.extend({label} - set(REGISTERED))
+        if label not in REGISTERED:
+            REGISTERED.append(label)
         return rule
 
     return register if rule is None else register(rule)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from d2flops.anatomy import USUAL_PARTS
 from d2flops.render.document import AT_LEAST, Cell, Document, Table, number
 from d2flops.render.tables import cost, gpu, mismatches, resources, sentences
-from d2flops.render.tables.paper_columns import sign_of
+from d2flops.render.tables.paper_columns import is_lower_bound, sign_of
 from d2flops.render.terms import cost_terms
 from d2flops.results.columns import (
     GPU_TIME,
@@ -15,7 +15,6 @@ from d2flops.results.columns import (
     PARAMETERS,
     USED_PARAMETERS,
     Column,
-    Metric,
     Shown,
     cost_columns,
 )
@@ -135,7 +134,9 @@ def _csv_rows(data: ReportData, first: ReportData) -> list[dict[str, Any]]:
             change = _difference(data, first, column, part)
             row[f"{column.key}_difference"] = change.absolute if is_compared else None
         has_bound = is_compared and data is not first
-        row["difference_bound"] = _bound_of(data, first, part) if has_bound else None
+        row["difference_bound"] = (
+            _bound_of(data, first, METRICS["macs"], part) if has_bound else None
+        )
         rows.append(row)
     return rows
 
@@ -147,15 +148,14 @@ def _difference(data: ReportData, first: ReportData, column: Column, part: str =
         value, before = value or 0, before or 0
     if value is None or before is None:
         return Difference(None, None)
-    leaves_work_out = isinstance(column, Metric) or column == GPU_TIME
-    bound = _bound_of(data, first, part) if leaves_work_out else None
+    bound = _bound_of(data, first, column, part)
     return Difference(value - before, (value - before) / before if before else None, bound)
 
 
-def _bound_of(data: ReportData, first: ReportData, part: str) -> Bound:
-    if data.is_lower_bound(part):
-        return "unknown" if first.is_lower_bound(part) else "lower"
-    return "upper" if first.is_lower_bound(part) else None
+def _bound_of(data: ReportData, first: ReportData, column: Column, part: str) -> Bound:
+    if is_lower_bound(data, column, part):
+        return "unknown" if is_lower_bound(first, column, part) else "lower"
+    return "upper" if is_lower_bound(first, column, part) else None
 
 
 def _part_names(reports: list[ReportData]) -> list[str]:

@@ -54,10 +54,10 @@ def rows_of(reports: list[ReportData], layout: TableLayout) -> list[PaperRow]:
 
 
 def column_of(name: str, rows: list[PaperRow], layout: TableLayout) -> PaperColumn:
-    heading = layout.headings.get(name, "")
-    if name not in layout.counted_columns():
+    heading, counted = layout.headings.get(name, ""), layout.counted_columns()
+    if name not in counted:
         return PaperColumn(heading or name, [_users_cell(row.values.get(name)) for row in rows])
-    column, part = layout.counted_columns()[name]
+    column, part = counted[name]
     figures = [figure_of(row, name, layout) for row in rows]
     present = list(filter(None, figures))
     # All the cells have one unit, which the heading gives.
@@ -110,7 +110,9 @@ def is_lower_bound(data: ReportData, column: Column, part: str = "") -> bool:
 def sign_of(data: ReportData, column: Column, part: str = "") -> str:
     """What goes before the figure: a sign if it is an estimate or a lower bound."""
     is_low = is_lower_bound(data, column, part)
-    return gpu.sign(is_low) if column == GPU_TIME else AT_LEAST if is_low else ""
+    if column == GPU_TIME:
+        return gpu.sign(is_low)
+    return AT_LEAST if is_low else ""
 
 
 def _users_cell(value: Value | None) -> Cell:

@@ -1,7 +1,6 @@
 """Placing the labels of a scatter plot so that they cover little. Lengths are in 1/72 inch.
 
-The libraries for this move labels at random or against a clock, and an equal table must give an
-equal figure.
+The search uses no randomness and no time limit, so that an equal table gives an equal figure.
 """
 
 from collections.abc import Iterator, Sequence
